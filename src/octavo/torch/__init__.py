@@ -1,0 +1,28 @@
+"""Octavo for PyTorch."""
+
+from octavo.torch.nn.caching import cached_weights
+from octavo.torch.nn.linear import GroupedLinear, Linear
+from octavo.torch.nn.moe import Experts, MoE
+from octavo.torch.ops.gemm.api import gemm, grouped_gemm
+from octavo.torch.ops.linear.api import grouped_linear, linear
+from octavo.torch.ops.moe.api import grouped_mlp, moe
+from octavo.torch.ops.moe.router import Routing
+from octavo.torch.ops.quantize.api import quantize
+from octavo.torch.quantized import Quantized
+
+__all__ = [
+    "Experts",
+    "GroupedLinear",
+    "Linear",
+    "MoE",
+    "Quantized",
+    "Routing",
+    "cached_weights",
+    "gemm",
+    "grouped_gemm",
+    "grouped_linear",
+    "grouped_mlp",
+    "linear",
+    "moe",
+    "quantize",
+]

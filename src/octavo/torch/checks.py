@@ -1,0 +1,65 @@
+"""Argument checks that the ops share. None formats a string unless it raises."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+FLOATS = (torch.bfloat16, torch.float16, torch.float32)
+INTEGERS = (torch.int64, torch.int32)
+MAX_GROUPS = 4096
+MAX_TOP_K = 256
+# Leaves room below 2^31 to pad every group to a whole block.
+MAX_DIMENSION = 2**31 - 2**20 - 1
+
+
+def tensor(name: str, value: object, dtypes: Sequence[torch.dtype] = FLOATS) -> None:
+    """Check that `value` is a dense tensor of one of `dtypes`."""
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name} must be a tensor, got {type(value).__name__}")
+    if value.dtype not in dtypes:
+        raise TypeError(f"{name} must have a dtype in {list(dtypes)}, got {value.dtype}")
+    if value.layout is not torch.strided or value.is_nested:
+        raise TypeError(f"{name} must be a dense tensor, got a sparse or nested one")
+
+
+def like(name: str, value: Any, shape: Sequence[int], device: torch.device) -> None:
+    """Check the shape and device of a tensor or a `Quantized`."""
+    if value.shape != shape:
+        raise ValueError(f"{name} must have shape {list(shape)}, got {list(value.shape)}")
+    if value.device != device:
+        raise ValueError(f"{name} must be on {device} like the other arguments, got {value.device}")
+
+
+def optional(name: str, value: Tensor | None, shape: Sequence[int], device: torch.device) -> None:
+    """Check a floating-point tensor that may be left out, such as a bias."""
+    if value is not None:
+        tensor(name, value)
+        like(name, value, shape, device)
+
+
+def dimensions(name: str, shape: Sequence[int], layout: str, least: int, most: int = 64) -> None:
+    """Check the number of dimensions, which `layout` spells out for the message, and the size of each."""
+    if not least <= len(shape) <= most:
+        raise ValueError(f"{name} must have shape {layout}, got {list(shape)}")
+    for size in shape:
+        if size > MAX_DIMENSION:
+            raise ValueError(f"each dimension of {name} must be at most {MAX_DIMENSION}, got {list(shape)}")
+
+
+def at_most(name: str, value: int, limit: int) -> None:
+    if value > limit:
+        raise ValueError(f"{name} must be at most {limit}, got {value}")
+
+
+def axis(value: int, ndim: int, tiled: bool) -> int:
+    """Return the quantised axis, counted from the end."""
+    if not isinstance(value, int):
+        raise TypeError(f"axis must be an int, got {type(value).__name__}")
+    if not -ndim <= value < ndim:
+        raise ValueError(f"axis must be in [{-ndim}, {ndim - 1}] for {ndim} dimensions, got {value}")
+    from_end = value - ndim if value >= 0 else value
+    if tiled and (ndim < 2 or from_end < -2):
+        raise ValueError(f"axis must be one of a trailing matrix's two for tiles, got {value} of {ndim} dimensions")
+    return from_end

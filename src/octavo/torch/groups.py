@@ -1,0 +1,63 @@
+"""Where ragged groups of rows lie. Nothing here reads a device value on the host."""
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from octavo.formats import BLOCK
+
+
+def readable(group_sizes: Tensor) -> bool:
+    """Whether the host can read the sizes without waiting for a device."""
+    return group_sizes.device.type == "cpu"
+
+
+def offsets(group_sizes: Tensor, rows: int) -> Tensor:
+    """Return the E + 1 bounds of the groups. Negative sizes count as zero, and no bound passes `rows`."""
+    return F.pad(group_sizes.long().clamp(0, rows).cumsum(0).clamp(max=rows), (1, 0))
+
+
+def row_groups(group_sizes: Tensor, rows: int) -> Tensor:
+    """Return each row's group, and E for the rows past the last."""
+    return torch.searchsorted(offsets(group_sizes, rows), torch.arange(rows, device=group_sizes.device), right=True) - 1
+
+
+def live(values: Tensor, group_sizes: Tensor) -> Tensor:
+    """Return `values` [T, C] with zeros in the rows past the last group."""
+    rows = values.shape[0]
+    return torch.where(torch.arange(rows, device=values.device)[:, None] < offsets(group_sizes, rows)[-1], values, 0)
+
+
+def per_row(values: Tensor, group_sizes: Tensor, rows: int) -> Tensor:
+    """Spread `values` [E, C] to [T, C], with zeros in the rows past the last group."""
+    return F.pad(values, (0, 0, 0, 1)).index_select(0, row_groups(group_sizes, rows))
+
+
+class Blocks(NamedTuple):
+    """T rows laid out in T // 128 + E blocks of 128, with each group starting a new block."""
+
+    rows: int
+    source: Tensor  # [blocks, 128]: the row in each place, and T for padding
+    group: Tensor  # [blocks]: each block's group, and E for spare blocks
+    first: Tensor  # [E + 1]: each group's first block, then the first spare one
+
+    def gather(self, x: Tensor) -> Tensor:
+        """[T, C] -> [blocks, 128, C], padded with zeros."""
+        return F.pad(x, (0, 0, 0, 1)).index_select(0, self.source.flatten()).unflatten(0, self.source.shape)
+
+    def scatter(self, blocks: Tensor) -> Tensor:
+        """[blocks, 128, C] -> [T, C], with zeros in the rows past the last group."""
+        x = blocks.new_zeros(self.rows + 1, blocks.shape[2])
+        return x.index_copy_(0, self.source.flatten(), blocks.flatten(0, 1))[:-1]
+
+
+def blocks(group_sizes: Tensor, rows: int) -> Blocks:
+    starts = offsets(group_sizes, rows)
+    ends = torch.cat([starts[1:], starts[-1:]])
+    first = F.pad(((starts.diff() + BLOCK - 1) // BLOCK).cumsum(0), (1, 0))
+    block = torch.arange(rows // BLOCK + group_sizes.shape[0], device=starts.device)
+    group = torch.searchsorted(first, block, right=True) - 1
+    source = (starts[group] + (block - first[group]) * BLOCK)[:, None] + torch.arange(BLOCK, device=starts.device)
+    return Blocks(rows, torch.where(source < ends[group][:, None], source, rows), group, first)

@@ -1,0 +1,103 @@
+"""Quantised copies of weights, kept for as long as the user asks."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, cast
+
+import torch
+from torch import Tensor, nn
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from octavo.recipes import Recipe
+from octavo.torch.library import opaque
+from octavo.torch.ops.quantize.api import quantize
+from octavo.torch.quantized import Quantized, assemble
+
+
+@dataclass
+class _Source:
+    """The weight that a copy was made from, and its state at that time."""
+
+    weight: Tensor
+    state: tuple[int, int] | None
+
+
+# By the id of each live copy's scales. It is not on the modules because a compiled graph can hand an op only tensors.
+_SOURCES: dict[int, _Source] = {}
+
+
+class QuantizedModule(nn.Module):
+    """A module with a `recipe`, whose weights `cached_weights` can quantise ahead."""
+
+    recipe: str | Recipe | None
+    _copies: dict[str, Quantized] | None = None
+
+    def _weights_to_cache(self) -> dict[str, Tensor]:
+        """Return each weight by name, viewed as it is to be tiled."""
+        return {"weight": cast(Tensor, self.weight)}
+
+    def _copy_of(self, name: str) -> Quantized | None:
+        if self._copies is None or not _cacheable(self.recipe):
+            return None
+        q, weight = self._copies[name], getattr(self, name)
+        if not torch.compiler.is_compiling():
+            _check_fresh(q.scales, weight)
+            return q
+        return assemble(q.data, _fresh(q.scales, weight.detach()), None, q.across, q.format, q.axis, q.dtype)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {key: value for key, value in super().__getstate__().items() if key != "_copies"}
+
+
+@contextlib.contextmanager
+def cached_weights(model: nn.Module) -> Iterator[None]:
+    """Quantise the weights of every Octavo module in `model` on entry, use those copies inside, and free them on exit.
+
+    Put it around the microbatches of one optimiser step. The copies take two bytes a weight. Using a module after its
+    weight has changed inside the block raises. In a nested block, modules keep the outer block's copies.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
+    with contextlib.ExitStack() as cleanup:
+        cleanup.enter_context(register_optimizer_step_post_hook(_after_step))
+        for module in model.modules():
+            if isinstance(module, QuantizedModule) and module._copies is None and _cacheable(module.recipe):
+                copies = {}
+                for name, view in module._weights_to_cache().items():
+                    copies[name] = q = quantize(view, "fp8_tile", both_axes=True)
+                    weight = getattr(module, name)
+                    _SOURCES[id(q.scales)] = _Source(weight, _state(weight))
+                    cleanup.callback(_SOURCES.pop, id(q.scales))
+                module._copies = copies
+                cleanup.callback(delattr, module, "_copies")
+        yield
+
+
+def _cacheable(recipe: str | Recipe | None) -> bool:
+    return recipe is not None and Recipe.named(recipe).tiled_weights
+
+
+def _state(weight: Tensor) -> tuple[int, int]:
+    return weight.data_ptr(), 0 if weight.is_inference() else weight._version
+
+
+def _after_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+    """Mark stepped weights as changed: fused optimisers do not count their writes in a tensor's version."""
+    stepped = {id(p) for group in optimizer.param_groups for p in group["params"] if p.grad is not None}
+    for source in list(_SOURCES.values()):
+        if id(source.weight) in stepped:
+            source.state = None
+
+
+def _check_fresh(scales: Tensor, weight: Tensor) -> None:
+    source = _SOURCES.get(id(scales))
+    if source is not None and (source.state != _state(source.weight) or weight.data_ptr() != source.weight.data_ptr()):
+        raise RuntimeError("a weight changed inside cached_weights, so its copy is stale; leave the block first")
+
+
+@opaque(lambda scales, _: torch.empty_like(scales))
+def _fresh(scales: Tensor, weight: Tensor) -> Tensor:
+    """`_check_fresh` for compiled graphs. The caller goes on with the copy, which keeps the check in the graph."""
+    _check_fresh(scales, weight)
+    return scales.clone()

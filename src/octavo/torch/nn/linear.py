@@ -1,0 +1,71 @@
+"""Dense and grouped linear modules."""
+
+import torch
+from torch import Tensor, nn
+
+from octavo.recipes import Recipe
+from octavo.torch import checks
+from octavo.torch.nn import parameters
+from octavo.torch.nn.caching import QuantizedModule
+from octavo.torch.ops.linear.api import grouped_linear, linear
+
+
+class Linear(QuantizedModule, nn.Linear):
+    """An `nn.Linear`, with the same parameters and checkpoints, whose GEMMs follow `recipe`."""
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+        *,
+        recipe: str | Recipe | None = "fp8_block",
+    ) -> None:
+        parameters.check_sizes(in_features=in_features, out_features=out_features)
+        super().__init__(in_features, out_features, bias, device, dtype)
+        self.recipe = parameters.checked_recipe(recipe)
+
+    def forward(self, input: Tensor) -> Tensor:
+        return linear(input, self.weight, self.bias, recipe=self.recipe, quantized_weight=self._copy_of("weight"))
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, recipe={self.recipe!r}"
+
+
+class GroupedLinear(QuantizedModule):
+    """A linear layer for each group of rows: `weight` [E, N, K] and optional `bias` [E, N]."""
+
+    def __init__(
+        self,
+        num_groups: int,
+        in_features: int,
+        out_features: int,
+        bias: bool = False,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+        *,
+        recipe: str | Recipe | None = "fp8_block",
+    ) -> None:
+        super().__init__()
+        parameters.check_sizes(num_groups=num_groups, in_features=in_features, out_features=out_features)
+        checks.at_most("num_groups", num_groups, checks.MAX_GROUPS)
+        self.num_groups, self.in_features, self.out_features = num_groups, in_features, out_features
+        self.recipe = parameters.checked_recipe(recipe)
+        self.weight, self.bias = parameters.stack((num_groups, out_features, in_features), bias, device, dtype)
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        parameters.reset(self.weight, self.bias)
+
+    def forward(self, x: Tensor, group_sizes: Tensor) -> Tensor:
+        """[T, K] and sizes [E] -> [T, N]."""
+        ready = self._copy_of("weight")
+        return grouped_linear(x, self.weight, group_sizes, self.bias, recipe=self.recipe, quantized_weight=ready)
+
+    def extra_repr(self) -> str:
+        return (
+            f"num_groups={self.num_groups}, in_features={self.in_features}, out_features={self.out_features}, "
+            f"bias={self.bias is not None}, recipe={self.recipe!r}"
+        )

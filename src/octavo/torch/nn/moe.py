@@ -1,0 +1,122 @@
+"""Mixture-of-experts modules."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from octavo.recipes import Recipe
+from octavo.torch import checks
+from octavo.torch.nn import parameters
+from octavo.torch.nn.caching import QuantizedModule
+from octavo.torch.ops.moe.api import Activation, check_activation, moe
+from octavo.torch.ops.moe.router import Routing, route
+
+
+class Experts(QuantizedModule):
+    """Gated MLPs: `gate_up_proj` [E, 2I, H], `down_proj` [E, H, I], and optionally a `*_proj_bias` for each."""
+
+    def __init__(
+        self,
+        num_experts: int,
+        hidden_size: int,
+        intermediate_size: int,
+        bias: bool = False,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+        *,
+        activation: Activation = "swiglu",
+        recipe: str | Recipe | None = "fp8_block",
+    ) -> None:
+        super().__init__()
+        parameters.check_sizes(num_experts=num_experts, hidden_size=hidden_size, intermediate_size=intermediate_size)
+        checks.at_most("num_experts", num_experts, checks.MAX_GROUPS)
+        check_activation(activation)
+        self.num_experts, self.hidden_size, self.intermediate_size = num_experts, hidden_size, intermediate_size
+        self.activation, self.recipe = activation, parameters.checked_recipe(recipe)
+        gate_up, down = (num_experts, 2 * intermediate_size, hidden_size), (num_experts, hidden_size, intermediate_size)
+        self.gate_up_proj, self.gate_up_proj_bias = parameters.stack(gate_up, bias, device, dtype)
+        self.down_proj, self.down_proj_bias = parameters.stack(down, bias, device, dtype)
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        parameters.reset(self.gate_up_proj, self.gate_up_proj_bias)
+        parameters.reset(self.down_proj, self.down_proj_bias)
+
+    def forward(self, x: Tensor, expert_ids: Tensor, expert_weights: Tensor) -> Tensor:
+        """x [T, H], with ids and weights [T, k] -> [T, H]."""
+        return moe(
+            x,
+            expert_ids,
+            expert_weights,
+            self.gate_up_proj,
+            self.down_proj,
+            activation=self.activation,
+            gate_up_bias=self.gate_up_proj_bias,
+            down_bias=self.down_proj_bias,
+            recipe=self.recipe,
+            quantized_gate_up=self._copy_of("gate_up_proj"),
+            quantized_down=self._copy_of("down_proj"),
+        )
+
+    def _weights_to_cache(self) -> dict[str, Tensor]:
+        gate_up = self.gate_up_proj.detach()
+        if not callable(self.activation):
+            gate_up = gate_up.unflatten(1, (2, gate_up.shape[1] // 2))
+        return {"gate_up_proj": gate_up, "down_proj": self.down_proj}
+
+    def extra_repr(self) -> str:
+        return (
+            f"num_experts={self.num_experts}, hidden_size={self.hidden_size}, "
+            f"intermediate_size={self.intermediate_size}, bias={self.down_proj_bias is not None}, "
+            f"activation={self.activation!r}, recipe={self.recipe!r}"
+        )
+
+
+class MoE(nn.Module):
+    """A `router` and its `experts`. Routing is never quantised: fp32 logits, softmax, top-k, weights that sum to 1."""
+
+    def __init__(
+        self,
+        num_experts: int,
+        hidden_size: int,
+        intermediate_size: int,
+        top_k: int,
+        bias: bool = False,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+        *,
+        activation: Activation = "swiglu",
+        recipe: str | Recipe | None = "fp8_block",
+    ) -> None:
+        super().__init__()
+        parameters.check_sizes(num_experts=num_experts, hidden_size=hidden_size, top_k=top_k)
+        if not 1 <= top_k <= min(num_experts, checks.MAX_TOP_K):
+            raise ValueError(f"top_k must be from 1 to {min(num_experts, checks.MAX_TOP_K)}, got {top_k}")
+        self.top_k = top_k
+        self.router = nn.Linear(hidden_size, num_experts, bias=False, device=device, dtype=dtype)
+        self.experts = Experts(
+            num_experts, hidden_size, intermediate_size, bias, device, dtype, activation=activation, recipe=recipe
+        )
+
+    @property
+    def recipe(self) -> str | Recipe | None:
+        """The experts' recipe."""
+        return self.experts.recipe
+
+    @recipe.setter
+    def recipe(self, recipe: str | Recipe | None) -> None:
+        self.experts.recipe = recipe
+
+    def forward(self, x: Tensor, return_routing: bool = False) -> Tensor | tuple[Tensor, Routing]:
+        """[..., H] -> [..., H], and if asked, the `Routing` of the flattened tokens."""
+        checks.tensor("x", x)
+        checks.like("x", x, (*x.shape[:-1], self.experts.hidden_size), self.router.weight.device)
+        tokens = x[None] if x.ndim == 1 else x.flatten(0, -2)
+        invariant = isinstance(self.recipe, Recipe) and self.recipe.batch_invariant
+        routing = route(tokens, self.router.weight, self.top_k, invariant)
+        y: Tensor = self.experts(tokens, routing.expert_ids, routing.expert_weights).view(x.shape)
+        return (y, routing) if return_routing else y
+
+    def extra_repr(self) -> str:
+        return f"top_k={self.top_k}"

@@ -1,0 +1,1 @@
+"""One folder an op: `api` validates and differentiates, and each backend has a module with the same functions."""

@@ -1,0 +1,105 @@
+"""What the ops' public functions share in reading their arguments."""
+
+import os
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+from octavo.recipes import Recipe
+from octavo.torch import checks, groups
+from octavo.torch.library import Grads, opaque
+from octavo.torch.quantized import Quantized
+
+
+def sizes(
+    group_sizes: Tensor, count: int | None, rows: int, device: torch.device, *operands: Tensor | Quantized | None
+) -> Tensor:
+    """Check the sizes of `count` groups in `rows` rows, also against those that `operands` carry, and return them."""
+    checks.tensor("group_sizes", group_sizes, checks.INTEGERS)
+    checks.dimensions("group_sizes", group_sizes.shape, "[E]", 1, 1)
+    checks.like("group_sizes", group_sizes, group_sizes.shape if count is None else (count,), device)
+    checks.at_most("the number of groups", group_sizes.shape[0], checks.MAX_GROUPS)
+    carried = [q.group_sizes for q in operands if isinstance(q, Quantized) and q.group_sizes is not None]
+    for other in carried:
+        checks.like("the group_sizes that an operand carries", other, group_sizes.shape, device)
+    if groups.readable(group_sizes) or _always_check():
+        return _checked(group_sizes, rows, carried)
+    return group_sizes
+
+
+@torch.compiler.assume_constant_result
+def _always_check() -> bool:
+    return os.environ.get("OCTAVO_CHECK", "").strip().lower() not in ("", "0", "false", "no", "off")
+
+
+@opaque(lambda group_sizes, *_: group_sizes.new_empty(group_sizes.shape))
+def _checked(group_sizes: Tensor, rows: int, carried: list[Tensor]) -> Tensor:
+    """Raise on bad values. The caller goes on with the copy, which keeps this check in a compiled graph."""
+    values = group_sizes.tolist()
+    if min(values, default=0) < 0:
+        raise ValueError(f"group_sizes must not be negative, got {min(values)} for group {values.index(min(values))}")
+    if sum(values) > rows:
+        raise ValueError(f"group_sizes must sum to at most the {rows} rows, got {sum(values)}")
+    for other in carried:
+        if other.tolist() != values:
+            raise ValueError(f"group_sizes must be those an operand was quantised with, {other}, got {group_sizes}")
+    return group_sizes.clone(memory_format=torch.contiguous_format)
+
+
+def operand(name: str, value: Tensor | Quantized) -> None:
+    if not isinstance(value, Quantized):
+        checks.tensor(name, value)
+
+
+def weight(name: str, value: Tensor | Quantized, ready: Quantized | None, recipe: Recipe | None) -> Tensor | Quantized:
+    """Return what a layer multiplies by: the ready copy if there is one, else the weight. Shapes are the caller's."""
+    operand(name, value)
+    if ready is not None:
+        name = f"quantized_{name}"
+        _ready_copy(name, ready, recipe)
+        if isinstance(value, Quantized):
+            raise TypeError(f"{name} must stand beside an ordinary tensor, got a Quantized in both places")
+        value = ready
+    if isinstance(value, Quantized) and recipe is not None:
+        if not value.format.tiled or value.group_sizes is not None:
+            raise ValueError(f"{name} must be fp8_tile without group_sizes, to serve backward too, got {value}")
+        if not recipe.tiled_weights:
+            raise ValueError(f"{name} can be a Quantized only if the recipe's weights are fp8_tile, got {recipe}")
+    return value
+
+
+def ready_x(quantized_x: Quantized, x: Tensor, recipe: Recipe | None, grouped: bool) -> None:
+    _ready_copy("quantized_x", quantized_x, recipe)
+    checks.like("quantized_x", quantized_x, x.shape, x.device)
+    if quantized_x.format.tiled or quantized_x.axis != -1 or quantized_x.rows is not None:
+        raise ValueError(f"quantized_x must be fp8_block along the last axis, got {quantized_x}")
+    if quantized_x.group_sizes is not None and not grouped:
+        raise ValueError("quantized_x must carry no group_sizes in an op that takes none")
+
+
+def _ready_copy(name: str, ready: Quantized, recipe: Recipe | None) -> None:
+    if not isinstance(ready, Quantized):
+        raise TypeError(f"{name} must be a Quantized, got {type(ready).__name__}")
+    if recipe is None:
+        raise ValueError(f"{name} needs a quantised recipe, got recipe=None")
+
+
+def output_dtype(x: Tensor) -> torch.dtype:
+    """Return autocast's dtype if it is on for x's device, else x's own."""
+    kind = "cuda" if x.is_cuda else x.device.type
+    return torch.get_autocast_dtype(kind) if kind != "meta" and torch.is_autocast_enabled(kind) else x.dtype
+
+
+def grads(*inputs: Tensor | None) -> Grads | None:
+    """Return the dtype of each gradient that is needed, or None if none is."""
+    if not torch.is_grad_enabled():
+        return None
+    dtypes = tuple([t.dtype if t is not None and t.requires_grad else None for t in inputs])
+    return None if dtypes.count(None) == len(dtypes) else dtypes
+
+
+def spread(gradients: Iterable[Tensor], needed: Grads) -> list[Tensor | None]:
+    """Put a backend's gradients, of which it returns only the needed, in their inputs' places."""
+    remaining = iter(gradients)
+    return [None if dtype is None else next(remaining) for dtype in needed]

@@ -1,0 +1,51 @@
+"""Linear layers with recipe=None, on PyTorch's own matmuls."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from octavo.torch.library import opaque
+from octavo.torch.ops.gemm import reference
+from octavo.torch.ops.gemm.products import column_sums
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None, group_sizes: Tensor | None, dtype: torch.dtype) -> Tensor:
+    x, weight = x.to(dtype), weight.to(dtype)
+    if group_sizes is None:
+        return F.linear(x, weight, None if bias is None else bias.to(dtype))
+    y: Tensor = _Grouped.apply(x, weight, bias, group_sizes)
+    return y
+
+
+class _Grouped(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, group_sizes: Tensor) -> Tensor:
+        ctx.save_for_backward(x if weight.requires_grad else None, weight, group_sizes)
+        return _product(x.contiguous(), weight.mT, group_sizes, bias)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight, group_sizes = ctx.saved_tensors
+        dy = dy.contiguous()
+        dx = _product(dy, weight, group_sizes, None) if ctx.needs_input_grad[0] else None
+        dweight = _product(dy.mT, x.contiguous(), group_sizes, None) if ctx.needs_input_grad[1] else None
+        return dx, dweight, _bias_gradient(dy, group_sizes) if ctx.needs_input_grad[2] else None, None
+
+
+def _allocate(a: Tensor, b: Tensor, group_sizes: Tensor, bias: Tensor | None) -> Tensor:
+    return a.new_empty((*(group_sizes.shape if b.ndim == 2 else ()), a.shape[0], b.shape[-1]))
+
+
+@opaque(_allocate)
+def _product(a: Tensor, b: Tensor, group_sizes: Tensor, bias: Tensor | None) -> Tensor:
+    out = _allocate(a, b, group_sizes, bias)
+    reference.gemm(a, b, group_sizes, bias, out, 1.0, 0.0, False)
+    return out
+
+
+@opaque(lambda dy, group_sizes: dy.new_empty((group_sizes.shape[0], dy.shape[1]), dtype=torch.float32))
+def _bias_gradient(dy: Tensor, group_sizes: Tensor) -> Tensor:
+    return column_sums(dy, group_sizes)
