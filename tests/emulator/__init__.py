@@ -1,0 +1,69 @@
+"""Run the Hopper kernels' own sources on a CPU, strictly enough to show their bugs.
+
+Threads are fibers, and one cluster runs at a time. Clusters, warps and copies go in a shuffled order, the same for each
+launch. Asynchronous work happens as late as it may, and until then its destination holds 0xFF bytes: NaN in every
+format. Unlike the GPU, MMAs accumulate in full float32, and the fast exponential and reciprocal are accurate.
+"""
+
+import ctypes
+import functools
+import struct
+import threading
+
+from octavo.hopper.arrays import ITEM_BYTES
+
+from .compiler import kernel_library
+
+__all__ = ["EmulatedDevice", "KernelFault"]
+
+_MAP_TYPES = ("e4m3", "bf16", "f16", "f32")
+_MAP_MAGIC = 0x70616D726F736E65
+_MAX_SHARED_BYTES = 227 * 1024
+_ONE_LAUNCH = threading.Lock()
+
+
+class KernelFault(Exception):
+    """On a GPU this would have been refused, hung, crashed or raced."""
+
+
+def _require(holds, message):
+    if not holds:
+        raise KernelFault(message)
+
+
+@functools.cache
+def _entry(kernel):
+    _require(1 <= kernel.threads <= 1024, f"{kernel.name} has {kernel.threads} threads")
+    _require(kernel.cluster in (1, 2), f"{kernel.name} has clusters of {kernel.cluster}")
+    _require(kernel.shared_bytes <= _MAX_SHARED_BYTES, f"{kernel.name} asks for {kernel.shared_bytes} shared bytes")
+    entry = ctypes.CDLL(str(kernel_library(kernel))).emulate
+    entry.argtypes = [ctypes.c_char_p, *[ctypes.c_uint] * 6]
+    entry.restype = ctypes.c_char_p
+    return entry
+
+
+class EmulatedDevice:
+    """Stands in for `driver.Device`, on host pointers. A launch has finished when it returns."""
+
+    def __init__(self, sm_count=4):
+        self.sm_count = sm_count
+
+    def tensor_map(self, pointer, dtype, shape, strides, rows):
+        size = ITEM_BYTES[dtype]
+        pitches = [stride * size for stride in strides]
+        _require(len(shape) == 3 and len(strides) == 2, f"a tensor map has shape {shape} and strides {strides}")
+        _require(pointer and pointer % 16 == 0, f"a tensor map's base, {pointer:#x}, is null or not 16-byte aligned")
+        _require(all(1 <= extent <= 2**32 for extent in shape), f"a tensor map has shape {shape}")
+        _require(all(0 <= p < 2**40 and p % 16 == 0 for p in pitches), f"a tensor map has byte strides {pitches}")
+        _require(1 <= rows <= 256, f"a tensor map has boxes of {rows} rows")
+        return struct.pack("10Q48x", _MAP_MAGIC, pointer, _MAP_TYPES.index(dtype), size, rows, *shape, *pitches)
+
+    def launch(self, kernel, ctas, stream, arguments):
+        if not ctas:
+            return
+        _require(0 < ctas < 2**31 and ctas % kernel.cluster == 0, f"{ctas} CTAs in clusters of {kernel.cluster}")
+        shape = ctas, kernel.threads, kernel.cluster, kernel.ctas_per_sm, kernel.shared_bytes
+        with _ONE_LAUNCH:
+            fault = _entry(kernel)(bytes(arguments), len(arguments), *shape)
+        if fault:
+            raise KernelFault(f"{kernel.type}: {fault.decode()}")

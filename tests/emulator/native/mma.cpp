@@ -1,0 +1,114 @@
+// Warpgroup MMAs. A warp computes its 16 rows when it waits, and until then its accumulators are poisoned.
+#include "machine.hpp"
+
+#ifdef __x86_64__
+#define WIDEST_VECTORS __attribute__((target_clones("avx2", "default")))
+#else
+#define WIDEST_VECTORS
+#endif
+
+namespace emulator {
+namespace {
+
+constexpr int K = 32, WARP_ROWS = 16, MAX_N = 256;
+
+const struct Decoder {
+    float values[256];
+    Decoder() { for (int code = 0; code < 256; code++) values[code] = from_e4m3(code); }
+} decoder;
+
+// Puts element k of each row at to[k * count + row]. The descriptor's address is its low 14 bits.
+void decode(u32 descriptor, int first, int count, float* to) {
+    const u32 start = (descriptor & 0x3FFF) * 16;
+    if (start % 1024 > 128 - K) fail("the operand at offset %d is not in the first row of 8", int(start - SHARED_START));
+    const u32 rows = (self->cta->rank << RANK_SHIFT) + start + first * 128;
+    locate(rows & ~127, count * 128, 128);
+    for (int row = 0; row < count; row++)
+        for (int k = 0; k < K; k += 16) {
+            const u32 address = swizzled(rows + row * 128 + k) & OFFSET_MASK;
+            check_fenced(address, 16);
+            for (int i = 0; i < 16; i++) to[(k + i) * count + row] = decoder.values[self->cta->shared[address + i]];
+        }
+}
+
+WIDEST_VECTORS void accumulate(const float* a, const float* b, float (*d)[MAX_N], int n) {
+    using Floats = float __attribute__((vector_size(32), aligned(4)));
+    for (int row = 0; row < WARP_ROWS; row++)
+        for (int column = 0; column < n; column += 64) {
+            Floats sums[8] = {};
+            for (int k = 0; k < K; k++)
+                for (int i = 0; i < 8; i++)
+                    sums[i] += a[k * WARP_ROWS + row] * reinterpret_cast<const Floats*>(b + k * n + column)[i];
+            for (int i = 0; i < 8; i++) reinterpret_cast<Floats*>(d[row] + column)[i] += sums[i];
+        }
+}
+
+template <class Visit> void each_pair(Warp& warp, size_t index, float (*tile)[MAX_N], Visit visit) {
+    for (int lane = 0; lane < 32; lane++) {
+        const Mma& mma = warp.lanes[lane].mmas[index];
+        for (int i = 0; i < mma.n / 2; i += 2) visit(mma.d + i, &tile[i % 4 * 4 + lane / 4][i / 4 * 8 + lane % 4 * 2]);
+    }
+}
+
+bool continues(const std::vector<Mma>& mmas, size_t i) {
+    return i && i < mmas.size() && mmas[i].d == mmas[i - 1].d && mmas[i].n == mmas[i - 1].n;
+}
+
+void multiply(Warp& warp) {
+    alignas(64) static float a[K * WARP_ROWS], b[K * MAX_N], tile[WARP_ROWS][MAX_N];
+    const auto& mmas = self->mmas;
+    const auto alike = [](Mma x, Mma y) { return x.n == y.n && x.a == y.a && x.b == y.b && x.keep == y.keep; };
+    for (int lane = 0; lane < 32; lane++) {
+        const auto& theirs = warp.lanes[lane].mmas;
+        if (!std::equal(mmas.begin(), mmas.end(), theirs.begin(), theirs.end(), alike))
+            fail("lane %d of this warp started other MMAs", lane);
+    }
+    for (size_t i = 0; i < mmas.size(); i++) {
+        const Mma& mma = mmas[i];
+        if (!mma.keep) memset(tile, 0, sizeof tile);
+        else if (!continues(mmas, i)) each_pair(warp, i, tile, [](float* d, float* t) { memcpy(t, d, 8); });
+        decode(mma.a, self->index / 32 % 4 * WARP_ROWS, WARP_ROWS, a);
+        decode(mma.b, 0, mma.n, b);
+        accumulate(a, b, tile, mma.n);
+        if (!continues(mmas, i + 1)) each_pair(warp, i, tile, [](float* d, float* t) { memcpy(d, t, 8); });
+        for (u32 part : {u32(mma.n), mma.a, mma.b, u32(mma.keep)}) warp.mma_digest = warp.mma_digest * 1000003 + part;
+    }
+    for (int lane = 0; lane < 32; lane++) warp.lanes[lane].mmas.clear();
+}
+
+// In reverse, so that an accumulator which was put aside twice gets its first value.
+void restore_accumulators() {
+    auto& saved = self->accumulators;
+    for (size_t i = self->mmas.size(); i--;) {
+        if (continues(self->mmas, i)) continue;
+        const int count = self->mmas[i].n / 2;
+        std::copy(saved.end() - count, saved.end(), self->mmas[i].d);
+        saved.resize(saved.size() - count);
+    }
+}
+
+}  // namespace
+
+void mma(int n, float* d, u32 a, u32 b, bool keep, Site site) {
+    self->site = site;
+    if (!self->mma_begun) fail("an MMA with no mma_begin since the last wait");
+    self->mmas.push_back({n, d, a, b, keep});
+    if (continues(self->mmas, self->mmas.size() - 1)) return;
+    self->accumulators.insert(self->accumulators.end(), d, d + n / 2);
+    memset(d, POISON, n / 2 * sizeof *d);
+}
+
+}  // namespace emulator
+
+using namespace emulator;
+
+void mma_begin(Site site) { converge("mma_begin", site), self->mma_begun = true; }
+void mma_commit() { self->mmas_committed = self->mmas.size(); }
+
+void mma_wait(Site site) {
+    self->site = site;
+    if (self->mmas_committed != self->mmas.size()) fail("mma_wait does not cover MMAs that were not committed");
+    restore_accumulators();
+    self->mmas_committed = 0, self->mma_begun = false;
+    converge("mma_wait", site, multiply);
+}
