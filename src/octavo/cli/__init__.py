@@ -1,0 +1,21 @@
+"""The `octavo` command. Parsing imports no framework, so `--help` and `info` work without one."""
+
+import argparse
+from collections.abc import Sequence
+
+from octavo.cli import info
+from octavo.cli.bench import options
+from octavo.cli.version import __version__
+
+__all__ = ["main"]
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run one subcommand and return its exit status."""
+    parser = argparse.ArgumentParser(prog="octavo", description="Low-precision matrix multiplication for training.")
+    parser.add_argument("--version", action="version", version=f"octavo {__version__}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    commands.add_parser("info", help="say which backend serves each recipe here, and why").set_defaults(run=info.run)
+    options.declare(commands.add_parser("bench", help="check and time Octavo beside its baselines"))
+    args = parser.parse_args(argv)
+    return int(args.run(args))

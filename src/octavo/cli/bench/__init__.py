@@ -1,0 +1,1 @@
+"""`octavo bench`: each suite builds cases, and `runner` checks, times and reports them."""

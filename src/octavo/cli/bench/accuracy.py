@@ -1,0 +1,45 @@
+"""The check that a result passes before it is timed."""
+
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+
+class WrongResult(Exception):
+    """A contender's result is too far from fp32."""
+
+
+def compare(name: str, got: Tensor, want: Tensor, *, limit: float, row_limit: float) -> tuple[float, float]:
+    """Return the relative error of the whole and of its worst row, or raise if either is past its limit."""
+    if got.shape != want.shape:
+        raise WrongResult(f"{name} has shape {tuple(got.shape)}, not {tuple(want.shape)}")
+    misses, norms = torch.atleast_2d(got - want).norm(dim=-1), torch.atleast_2d(want).norm(dim=-1)
+    # A row that cancels to nearly zero keeps its neighbours' noise, so it is judged by their size.
+    # A matrix of zeros, such as an idle expert's gradient, has to be matched exactly.
+    typical = norms.square().mean(-1, keepdim=True).sqrt()
+    rows = (misses / norms.maximum(typical).clamp_min(1e-30)).flatten()
+    error, (worst, row) = float(misses.norm() / norms.norm().clamp_min(1e-30)), rows.max(0)
+    if not float(worst) <= row_limit:
+        raise WrongResult(f"row {int(row)} of {name} is off by {float(worst):.3g}; the limit is {row_limit}")
+    if not error <= limit:
+        raise WrongResult(f"{name} is off by {error:.3g}; the limit is {limit}")
+    return error, float(worst)
+
+
+def of_gemm(got: Tensor, want: Tensor) -> dict[str, float]:
+    """Judge a GEMM by `want`, the fp32 product of the very values that it multiplied."""
+    error, worst = compare("the product", got, want, limit=0.01, row_limit=0.02)
+    # Rounding to BF16 would hide the accumulator's error. The two are independent, so their squares add.
+    rounding = float((want.to(got.dtype) - want).norm() / want.norm().clamp_min(1e-30))
+    return {"error": error, "row_error": worst, "accumulation_error": max(error**2 - rounding**2, 0) ** 0.5}
+
+
+def of_layer(got: Sequence[Tensor], want: Mapping[str, Tensor]) -> dict[str, float]:
+    """Judge a layer's output and gradients by the unquantised fp32 layer's, and return the worst among them."""
+    # E4M3 costs a GEMM about 4%, and an MoE gradient passes through three. A lost row scores about 1.
+    errors, rows = zip(
+        *(compare(name, a, b, limit=0.12, row_limit=0.5) for a, (name, b) in zip(got, want.items(), strict=True)),
+        strict=True,
+    )
+    return {"error": max(errors), "row_error": max(rows)}

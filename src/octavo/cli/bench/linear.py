@@ -1,0 +1,47 @@
+"""A linear layer's eager step, with BF16 weights that are quantised anew each time."""
+
+from functools import cache, partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+import octavo.torch as ot
+from octavo.cli.bench import te
+from octavo.cli.bench.case import Case, Contender, layer, normal, recipe
+
+
+def case(*sizes: int, bias: bool) -> Case:
+    tokens, fan_in, fan_out = sizes
+    x, dy = normal(tokens, fan_in).requires_grad_(), normal(tokens, fan_out)
+    plain = nn.Linear(fan_in, fan_out, bias, x.device, x.dtype)
+    nn.init.normal_(plain.weight, std=fan_in**-0.5)
+
+    @cache
+    def want() -> dict[str, Tensor]:
+        leaves = [tensor.detach().float().requires_grad_() for tensor in (x, *plain.parameters())]
+        y = F.linear(*leaves)
+        tensors = y.detach(), *torch.autograd.grad(y, leaves, dy.float())
+        return dict(zip(("y", "dx", "dweight", "dbias"), tensors, strict=False))
+
+    def step_of(module: nn.Linear) -> Contender:
+        return layer(partial(module, x), [x, *module.parameters()], dy, want)
+
+    def octavo(*, fast: bool) -> Contender:
+        module = ot.Linear(fan_in, fan_out, bias, x.device, x.dtype, recipe=recipe(fast=fast))
+        module.load_state_dict(plain.state_dict())
+        return step_of(module)
+
+    weights = fan_in * fan_out
+    return Case(
+        {
+            "torch-bf16": partial(step_of, plain),
+            "te-block": partial(te.linear, plain, x, dy, want),
+            "octavo": partial(octavo, fast=False),
+            "octavo-fast": partial(octavo, fast=True),
+        },
+        flops=dict.fromkeys(("forward", "dgrad", "wgrad"), 2 * tokens * weights),
+        # In BF16: x and the weight are read by both passes; y, dy, dx and the weight gradient move once.
+        bytes=2 * (3 * x.numel() + 3 * weights + 2 * dy.numel()),
+        weights=weights,
+    )

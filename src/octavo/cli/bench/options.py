@@ -1,0 +1,110 @@
+"""The command line of `octavo bench`."""
+
+import argparse
+import math
+from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
+
+from octavo.cli.bench.suites import SUITES, Suite, Workload
+from octavo.cli.info import NO_TORCH
+
+
+def declare(parser: argparse.ArgumentParser) -> None:
+    commands = parser.add_subparsers(required=True, dest="suite")
+    for name, suite in SUITES.items():
+        command = commands.add_parser(name, help=suite.summary, description=f"Check and time {suite.summary}.")
+        command.set_defaults(run=partial(_run, command), tasks=list(suite.tasks), first_step=False)
+        _declare_common(command, suite)
+    add = commands.choices["grouped"].add_argument
+    add("--tasks", nargs="+", choices=list(SUITES["grouped"].tasks), help="the tables to make (default: all)")
+    commands.choices["linear"].add_argument("--bias", action="store_true", help="give the layers a bias")
+    add = commands.choices["moe"].add_argument
+    add("--round-seconds", type=_positive, default=0.25, metavar="S", help="length of a repeat (default: %(default)s)")
+    add("--first-step", action="store_true", help="time the first workload in a new process, cache cold, then warm")
+
+
+def _declare_common(command: argparse.ArgumentParser, suite: Suite) -> None:
+    add = command.add_argument
+    listing = ", ".join(f"{number} {workload.name}" for number, workload in enumerate(suite.workloads, 1))
+    add(
+        "--workloads",
+        nargs="+",
+        type=partial(_workload, suite),
+        metavar="NAME",
+        help=f"by name or number: {listing} (default: all, unless --sizes is given)",
+    )
+    add("--sizes", nargs="+", action="extend", type=partial(_sizes, suite), metavar=suite.dimensions, help="your own")
+    add(
+        "--contenders",
+        nargs="+",
+        choices=suite.contenders + suite.on_request,
+        metavar="NAME",
+        help=f"among {', '.join(suite.contenders)} (default: all that are installed)"
+        + "".join(f"; {name} runs only when named" for name in suite.on_request),
+    )
+    add("--repeats", type=_count, default=suite.repeats, metavar="N", help="timings a median (default: %(default)s)")
+    add("--json", type=_output, metavar="FILE", help="also write the results, hardware and versions here")
+    add("--profile", action="store_true", help="split a step by kernel, beside the floor that FLOPs and bytes allow")
+    add("--peak-tflops", type=_positive, default=1202.0, metavar="X", help="for the floor (default: 1202, an H100's)")
+    add("--peak-tbps", type=_positive, default=2.98, metavar="X", help="for the floor (default: 2.98, an H100's)")
+
+
+def _run(command: argparse.ArgumentParser, args: argparse.Namespace) -> int:
+    if not find_spec("torch"):
+        command.error(NO_TORCH)
+    import torch
+
+    from octavo.cli.bench import runner
+
+    suite = SUITES[args.suite]
+    chosen = [*(args.workloads or ()), *(args.sizes or ())]
+    if not torch.cuda.is_available():
+        if not chosen:
+            command.error(
+                f"no GPU found, and a CPU is too slow for the defaults; give small --sizes {suite.dimensions}"
+            )
+        if args.profile:
+            command.error("--profile lists GPU kernels, and no GPU was found")
+    args.workloads = list(dict.fromkeys(chosen or suite.workloads))
+    return runner.run(args)
+
+
+def _workload(suite: Suite, text: str) -> Workload:
+    for number, workload in enumerate(suite.workloads, 1):
+        if text.lower() in (workload.name, str(number)):
+            return workload
+    names = ", ".join(workload.name for workload in suite.workloads)
+    raise argparse.ArgumentTypeError(f"unknown workload {text!r}; use 1 to {len(suite.workloads)}, or one of {names}")
+
+
+def _sizes(suite: Suite, text: str) -> Workload:
+    names, parts = suite.dimensions.split(","), text.lower().replace("x", ",").split(",")
+    if len(parts) != len(names):
+        raise argparse.ArgumentTypeError(f"expected {len(names)} sizes, {suite.dimensions}, got {text!r}")
+    sizes = dict(zip(names, map(_count, parts), strict=True))
+    if "TOP_K" in sizes and sizes["TOP_K"] > sizes["EXPERTS"]:
+        raise argparse.ArgumentTypeError(f"TOP_K must be at most EXPERTS, got {text!r}")
+    return Workload.of(*sizes.values(), family="own sizes")
+
+
+def _count(text: str) -> int:
+    if not text.strip().isdecimal() or not 0 < int(text) < 2**31:
+        raise argparse.ArgumentTypeError(f"expected a whole number from 1 to {2**31 - 1}, got {text!r}")
+    return int(text)
+
+
+def _positive(text: str) -> float:
+    try:
+        if 0 < float(text) < math.inf:
+            return float(text)
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"expected a positive number, got {text!r}")
+
+
+def _output(text: str) -> Path:
+    path = Path(text)
+    if not path.parent.is_dir() or (path.exists() and not path.is_file()):
+        raise argparse.ArgumentTypeError(f"expected a regular file in a folder that exists, got {text!r}")
+    return path

@@ -1,0 +1,58 @@
+"""A step's time, kernel by kernel, and the floor under it."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import torch
+
+from octavo.cli.bench.case import Case, Contender
+
+MARKER = "spin_kernel"  # what torch.cuda._sleep launches
+IDLE = "(idle between kernels)"
+_WARM_UP, _STEPS = 8, 12
+
+
+class Launch(NamedTuple):
+    start_us: float
+    end_us: float
+    name: str
+
+
+def kernels(contender: Contender) -> list[tuple[str, float]]:
+    """Return each launch of a step, in order, with its mean microseconds over back-to-back steps."""
+    with contender.context(), torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:
+        for _ in range(_WARM_UP):
+            contender.run()
+        for _ in range(_STEPS):
+            torch.cuda._sleep(1)
+            contender.run()
+        torch.cuda.synchronize()
+    events = [event for event in profiler.events() or () if event.device_type == torch.autograd.DeviceType.CUDA]
+    return split(Launch(e.time_range.start, e.time_range.end, e.name) for e in events if not e.is_user_annotation)
+
+
+def split(launches: Iterable[Launch]) -> list[tuple[str, float]]:
+    """Average over steps, each of which opens with a marker. A name's nth launch in a step has its own line."""
+    totals: dict[tuple[str, int], float] = defaultdict(float)
+    seen: Counter[str] = Counter()
+    steps, idle, busy_until = 0, 0.0, 0.0
+    for start, end, name in sorted(launches):
+        if MARKER in name:
+            steps += 1
+            seen.clear()
+        elif steps:
+            seen[name] += 1
+            # Under programmatic dependent launch a kernel starts early, and waits for the one before it.
+            totals[name, seen[name]] += max(end - max(start, busy_until), 0)
+            idle += max(start - busy_until, 0)
+        busy_until = max(busy_until, end)
+    return [(name, total / steps) for (name, _), total in totals.items()] + [(IDLE, idle / max(steps, 1))]
+
+
+def floor(case: Case, tflops: float, tbps: float) -> dict[str, float]:
+    """Return the microseconds that the FP8 FLOPs and the unavoidable bytes take at the given peaks."""
+    gemms = {f"FLOPs of {name}": flops / tflops / 1e6 for name, flops in case.flops.items()}
+    compute, traffic = sum(gemms.values()), case.bytes / tbps / 1e6
+    totals = {"all FLOPs": compute, "all bytes": traffic, "floor, the larger of the two": max(compute, traffic)}
+    return gemms | totals if len(gemms) > 1 else totals

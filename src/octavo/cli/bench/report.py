@@ -1,0 +1,120 @@
+"""Results as ratios, tables and JSON."""
+
+import json
+import statistics
+import tempfile
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+
+@dataclass
+class Result:
+    """One contender on one workload. `speedup` is each rival's time over this one's."""
+
+    task: str
+    workload: str
+    sizes: tuple[int, ...]
+    family: str
+    contender: str
+    failure: str | None = None
+    metrics: dict[str, float] = field(default_factory=dict)
+    speedup: dict[str, float] = field(default_factory=dict)
+    kernels_us: list[tuple[str, float]] = field(default_factory=list)
+    floor_us: dict[str, float] = field(default_factory=dict)
+
+
+# Each metric's heading, format and, where the heading is not enough, meaning.
+_COLUMNS = {
+    "time_us": ("time us", ".1f", ""),
+    "tflops": ("TFLOP/s", ".4g", ""),
+    "error": (
+        "error",
+        ".2e",
+        "relative to fp32: for a GEMM, on its dequantised operands; for a layer, its worst tensor",
+    ),
+    "row_error": ("worst row", ".2e", ""),
+    "accumulation_error": ("accum err", ".1e", "the part of the error that rounding the output does not explain"),
+    "host_us": ("host us", ".0f", "the time to enqueue a step"),
+    "host_ratio": ("host x", ".2f", "over the baseline's"),
+    "held_mib": ("held MiB", ".0f", "from forward to backward, output included"),
+    "held_ratio": ("held x", ".2f", "over the baseline's"),
+    "peak_mib": ("peak MiB", ".0f", "of a step, gradients included; inputs, weights and cached weights excluded"),
+    "peak_excess": ("peak +W", "+.2f", "peak less the baseline's, in FP8 copies of the weights"),
+}
+
+
+class Table:
+    """Prints a line as soon as its result is known."""
+
+    def __init__(self, workloads: Sequence[str], rivals: Sequence[str], metrics: Sequence[str]) -> None:
+        self.width = max(map(len, ["workload", *workloads]))
+        self.rivals = rivals
+        self.metrics = ["error", "row_error", *metrics]
+
+    def _line(self, workload: str, contender: str, cells: Sequence[str]) -> None:
+        print(f"{workload:<{self.width}}  {contender:<13} {' '.join(cells)}".rstrip(), flush=True)
+
+    def heading(self, title: str) -> None:
+        print(f"\n{title}")
+        speed, rest = ([f"{_COLUMNS[key][0]:>9}" for key in keys] for keys in (("time_us", "tflops"), self.metrics))
+        self._line("workload", "contender", [*speed, *(f"{'x ' + rival:>13}" for rival in self.rivals), *rest])
+
+    def row(self, result: Result) -> None:
+        def cell(key: str) -> str:
+            return f"{format(result.metrics[key], _COLUMNS[key][1]) if key in result.metrics else '-':>9}"
+
+        ratios = (f"{result.speedup[r]:13.3f}" if r in result.speedup else f"{'-':>13}" for r in self.rivals)
+        cells = [cell("time_us"), cell("tflops"), *ratios, *map(cell, self.metrics)]
+        self._line(result.workload, result.contender, [f"FAILED: {result.failure}"] if result.failure else cells)
+
+    def legend(self) -> None:
+        print("\nx NAME: that contender's time over this one's")
+        for heading, _, meaning in (_COLUMNS[key] for key in self.metrics):
+            if meaning:
+                print(f"{heading}: {meaning}")
+
+
+def means(results: Sequence[Result]) -> list[dict[str, Any]]:
+    """Return the geometric mean and the least of each speed-up that several workloads of a family have."""
+    series: dict[tuple[str, ...], list[float]] = defaultdict(list)
+    for result in results:
+        for rival, ratio in result.speedup.items():
+            if rival != result.contender:
+                series[result.task, result.family, result.contender, rival].append(ratio)
+    return [
+        dict(zip(("task", "family", "contender", "rival"), key, strict=True))
+        | {"workloads": len(ratios), "geometric_mean": statistics.geometric_mean(ratios), "least": min(ratios)}
+        for key, ratios in series.items()
+        if len(ratios) > 1
+    ]
+
+
+def print_means(results: Sequence[Result]) -> None:
+    line = "geometric mean of {workloads} ({family}): {contender:<13} {geometric_mean:.3f} x {rival}, least {least:.3f}"
+    for mean in means(results):
+        print(line.format_map(mean))
+
+
+def print_profiles(results: Sequence[Result]) -> None:
+    """Print the kernels of one workload's contenders, then their floor."""
+    profiled = [result for result in results if result.kernels_us]
+    for result in profiled:
+        total = sum(time for _, time in result.kernels_us)
+        print(f"  {result.contender}, us a step:")
+        for name, time in [*result.kernels_us, ("total", total)]:
+            print(f"  {time:10.1f} {time / (total or 1):6.1%}  {name[:100]}")
+    if profiled:
+        print("  floor, us:")
+        for name, time in profiled[0].floor_us.items():
+            print(f"  {time:10.1f}  {name}", flush=True)
+
+
+def write_json(path: Path, document: Mapping[str, object]) -> None:
+    """Replace `path` whole or not at all."""
+    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+        draft = Path(folder, path.name)
+        draft.write_text(json.dumps(document, indent=1, allow_nan=False) + "\n", encoding="utf-8")
+        draft.replace(path)

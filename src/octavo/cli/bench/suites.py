@@ -1,0 +1,104 @@
+"""The benchmark's workloads and contenders, as data."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Workload:
+    """One problem. Geometric means are taken over the workloads of one `family`."""
+
+    name: str
+    sizes: tuple[int, ...]
+    family: str
+
+    @classmethod
+    def of(cls, *sizes: int, family: str = "standard") -> "Workload":
+        return cls("x".join(map(str, sizes)), sizes, family)
+
+
+@dataclass(frozen=True)
+class Suite:
+    """One subcommand. Each task is a table; `rivals` are the contenders that get a column of ratios."""
+
+    summary: str
+    dimensions: str
+    workloads: tuple[Workload, ...]
+    tasks: dict[str, str]
+    contenders: tuple[str, ...]
+    rivals: tuple[str, ...]
+    metrics: tuple[str, ...]
+    on_request: tuple[str, ...] = ()
+    repeats: int = 21
+
+
+SUITES = {
+    "gemm": Suite(
+        summary="dense GEMM on operands already quantised",
+        dimensions="M,N,K",
+        workloads=(
+            Workload.of(8192, 8192, 8192, family="large"),
+            Workload.of(16384, 4096, 4096, family="large"),
+            Workload.of(4096, 7168, 2048, family="large"),
+            Workload.of(4096, 4096, 7168, family="large"),
+            Workload.of(8192, 28672, 4096, family="large"),
+            Workload.of(32768, 2048, 768, family="short K"),
+            Workload.of(128, 7168, 7168, family="few rows"),
+            Workload.of(16, 7168, 7168, family="few rows"),
+        ),
+        tasks={"forward": "Dense GEMM, BF16 out"},
+        contenders=("cublas-bf16", "cublas-fp8", "deepgemm", "octavo", "octavo-fast"),
+        rivals=("cublas-bf16", "cublas-fp8", "deepgemm"),
+        metrics=("accumulation_error",),
+    ),
+    "grouped": Suite(
+        summary="grouped GEMM and its weight gradient, on operands already quantised",
+        dimensions="GROUPS,MEAN_ROWS,N,K",
+        workloads=(
+            Workload.of(8, 4096, 4096, 7168),
+            Workload.of(8, 4096, 7168, 2048),
+            Workload.of(128, 1024, 1536, 2048),
+            Workload.of(128, 1024, 2048, 768),
+            Workload.of(64, 256, 2048, 2048),
+        ),
+        tasks={
+            "forward": "Grouped GEMM, forward",
+            "wgrad": "Grouped weight gradient, BF16 out",
+            "wgrad-fp32": "Grouped weight gradient, added into fp32; torch-bf16 can only write BF16",
+        },
+        contenders=("torch-bf16", "deepgemm", "octavo"),
+        on_request=("octavo-fast",),
+        rivals=("torch-bf16", "deepgemm"),
+        metrics=("accumulation_error",),
+    ),
+    "linear": Suite(
+        summary="a linear layer's forward and backward, not compiled",
+        dimensions="TOKENS,IN,OUT",
+        workloads=(
+            Workload.of(16384, 4096, 4096),
+            Workload.of(8192, 4096, 28672),
+            Workload.of(4096, 2048, 2048),
+            Workload.of(256, 256, 256, family="host time"),
+        ),
+        tasks={"step": "Linear layer, forward and backward, device time"},
+        contenders=("torch-bf16", "te-block", "octavo"),
+        on_request=("octavo-fast",),
+        rivals=("torch-bf16",),
+        metrics=("host_us", "host_ratio", "held_mib", "peak_mib"),
+    ),
+    "moe": Suite(
+        summary="a layer of SwiGLU experts, forward and backward, against compiled BF16 PyTorch",
+        dimensions="TOKENS,HIDDEN,WIDTH,EXPERTS,TOP_K",
+        workloads=(
+            Workload("qwen3-30b", (16384, 2048, 768, 128, 8), "standard"),
+            Workload("deepseek-v3", (16384, 7168, 2048, 16, 2), "standard"),
+            Workload("mixtral", (8192, 4096, 14336, 8, 2), "standard"),
+            Workload("gpt-oss-20b", (16384, 2880, 2880, 32, 4), "standard"),
+        ),
+        tasks={"step": "MoE experts, forward and backward, sustained wall clock"},
+        contenders=("baseline", "te-block", "octavo", "octavo-cached", "octavo-skewed"),
+        on_request=("octavo-fast",),
+        rivals=("baseline", "octavo"),
+        metrics=("host_us", "held_mib", "held_ratio", "peak_mib", "peak_excess"),
+        repeats=5,
+    ),
+}

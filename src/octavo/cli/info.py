@@ -1,0 +1,61 @@
+"""`octavo info`: the software and devices here, and the backend that serves each recipe."""
+
+import argparse
+import platform
+from importlib.util import find_spec
+
+from octavo.cli.version import __version__
+from octavo.recipes import RECIPES
+
+NO_TORCH = "PyTorch is not installed; Octavo's `torch` extra brings it"
+
+
+def environment() -> dict[str, str]:
+    """Return the versions and hardware that a bug report or a measurement should name."""
+    facts = {"octavo": __version__, "python": platform.python_version(), "platform": platform.platform()}
+    if not find_spec("torch"):
+        return facts | {"torch": "not installed", "nvrtc": _nvrtc()}
+    import torch
+
+    facts |= {"torch": str(torch.__version__), "cuda": torch.version.cuda or "not in this PyTorch", "nvrtc": _nvrtc()}
+    if not torch.cuda.is_available():
+        return facts | {"gpu": "none found, so FP8 is emulated on the CPU"}
+    for index in range(torch.cuda.device_count()):
+        gpu = torch.cuda.get_device_properties(index)
+        size = f"{gpu.multi_processor_count} SMs, {gpu.total_memory / 2**30:.0f} GiB"
+        facts[f"cuda:{index}"] = f"{gpu.name} (sm_{gpu.major}{gpu.minor}, {size})"
+    return facts
+
+
+def _nvrtc() -> str:
+    try:
+        from octavo.hopper import compiler
+
+        return ".".join(map(str, compiler.version()))
+    except (ImportError, RuntimeError) as error:
+        return f"not available ({str(error).splitlines()[0]})"
+
+
+def run(args: argparse.Namespace) -> int:
+    from octavo.hopper import cache
+
+    for name, value in (environment() | {"kernel cache": str(cache.directory())}).items():
+        print(f"{name:<14}{value}")
+    print()
+    if not find_spec("torch"):
+        print(f"No backend can serve: {NO_TORCH}.")
+        return 0
+    import torch
+
+    from octavo.torch.backends import explain
+
+    devices = [*(torch.device("cuda", index) for index in range(torch.cuda.device_count())), torch.device("cpu")]
+    print(f"{'recipe':<14}{'device':<9}{'backend':<12}why")
+    for name, recipe in RECIPES.items():
+        for device in devices:
+            try:
+                backend, why = explain(recipe, device)
+            except (ValueError, RuntimeError) as error:  # OCTAVO_BACKEND names one that is unknown or cannot serve.
+                backend, why = "none", str(error)
+            print(f"{name:<14}{device!s:<9}{backend:<12}{why}")
+    return 0

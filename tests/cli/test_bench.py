@@ -1,0 +1,128 @@
+import json
+import math
+
+import pytest
+import torch
+
+import octavo.torch as ot
+from octavo.cli import main
+from octavo.cli.bench import moe, runner
+
+SMALL = {
+    "gemm": ["--sizes", "48,160,272"],
+    "grouped": ["--sizes", "3,40,48,144"],
+    "linear": ["--sizes", "72,136,40", "--bias"],
+    "moe": ["--sizes", "96,64,48,4,2", "--round-seconds", "0.01"],
+}
+
+
+def bench(tmp_path, suite, *options):
+    path = tmp_path / "results.json"
+    status = main(["bench", suite, *SMALL[suite], "--repeats", "2", "--json", str(path), *options])
+    assert list(tmp_path.iterdir()) == [path]
+    return status, json.loads(path.read_text())
+
+
+@pytest.mark.parametrize(
+    ("suite", "baseline", "ours"),
+    [
+        ("gemm", "cublas-bf16", ["octavo", "octavo-fast"]),
+        ("grouped", "torch-bf16", ["octavo"] * 3),
+        ("linear", "torch-bf16", ["octavo"]),
+        ("moe", "baseline", ["octavo", "octavo-cached", "octavo-skewed"]),
+    ],
+)
+def test_suite_checks_times_and_reports(tmp_path, capsys, suite, baseline, ours):
+    status, document = bench(tmp_path, suite)
+    out = capsys.readouterr().out
+    assert status == 0
+    assert document["complete"]
+    assert document["environment"]["torch"] == torch.__version__
+    assert ("FP8 is emulated" in out) != torch.cuda.is_available()
+    results = document["results"]
+    assert [r["contender"] for r in results if r["contender"].startswith("octavo")] == ours
+    for task in {r["task"] for r in results}:
+        rival, own = (
+            next(r for r in results if (r["task"], r["contender"]) == (task, c)) for c in (baseline, "octavo")
+        )
+        assert own["speedup"][baseline] == pytest.approx(rival["metrics"]["time_us"] / own["metrics"]["time_us"])
+        assert f"{own['speedup'][baseline]:.3f}" in out
+
+
+def test_geometric_mean_spans_the_sizes(tmp_path):
+    _, document = bench(tmp_path, "gemm", "--sizes", "16x32x64", "--contenders", "cublas-bf16", "octavo")
+    first, second = (r["speedup"]["cublas-bf16"] for r in document["results"] if r["contender"] == "octavo")
+    (mean,) = document["means"]
+    assert mean["geometric_mean"] == pytest.approx(math.sqrt(first * second))
+    assert mean["least"] == min(first, second)
+
+
+def test_one_wrong_row_fails_the_run_and_is_not_timed(tmp_path, monkeypatch, capsys):
+    gemm = ot.gemm
+
+    def spoilt(*args, **kwargs):
+        out = gemm(*args, **kwargs)
+        out[7] *= 1.05
+        return out
+
+    monkeypatch.setattr(ot, "gemm", spoilt)
+    status, document = bench(tmp_path, "gemm", "--contenders", "octavo")
+    assert status == 1
+    assert "FAILED: WrongResult: row 7" in capsys.readouterr().out
+    assert document["results"][0]["metrics"] == {}
+
+
+def test_a_failing_peer_is_reported_and_not_fatal(tmp_path, monkeypatch, capsys):
+    def refuse(*_):
+        raise AssertionError("unsupported\nshape")
+
+    monkeypatch.setattr(runner.gemm.deepgemm, "dense", refuse)
+    status, _ = bench(tmp_path, "gemm", "--contenders", "deepgemm", "octavo")
+    assert status == 0
+    assert "FAILED: AssertionError: unsupported shape" in capsys.readouterr().out
+
+
+def test_first_step_runs_in_new_processes(tmp_path):
+    _, document = bench(tmp_path, "moe", "--contenders", "octavo", "--first-step")
+    assert document["first_step"]["cold_s"] > 0
+    assert document["first_step"]["warm_s"] > 0
+
+
+def test_skewed_routing():
+    ids, _ = moe.routing(512, 16, 4, skewed=True)
+    assert (ids[::2, 0] == 0).all()
+    assert ids.unique().tolist() == list(range(12))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["gemm", "--sizes", "1,2"], "expected 3 sizes, M,N,K"),
+        (["gemm", "--sizes", "1,0,2"], "whole number from 1"),
+        (["moe", "--sizes", "8,8,8,2,3"], "TOP_K must be at most EXPERTS"),
+        (["moe", "--workloads", "llama"], "unknown workload 'llama'"),
+        (["moe", "--round-seconds", "nan"], "positive number"),
+        (["linear", "--json", "no/such/folder.json"], "folder that exists"),
+    ],
+)
+def test_bad_options_name_their_cause(capsys, arguments, message):
+    with pytest.raises(SystemExit, match="2"):
+        main(["bench", *arguments])
+    assert message in capsys.readouterr().err
+
+
+def test_default_workloads_are_refused_without_a_gpu(monkeypatch, capsys):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    with pytest.raises(SystemExit, match="2"):
+        main(["bench", "moe"])
+    assert "give small --sizes" in capsys.readouterr().err
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_gpu_run_has_host_time_memory_and_kernels(tmp_path):
+    _, document = bench(tmp_path, "linear", "--profile", "--contenders", "torch-bf16", "octavo")
+    for result in document["results"]:
+        assert 0 < result["metrics"]["held_mib"] <= result["metrics"]["peak_mib"]
+        assert result["metrics"]["host_us"] > 0
+        assert len(result["kernels_us"]) > 3

@@ -1,0 +1,18 @@
+import re
+import subprocess
+import sys
+
+from octavo.cli import main
+
+
+def test_info_names_the_backend_of_each_recipe(capsys, monkeypatch):
+    monkeypatch.delenv("OCTAVO_BACKEND", raising=False)
+    assert main(["info"]) == 0
+    assert re.search(r"^fp8_block +cpu +reference +\S", capsys.readouterr().out, re.MULTILINE)
+
+
+def test_info_works_without_torch_or_cuda():
+    program = "import runpy, sys; sys.modules.update(torch=None, cuda=None); runpy.run_module('octavo')"
+    out = subprocess.check_output([sys.executable, "-c", program, "info"], text=True)
+    assert "PyTorch is not installed" in out
+    assert re.search(r"^nvrtc +not available", out, re.MULTILINE)
