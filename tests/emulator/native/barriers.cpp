@@ -21,7 +21,7 @@ void update_barrier(u32 address, int arrivals, int bytes) {
     if (std::abs(barrier.bytes) > MAX_COUNT) fail("the barrier at offset %u counts %d bytes", offset, barrier.bytes);
     if (barrier.pending || barrier.bytes) return;
     barrier.phase++, barrier.pending = barrier.arrivals;
-    machine.phases++, machine.turn_over = true;
+    machine.phases++;
 }
 
 namespace {
@@ -30,7 +30,8 @@ void arrive(u32 address, u32 bytes, Site site) {
     self->site = site;
     const u64 phases = machine.phases;
     update_barrier(address, 1, bytes);
-    if (machine.phases != phases) suspend();
+    // Others get a turn in which to overwrite what this released.
+    if (machine.phases != phases) give_way();
 }
 
 bool has_passed(u32 address, u32 parity, Site site) {
@@ -61,8 +62,8 @@ void barrier_wait(u32 barrier, u32 parity, Site site) {
 bool barrier_test(u32 barrier, u32 parity, Site site) {
     if (has_passed(barrier, parity, site)) return true;
     // The caller may be polling, so others get a turn.
-    self->waits_in = "barrier_test", machine.turn_over = true;
-    suspend();
+    self->waits_in = "barrier_test";
+    give_way();
     self->barrier = nullptr;
     return false;
 }

@@ -119,8 +119,7 @@ void wait_boxes_read(u32 pending, Site site) {
     self->site = site;
     if (self->stores.empty()) return;
     // Others get a turn first, in which to overwrite the source too early.
-    machine.turn_over = true, machine.changes++;
-    suspend();
+    machine.changes++, give_way();
     for (BoxStore& store : self->stores)
         if (!store.read && store.commit + pending < self->commits) read_source(store);
 }

@@ -53,7 +53,7 @@ struct Thread {
     Cta* cta;
     Warp* warp;
     u32 index, fiber;
-    bool exited = false;
+    bool exited = false, gave_way = false;
     Site site{"its start", 0};
     // A blocked thread may run when *watched is no longer `seen`.
     const u32* watched = nullptr;
@@ -111,7 +111,6 @@ inline struct Machine {
     Meeting meeting;
     std::vector<Copy> in_flight;
     u64 clock, changes, phases;
-    bool turn_over;
     std::minstd_rand random;
 } machine;
 
@@ -125,6 +124,7 @@ void suspend();
 
 // scheduler.cpp
 void run_thread();
+void give_way();
 void block(const char* instruction, const u32& watched);
 
 // warps.cpp

@@ -20,7 +20,7 @@ const struct Decoder {
 // Puts element k of each row at to[k * count + row]. The descriptor's address is its low 14 bits.
 void decode(u32 descriptor, int first, int count, float* to) {
     const u32 start = (descriptor & 0x3FFF) * 16;
-    if (start % 1024 > 128 - K) fail("the operand at offset %d is not in the first row of 8", int(start - SHARED_START));
+    if (start % 1024 > 128 - K) fail("the operand at offset %d is not in a first row of 8", int(start - SHARED_START));
     const u32 rows = (self->cta->rank << RANK_SHIFT) + start + first * 128;
     locate(rows & ~127, count * 128, 128);
     for (int row = 0; row < count; row++)

@@ -41,16 +41,16 @@ void start_cluster(u32 cluster) {
     }
 }
 
-// A turn also ends when the warp completes a barrier's phase, so that what it released is soon overwritten.
+// A turn lasts until every lane is blocked or has given way, so lanes that run together see the same barriers.
 bool take_turn(Warp& warp) {
     const bool backwards = machine.random() & 64;
     bool ran = false;
-    machine.turn_over = false;
-    for (bool again = warp.meeting.living; again && !machine.turn_over;) {
+    for (u32 i = 0; i < warp.size; i++) warp.lanes[i].gave_way = false;
+    for (bool again = warp.meeting.living; again;) {
         again = false;
         for (u32 i = 0; i < warp.size; i++) {
             Thread& thread = warp.lanes[backwards ? warp.size - 1 - i : i];
-            if (thread.exited || (thread.watched && *thread.watched == thread.seen)) continue;
+            if (thread.exited || thread.gave_way || (thread.watched && *thread.watched == thread.seen)) continue;
             resume(thread);
             ran = again = true;
         }
@@ -133,6 +133,8 @@ void run_thread() {
     for (const Copy& copy : machine.in_flight)
         if (copy.target == self->cta) self->site = copy.site, fail("the CTA exited with this copy to it in flight");
 }
+
+void give_way() { self->gave_way = true, suspend(); }
 
 void block(const char* instruction, const u32& watched) {
     self->waits_in = instruction, self->watched = &watched, self->seen = watched;
