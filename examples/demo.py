@@ -27,7 +27,7 @@ SETTINGS = {
     ),
     "cpu": (
         Config(hidden=128, layers=2, heads=4, experts=4, expert_width=128, top_k=2, context=64),
-        Schedule(steps=300, batch=16, learning_rate=6e-3),
+        Schedule(steps=250, batch=16, learning_rate=6e-3),
     ),
 }
 

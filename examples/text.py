@@ -1,6 +1,7 @@
 """Training text, as bytes cut into windows."""
 
 import sysconfig
+import unicodedata
 from pathlib import Path
 
 import torch
@@ -26,7 +27,7 @@ def standard_library() -> bytes:
 
 
 def read(path: Path) -> bytes:
-    """Return a UTF-8 file's text, without a byte-order mark and with Unix line ends."""
+    """Return a UTF-8 file's text: no byte-order mark, Unix line ends, composed accents, and one final newline."""
     try:
         if path.stat().st_size > MAX_BYTES:
             raise TextError(f"{path} is larger than the limit of {MAX_BYTES:,} bytes")
@@ -39,7 +40,7 @@ def read(path: Path) -> bytes:
         raise TextError(f"{path} is not UTF-8 text (it holds NUL bytes); save it as UTF-8")
     if not text.strip():
         raise TextError(f"{path} is empty")
-    return text.encode()
+    return unicodedata.normalize("NFC", text.rstrip() + "\n").encode()
 
 
 def split(text: bytes, context: int, most_held_out: int) -> tuple[Tensor, Tensor]:

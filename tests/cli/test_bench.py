@@ -82,6 +82,12 @@ def test_a_failing_peer_is_reported_and_not_fatal(tmp_path, monkeypatch, capsys)
     assert "FAILED: AssertionError: unsupported shape" in capsys.readouterr().out
 
 
+def test_sizes_that_do_not_fit_are_reported_and_spare_the_rest(tmp_path):
+    status, document = bench(tmp_path, "gemm", "--sizes", "2000000000,8,2000000000", "--contenders", "octavo")
+    assert status == 1
+    assert [result["failure"] is None for result in document["results"]] == [True, False]
+
+
 def test_first_step_runs_in_new_processes(tmp_path):
     _, document = bench(tmp_path, "moe", "--contenders", "octavo", "--first-step")
     assert document["first_step"]["cold_s"] > 0

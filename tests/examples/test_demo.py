@@ -43,8 +43,8 @@ def test_the_model_cannot_see_ahead():
 
 
 @pytest.mark.parametrize(("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-8", "\r")])
-def test_line_ends_and_byte_order_marks_change_nothing(tmp_path, encoding, newline):
-    (tmp_path / "book.txt").write_text(PROSE, encoding=encoding, newline=newline)
+def test_how_a_file_was_saved_changes_nothing(tmp_path, encoding, newline):
+    (tmp_path / "book.txt").write_text(PROSE.replace("é", "e\u0301") + "\n", encoding=encoding, newline=newline)
     assert text.read(tmp_path / "book.txt") == PROSE.encode()
 
 
@@ -53,7 +53,7 @@ def test_line_ends_and_byte_order_marks_change_nothing(tmp_path, encoding, newli
     [
         (None, "cannot read .*No such file"),
         (b" \r\n", "is empty"),
-        (b"a few words", "too short: 11 bytes"),
+        (b"a few words", "too short: 12 bytes"),
         (PROSE.encode("latin-1"), "not UTF-8"),
         (PROSE.encode("utf-16"), "not UTF-8"),
         ("plain".encode("utf-16-le"), "not UTF-8"),

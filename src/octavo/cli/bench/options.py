@@ -45,7 +45,11 @@ def _declare_common(command: argparse.ArgumentParser, suite: Suite) -> None:
     )
     add("--repeats", type=_count, default=suite.repeats, metavar="N", help="timings a median (default: %(default)s)")
     add("--json", type=_output, metavar="FILE", help="also write the results, hardware and versions here")
-    add("--profile", action="store_true", help="split a step by kernel, beside the floor that FLOPs and bytes allow")
+    add(
+        "--profile",
+        action="store_true",
+        help="split a step by kernel, beside the floor that FLOPs and bytes allow; profiling can raise host times",
+    )
     add("--peak-tflops", type=_positive, default=1202.0, metavar="X", help="for the floor (default: 1202, an H100's)")
     add("--peak-tbps", type=_positive, default=2.98, metavar="X", help="for the floor (default: 2.98, an H100's)")
 

@@ -80,9 +80,11 @@ class Table:
 def means(results: Sequence[Result]) -> list[dict[str, Any]]:
     """Return the geometric mean and the least of each speed-up that several workloads of a family have."""
     series: dict[tuple[str, ...], list[float]] = defaultdict(list)
-    for result in results:
+    for index, result in enumerate(results):
+        # Only against the rivals listed above it: the rest are reciprocals.
+        above = {r.contender for r in results[:index] if (r.task, r.workload) == (result.task, result.workload)}
         for rival, ratio in result.speedup.items():
-            if rival != result.contender:
+            if rival in above:
                 series[result.task, result.family, result.contender, rival].append(ratio)
     return [
         dict(zip(("task", "family", "contender", "rival"), key, strict=True))

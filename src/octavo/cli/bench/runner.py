@@ -90,7 +90,10 @@ def _case(args: argparse.Namespace, task: str, workload: Workload) -> Case:
 
 
 def _contest(args: argparse.Namespace, task: str, workload: Workload) -> list[Result]:
-    case = _case(args, task, workload)
+    try:
+        case = _case(args, task, workload)
+    except (RuntimeError, ValueError) as error:  # Mostly sizes that are past a limit, or do not fit in memory.
+        return [Result(task, workload.name, workload.sizes, workload.family, "octavo", _describe(error))]
     names = [name for name in case.contenders if name in args.contenders]
     results = {name: Result(task, workload.name, workload.sizes, workload.family, name) for name in names}
     sound = {name: contender for name in names if (contender := _checked(case, results[name]))}
@@ -124,11 +127,15 @@ def _checked(case: Case, result: Result) -> Contender | None:
         with contender.context():
             result.metrics |= contender.check()
     except Exception as error:  # Peers refuse shapes with exceptions of every type.
-        result.failure = " ".join(f"{type(error).__name__}: {error}".split())[:300]
+        result.failure = _describe(error)
         if _ours(result.contender) and not isinstance(error, WrongResult):
             traceback.print_exc()
         return None
     return contender
+
+
+def _describe(error: Exception) -> str:
+    return " ".join(f"{type(error).__name__}: {error}".split())[:500]
 
 
 def _costs(own: dict[str, float], baseline: dict[str, float], weights: int) -> dict[str, float]:
