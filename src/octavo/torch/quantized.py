@@ -82,7 +82,7 @@ class Quantized:
         return assemble(data, scales, self.group_sizes, self.across, self.format, axis, self.dtype, self.rows)
 
     def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
-        """Return data times scales as a contiguous tensor of `dtype`, by default the dtype that the values came from."""
+        """Return data times scales as a contiguous tensor of `dtype`, by default the one the values came from."""
         dtype = self.dtype if dtype is None else dtype
         if not isinstance(dtype, torch.dtype) or not dtype.is_floating_point:
             raise TypeError(f"dtype must be a floating-point dtype, got {dtype}")

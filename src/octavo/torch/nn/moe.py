@@ -1,7 +1,5 @@
 """Mixture-of-experts modules."""
 
-from typing import NamedTuple
-
 import torch
 from torch import Tensor, nn
 

@@ -32,8 +32,10 @@ class Order(NamedTuple):
 
     def combine(self, rows: Tensor) -> Tensor:
         """[T * k, H] -> [T, H]: the fp32 sum of each token's rows, in slot order."""
-        total = rows.new_zeros((self.rows.shape[0], rows.shape[1]), dtype=torch.float32)
-        for slot in self.by_token(rows).unbind(1):
+        by_token = self.by_token(rows)
+        slots = by_token.unbind(1) or (by_token.sum(1),)
+        total = slots[0].float()
+        for slot in slots[1:]:
             total = total + slot
         return total
 
