@@ -1,0 +1,76 @@
+"""The targets that every conformance test runs on, and fixtures that all tests share."""
+
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from octavo.torch import bridge, groups
+from tests.support import Target
+
+CPU_TARGETS = [pytest.param(Target("reference", "cpu"), id="reference-cpu")]
+GPU_TARGETS = [
+    pytest.param(Target("reference", "cuda"), id="reference-cuda", marks=pytest.mark.gpu),
+    pytest.param(Target("hopper", "cuda"), id="hopper-cuda", marks=pytest.mark.gpu),
+]
+
+
+def pytest_collection_modifyitems(items):
+    if not torch.cuda.is_available():
+        for item in items:
+            if item.get_closest_marker("gpu"):
+                item.add_marker(pytest.mark.skip(reason="needs a CUDA GPU"))
+
+
+@pytest.fixture(autouse=True)
+def _same_start(monkeypatch):
+    monkeypatch.delenv("OCTAVO_BACKEND", raising=False)
+    monkeypatch.delenv("OCTAVO_CHECK", raising=False)
+    torch.manual_seed(0)
+
+
+def _select(target, monkeypatch):
+    if target == ("hopper", "cuda") and torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip(bridge.refusal(torch.device("cuda", 0)))
+    monkeypatch.setenv("OCTAVO_BACKEND", target.backend)
+    return target
+
+
+@pytest.fixture(params=CPU_TARGETS + GPU_TARGETS)
+def target(request, monkeypatch):
+    """Each backend, forced, with a device that it runs on."""
+    return _select(request.param, monkeypatch)
+
+
+@pytest.fixture(params=GPU_TARGETS)
+def gpu_target(request, monkeypatch):
+    """`target`, for tests that are too large for a CPU or mean nothing there."""
+    return _select(request.param, monkeypatch)
+
+
+@pytest.fixture
+def unread_sizes(monkeypatch):
+    """Treats group sizes on the CPU as a GPU's are treated: never read on the host, so clamped and not refused."""
+    monkeypatch.setattr(groups, "readable", lambda group_sizes: False)
+
+
+@pytest.fixture
+def dirty():
+    """Fills every new empty tensor with NaN or the largest integer, so that an unwritten element shows."""
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    yield
+    torch.use_deterministic_algorithms(False)
+
+
+@pytest.fixture
+def fresh_compiler():
+    """A graph keeps the backend that it was traced with, so none may pass from test to test."""
+    torch.compiler.reset()
+    yield
+    torch.compiler.reset()
+
+
+@pytest.fixture(scope="session")
+def te_vectors():
+    return load_file(Path(__file__).parent / "data" / "te_vectors.safetensors")
