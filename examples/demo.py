@@ -81,6 +81,8 @@ def plot(runs: dict[str, Run], path: Path) -> None:
 def main(argv: list[str] | None = None) -> None:
     args = parse(argv)
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    if device.type == "cpu":
+        torch.set_num_threads(1)  # These tensors are small, and on a busy machine threads only wait for each other.
     config, schedule = SETTINGS[device.type]
     schedule = replace(schedule, steps=args.steps or schedule.steps)
     try:
@@ -95,7 +97,7 @@ def main(argv: list[str] | None = None) -> None:
     backend, why = explain(RECIPE, device)
     print(f"Device: {torch.cuda.get_device_name() if device.type == 'cuda' else 'CPU'}; backend {backend}: {why}")
     if backend == "reference":
-        print("FP8 is emulated here: its rounding is real, but it is slower than BF16. The speed needs a Hopper GPU.")
+        print("FP8 is emulated here: its rounding is real, but its speed needs a Hopper GPU.")
 
     runs = {}
     for name, recipe in (("FP8", RECIPE), ("BF16", None)):
