@@ -7,9 +7,13 @@ import torch
 from safetensors.torch import load_file
 
 from octavo.torch import bridge, groups
+from tests.emulator import EmulatedDevice
 from tests.support import Target
 
-CPU_TARGETS = [pytest.param(Target("reference", "cpu"), id="reference-cpu")]
+CPU_TARGETS = [
+    pytest.param(Target("reference", "cpu"), id="reference-cpu"),
+    pytest.param(Target("hopper", "cpu"), id="hopper-emulated"),
+]
 GPU_TARGETS = [
     pytest.param(Target("reference", "cuda"), id="reference-cuda", marks=pytest.mark.gpu),
     pytest.param(Target("hopper", "cuda"), id="hopper-cuda", marks=pytest.mark.gpu),
@@ -33,6 +37,10 @@ def _same_start(monkeypatch):
 def _select(target, monkeypatch):
     if target == ("hopper", "cuda") and torch.cuda.get_device_capability() != (9, 0):
         pytest.skip(bridge.refusal(torch.device("cuda", 0)))
+    if target == ("hopper", "cpu"):
+        refusal, device = bridge.refusal, EmulatedDevice()
+        monkeypatch.setattr(bridge, "refusal", lambda where: None if where.type == "cpu" else refusal(where))
+        monkeypatch.setattr(bridge, "locate", lambda where: (device, 0))
     monkeypatch.setenv("OCTAVO_BACKEND", target.backend)
     return target
 

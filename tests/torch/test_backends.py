@@ -22,15 +22,15 @@ def test_a_fall_to_the_reference_on_a_gpu_warns_once_with_the_reason(monkeypatch
     monkeypatch.setattr(bridge, "refusal", lambda device: "the card is too old")
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        assert backends.choose(torch.device("cpu")) == "reference" and not caught
-        assert backends.choose(CUDA) == backends.choose(CUDA) == "reference"
+        assert backends.choose(torch.device("cpu"), False) == "reference" and not caught
+        assert backends.choose(CUDA, False) == backends.choose(CUDA, False) == "reference"
     assert len(caught) == 1 and "the card is too old" in str(caught[0].message)
 
 
 def test_the_environment_forces_a_backend(monkeypatch):
     monkeypatch.setattr(bridge, "refusal", lambda device: None if device.type == "cuda" else "it is no GPU")
     monkeypatch.setenv("OCTAVO_BACKEND", "Reference")
-    assert backends.choose(CUDA) == "reference"
+    assert backends.choose(CUDA, False) == "reference"
     monkeypatch.setenv("OCTAVO_BACKEND", "hopper")
     with pytest.raises(RuntimeError, match="OCTAVO_BACKEND=hopper.*it is no GPU"):
         ot.quantize(torch.ones(4, 4))

@@ -20,11 +20,14 @@ def explain(recipe: str | Recipe | None, device: torch.device | str) -> tuple[st
 
 
 @torch.compiler.assume_constant_result
-def choose(device: torch.device, formats_key: str | None = None) -> str:
+def choose(device: torch.device, empty: bool, formats_key: str | None = None) -> str:
     """Return the backend for a call on `device`. Layers pass their recipe's `formats_key`.
 
+    A call with an `empty` operand has nothing to multiply, and TMA cannot describe it, so the reference serves it.
     A compiled graph keeps the choice made when it was traced.
     """
+    if empty:
+        return "reference"
     backend, why = _decide(device, formats_key)
     if backend == "reference" and device.type == "cuda" and not os.environ.get("OCTAVO_BACKEND"):
         _warn_once(why)

@@ -48,6 +48,15 @@ def dimensions(name: str, shape: Sequence[int], layout: str, least: int, most: i
             raise ValueError(f"each dimension of {name} must be at most {MAX_DIMENSION}, got {list(shape)}")
 
 
+def any_empty(*values: Any) -> bool:
+    """Whether one of the tensors or `Quantized` values, None aside, has an axis of size zero."""
+    for value in values:
+        for size in () if value is None else value.shape:
+            if size == 0:
+                return True
+    return False
+
+
 def at_most(name: str, value: int, limit: int) -> None:
     if value > limit:
         raise ValueError(f"{name} must be at most {limit}, got {value}")

@@ -14,6 +14,7 @@ float from_f16(u16), from_e4m3(u8);
 
 u32 dynamic_shared();
 void follow_previous_kernel();
+inline bool elected() { return threadIdx.x % 32 == 0; }
 void sync_cluster(CALLER);
 
 template <int COUNT> inline void take_registers(CALLER) { emulator::set_registers(COUNT, true, site); }

@@ -1,15 +1,15 @@
 """The public GEMMs."""
 
-from types import ModuleType
-
 import torch
 from torch import Tensor
 
 from octavo.torch import backends, checks
 from octavo.torch.library import is_eager
 from octavo.torch.ops import arguments
-from octavo.torch.ops.gemm import reference
+from octavo.torch.ops.gemm import hopper, reference
 from octavo.torch.quantized import Quantized, take_apart
+
+_BACKENDS = {"hopper": hopper, "reference": reference}
 
 
 def gemm(
@@ -96,7 +96,7 @@ def _run(
     if out_dtype is not None and out_dtype not in checks.FLOATS:
         raise TypeError(f"out_dtype must be one of {list(checks.FLOATS)}, got {out_dtype}")
     quantised = isinstance(a, Quantized) and isinstance(b, Quantized)
-    backend = _backend(backends.choose(a.device)) if quantised else reference
+    backend = _BACKENDS[backends.choose(a.device, checks.any_empty(a, b, group_sizes))] if quantised else reference
     if out is not None:
         checks.optional("out", out, shape, a.device)
         if out.requires_grad and torch.is_grad_enabled():
@@ -112,14 +112,6 @@ def _run(
     with torch.no_grad():
         backend.gemm(a, b, group_sizes, bias, out, float(alpha), float(beta), bool(fast_accumulation))
     return out
-
-
-def _backend(name: str) -> ModuleType:
-    if name == "hopper":
-        from octavo.torch.ops.gemm import hopper
-
-        return hopper
-    return reference
 
 
 def _check_operands(a: Tensor | Quantized, b: Tensor | Quantized) -> None:

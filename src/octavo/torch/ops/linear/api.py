@@ -1,6 +1,5 @@
 """The public linear functions and their gradient."""
 
-from types import ModuleType
 from typing import Any
 
 import torch
@@ -9,8 +8,10 @@ from torch import Tensor
 from octavo.recipes import Recipe
 from octavo.torch import backends, checks
 from octavo.torch.ops import arguments
-from octavo.torch.ops.linear import reference, unquantized
+from octavo.torch.ops.linear import hopper, reference, unquantized
 from octavo.torch.quantized import Quantized, put_together, restack, take_apart
+
+_BACKENDS = {"hopper": hopper, "reference": reference}
 
 
 def linear(
@@ -91,12 +92,12 @@ def _linear(
     if recipe is None:
         values = operand.dequantize(dtype) if isinstance(operand, Quantized) else operand
         return unquantized.linear(x, values, bias, group_sizes, dtype)
-    backend = backends.choose(device, recipe.formats_key)
+    backend = backends.choose(device, checks.any_empty(x, weight), recipe.formats_key)
     trained = None if isinstance(weight, Quantized) else weight
     grads = arguments.grads(x, trained, bias)
     y: Tensor
     if grads is None:
-        y = _backend(backend).forward(x, quantized_x, operand, bias, group_sizes, recipe, dtype, (None,) * 3)[0]
+        y = _BACKENDS[backend].forward(x, quantized_x, operand, bias, group_sizes, recipe, dtype, (None,) * 3)[0]
     else:
         ready = operand if isinstance(operand, Quantized) else None
         y = _Linear.apply(x, trained, bias, group_sizes, (quantized_x, ready, backend, recipe, dtype, grads))
@@ -107,20 +108,12 @@ def _as_matrix(x: Tensor) -> Tensor:
     return x[None] if x.ndim == 1 else x.flatten(0, -2)
 
 
-def _backend(name: str) -> ModuleType:
-    if name == "hopper":
-        from octavo.torch.ops.linear import hopper
-
-        return hopper
-    return reference
-
-
 class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Any, bias: Any, group_sizes: Any, options: tuple[Any, ...]) -> Any:
         quantized_x, ready, backend, recipe, dtype, grads = options
         weight = weight if ready is None else ready
-        y, *saved = _backend(backend).forward(x, quantized_x, weight, bias, group_sizes, recipe, dtype, grads)
+        y, *saved = _BACKENDS[backend].forward(x, quantized_x, weight, bias, group_sizes, recipe, dtype, grads)
         tensors, rest = take_apart(weight)
         ctx.save_for_backward(*tensors, group_sizes, *saved)
         ctx.options = rest, backend, recipe, grads
@@ -132,5 +125,5 @@ class _Linear(torch.autograd.Function):
         rest, backend, recipe, grads = ctx.options
         tensors = ctx.saved_tensors
         weight, (group_sizes, *saved) = put_together(tensors[:4], rest), tensors[4:]
-        gradients = _backend(backend).backward(dy, saved, weight, group_sizes, recipe, grads)
+        gradients = _BACKENDS[backend].backward(dy, saved, weight, group_sizes, recipe, grads)
         return *arguments.spread(gradients, grads), None, None

@@ -12,7 +12,7 @@ from octavo.torch.ops.quantize.reference import allocate_blocked, emulate, quant
 from octavo.torch.quantized import Quantized, assemble
 
 
-def _allocate_forward(
+def allocate_forward(
     x: Tensor,
     quantized_x: Quantized | None,
     weight: Tensor | Quantized,
@@ -40,7 +40,7 @@ def allocate_backward(
     return [dy.new_empty(shape, dtype=dtype) for shape, dtype in zip(shapes, grads, strict=True) if dtype is not None]
 
 
-@opaque(_allocate_forward)
+@opaque(allocate_forward)
 def forward(
     x: Tensor,
     quantized_x: Quantized | None,

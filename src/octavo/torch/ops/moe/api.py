@@ -1,7 +1,6 @@
 """The public mixture-of-experts functions and their gradient."""
 
 from collections.abc import Callable
-from types import ModuleType
 from typing import Any
 
 import torch
@@ -11,8 +10,10 @@ from octavo.formats import BLOCK
 from octavo.recipes import Recipe
 from octavo.torch import backends, checks
 from octavo.torch.ops import arguments
-from octavo.torch.ops.moe import reference, routing, unfused
+from octavo.torch.ops.moe import hopper, reference, routing, unfused
 from octavo.torch.quantized import Quantized, put_together, restack, take_apart
+
+_BACKENDS = {"hopper": hopper, "reference": reference}
 
 Activation = str | Callable[[Tensor], Tensor]
 
@@ -146,24 +147,16 @@ def _experts(
 
     if q1 is not None and q1.ndim == 3:
         first = q1 = restack(q1, lambda buffer: buffer.unflatten(1, (2, buffer.shape[1] // 2)))
-    backend = backends.choose(device, recipe.formats_key)
+    backend = backends.choose(device, checks.any_empty(x, ids, down), recipe.formats_key)
     grads = arguments.grads(x, weights, w1, w2, gate_up_bias, down_bias)
     y: Tensor
     if grads is None:
-        forward = _backend(backend).forward
+        forward = _BACKENDS[backend].forward
         y = forward(x, qx, ids, sizes, weights, first, second, gate_up_bias, down_bias, recipe, dtype, (None,) * 6)[0]
     else:
         options = (qx, q1, q2, backend, recipe, dtype, grads)
         y = _Experts.apply(x, weights, w1, w2, gate_up_bias, down_bias, ids, sizes, options)
     return y
-
-
-def _backend(name: str) -> ModuleType:
-    if name == "hopper":
-        from octavo.torch.ops.moe import hopper
-
-        return hopper
-    return reference
 
 
 class _Experts(torch.autograd.Function):
@@ -183,7 +176,7 @@ class _Experts(torch.autograd.Function):
         qx, ready_gate_up, ready_down, backend, recipe, dtype, grads = options
         gate_up = gate_up if ready_gate_up is None else ready_gate_up
         down = down if ready_down is None else ready_down
-        y, *saved = _backend(backend).forward(
+        y, *saved = _BACKENDS[backend].forward(
             x, qx, ids, sizes, weights, gate_up, down, gate_up_bias, down_bias, recipe, dtype, grads
         )
         (first, first_rest), (second, second_rest) = take_apart(gate_up), take_apart(down)
@@ -198,5 +191,5 @@ class _Experts(torch.autograd.Function):
         tensors = ctx.saved_tensors
         gate_up, down = put_together(tensors[:4], first_rest), put_together(tensors[4:8], second_rest)
         ids, sizes, weights, down_bias, *saved = tensors[8:]
-        gradients = _backend(backend).backward(dy, saved, ids, sizes, weights, gate_up, down, down_bias, recipe, grads)
+        gradients = _BACKENDS[backend].backward(dy, saved, ids, sizes, weights, gate_up, down, down_bias, recipe, grads)
         return *arguments.spread(gradients, grads), None, None, None

@@ -1,15 +1,15 @@
 """The public quantiser."""
 
-from types import ModuleType
-
 import torch
 from torch import Tensor
 
 from octavo.formats import Format
 from octavo.torch import backends, checks
 from octavo.torch.ops import arguments
-from octavo.torch.ops.quantize import reference
+from octavo.torch.ops.quantize import hopper, reference
 from octavo.torch.quantized import Quantized, assemble
+
+_BACKENDS = {"hopper": hopper, "reference": reference}
 
 
 def quantize(
@@ -35,7 +35,7 @@ def quantize(
     axis = checks.axis(axis, x.ndim, format.tiled)
     if both_axes and (not format.tiled or group_sizes is not None):
         raise ValueError("both_axes needs the format fp8_tile and no group_sizes")
-    backend = _backend(backends.choose(x.device))
+    backend = _BACKENDS[backends.choose(x.device, checks.any_empty(x, group_sizes))]
     if x.requires_grad:
         x = x.detach()
 
@@ -58,11 +58,3 @@ def quantize(
     elif axis != -1:
         data, scales = data.movedim(-1, axis), scales.movedim(-1, axis)
     return assemble(data, scales, group_sizes, across[0] if both_axes else None, format, axis, x.dtype)
-
-
-def _backend(name: str) -> ModuleType:
-    if name == "hopper":
-        from octavo.torch.ops.quantize import hopper
-
-        return hopper
-    return reference

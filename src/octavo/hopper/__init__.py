@@ -1,0 +1,1 @@
+"""The Hopper backend: kernels and their launch sequences, on raw pointers. It is private, and imports no framework."""

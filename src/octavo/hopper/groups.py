@@ -1,0 +1,91 @@
+"""Where groups of rows lie, worked out on the device from their sizes or from each token's experts."""
+
+import struct
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from octavo.formats import BLOCK, cdiv
+from octavo.hopper.arrays import Array, Context, round_up, small
+from octavo.hopper.kernel import Kernel
+
+_THREADS = 1024
+# Every CTA of the sort adds up the counts of all chunks, so their number must not grow with the tokens.
+_MAX_CHUNKS = 128
+
+PLAN = Kernel("plan_groups", "groups.cuh", "PlanGroups", _THREADS)
+COUNT = Kernel("count_slots", "sort.cuh", "CountSlots", _THREADS)
+PLACE = Kernel("place_slots", "sort.cuh", "PlaceSlots", _THREADS)
+_PLAN_ARGUMENTS = struct.Struct("Q2i 12q")
+_SORT_ARGUMENTS = struct.Struct("Q2i 8q 5Q 3i")
+
+
+class Groups(NamedTuple):
+    """`count` groups in `rows` rows. groups.cuh describes the table."""
+
+    table: Array
+    count: int
+    rows: int
+
+    @property
+    def blocks(self) -> int:
+        """A bound on the row blocks of all groups."""
+        return self.rows // BLOCK + self.count
+
+    @property
+    def guard(self) -> int:
+        return self.table.pointer + 4
+
+
+class Order(NamedTuple):
+    """Rows in the order of their experts. A slot is one of a token's `top_k` choices."""
+
+    top_k: int
+    row_of_slot: Array
+    slot_of_row: Array
+    token_of_row: Array
+
+
+class Routing(NamedTuple):
+    groups: Groups
+    row_weights: Array | None
+    order: Order | None = None
+    """None if the tokens are the rows."""
+
+
+def fields(groups: Groups | None) -> tuple[int, int, int]:
+    """Return the fields of the kernels' `Groups`."""
+    return (0, 0, 0) if groups is None else (groups.table.pointer, groups.count, groups.rows)
+
+
+def _allocate(context: Context, count: int, rows: int) -> Groups:
+    header, spans, blocks = 4, 4 * (count + 1), 4 * (rows // BLOCK + count + 1)
+    return Groups(context.empty((header + spans + blocks + count,), "i32"), count, rows)
+
+
+def plan(context: Context, sizes: Array, rows: int, expected: Sequence[Array] = ()) -> Groups:
+    """Lay out groups of `sizes`. If one of up to two `expected` differs, GEMMs over these groups give NaN."""
+    groups = _allocate(context, sizes.shape[0], rows)
+    first, second, *_ = *expected, None, None
+    arguments = _PLAN_ARGUMENTS.pack(*fields(groups), *small(sizes), *small(first), *small(second))
+    context.device.launch(PLAN, 1, context.stream, arguments)
+    return groups
+
+
+def sort(context: Context, expert_ids: Array, expert_weights: Array, experts: int) -> Routing:
+    """Sort the slots [T, k] by expert, stably."""
+    tokens, top_k = expert_ids.shape
+    slots = tokens * top_k
+    groups = _allocate(context, experts, slots)
+    chunk_slots = round_up(cdiv(slots, _MAX_CHUNKS), _THREADS)
+    chunks = cdiv(slots, chunk_slots)
+    counts, maps = context.empty((chunks, experts + 1), "i32"), context.empty((3, slots), "i32")
+    order = Order(top_k, *[maps.view((slots,), (1,), i * slots) for i in range(3)])
+    weights = context.empty((slots,), "f32")
+    arguments = _SORT_ARGUMENTS.pack(
+        *fields(groups), *small(expert_ids), *small(expert_weights),
+        counts.pointer, order.row_of_slot.pointer, order.slot_of_row.pointer, order.token_of_row.pointer,
+        weights.pointer, top_k, chunk_slots, chunks,
+    )  # fmt: skip
+    context.device.launch(COUNT, chunks, context.stream, arguments)
+    context.device.launch(PLACE, chunks + 1, context.stream, arguments)
+    return Routing(groups, weights, order)

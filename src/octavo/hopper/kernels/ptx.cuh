@@ -1,0 +1,264 @@
+// Every PTX instruction that the kernels use, one function each. No other file holds assembly, so the tests can
+// run the kernels on a CPU by replacing this one. A `u32` address is an offset into the CTA's shared memory.
+#pragma once
+#include "types.cuh"
+
+// Launch
+
+INLINE u32 dynamic_shared() {
+    extern __shared__ __align__(1024) char memory[];
+    return __cvta_generic_to_shared(memory);
+}
+
+// A kernel may start while the one before it drains, so it calls this before it touches global memory.
+INLINE void follow_previous_kernel() {
+    asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
+}
+
+// True in the same one lane on every call by a whole warp. Unlike a test of the lane's number, it tells the compiler so.
+INLINE bool elected() {
+    u32 chosen;
+    asm volatile("{.reg .pred p; elect.sync _|p, 0xFFFFFFFF; selp.u32 %0, 1, 0, p;}" : "=r"(chosen));
+    return chosen;
+}
+
+INLINE void sync_cluster() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
+
+template <int COUNT> INLINE void take_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT)); }
+template <int COUNT> INLINE void give_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT)); }
+
+// Barriers in shared memory
+
+INLINE void barrier_init(u32 barrier, u32 arrivals) {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
+}
+
+INLINE void publish_barriers() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
+
+INLINE void barrier_wait(u32 barrier, u32 parity) {
+    asm volatile("{.reg .pred p; again: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra again;}"
+                 ::"r"(barrier), "r"(parity) : "memory");
+}
+
+INLINE bool barrier_test(u32 barrier, u32 parity) {
+    u32 done;
+    asm volatile("{.reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p;}"
+                 : "=r"(done) : "r"(barrier), "r"(parity) : "memory");
+    return done;
+}
+
+INLINE void barrier_arrive(u32 barrier) {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
+}
+
+// Arrives, and makes the phase wait for `bytes` of asynchronous copies.
+INLINE void barrier_expect(u32 barrier, u32 bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
+}
+
+// The address of the same place in another CTA of the cluster, for the `remote_` functions.
+INLINE u32 in_cta(u32 address, u32 rank) {
+    u32 remote;
+    asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(remote) : "r"(address), "r"(rank));
+    return remote;
+}
+
+INLINE void remote_arrive(u32 barrier) {
+    asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(barrier) : "memory");
+}
+
+INLINE void remote_expect(u32 barrier, u32 bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cluster.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
+}
+
+// Counts as 16 bytes at the barrier.
+INLINE void remote_store(u32 to, int4 v, u32 barrier) {
+    asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%1, %2, %3, %4}, [%5];"
+                 ::"r"(to), "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w), "r"(barrier) : "memory");
+}
+
+// Asynchronous copies
+
+INLINE void copy_word(u32 to, const float* from) {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(to), "l"(from) : "memory");
+}
+
+// One arrival, made when this thread's earlier `copy_word`s have landed.
+INLINE void arrive_after_words(u32 barrier) {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
+}
+
+INLINE void wait_for_words() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+INLINE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory"); }
+
+// Tensor maps have three axes, and boxes that are 128 swizzled bytes wide and one deep.
+INLINE void load_box(u32 to, const TensorMap& map, int x, int y, int z, u32 barrier) {
+    asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
+                 " [%0], [%1, {%2, %3, %4}], [%5];"
+                 ::"r"(to), "l"(&map), "r"(x), "r"(y), "r"(z), "r"(barrier) : "memory");
+}
+
+// Lands at the same address, and counts at the same barrier, in both CTAs of the cluster.
+INLINE void multicast_box(u32 to, const TensorMap& map, int x, int y, int z, u32 barrier) {
+    asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+                 " [%0], [%1, {%2, %3, %4}], [%5], %6;"
+                 ::"r"(to), "l"(&map), "r"(x), "r"(y), "r"(z), "r"(barrier), "h"(u16(3)) : "memory");
+}
+
+INLINE void store_box(const TensorMap& map, int x, int y, int z, u32 from) {
+    asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];"
+                 ::"l"(&map), "r"(x), "r"(y), "r"(z), "r"(from) : "memory");
+}
+
+INLINE void add_box(const TensorMap& map, int x, int y, int z, u32 from) {
+    asm volatile("cp.reduce.async.bulk.tensor.3d.global.shared::cta.add.bulk_group [%0, {%1, %2, %3}], [%4];"
+                 ::"l"(&map), "r"(x), "r"(y), "r"(z), "r"(from) : "memory");
+}
+
+INLINE void commit_boxes() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
+
+// Returns when all but this thread's last PENDING commits have left shared memory.
+template <int PENDING> INLINE void wait_boxes_read() {
+    asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(PENDING) : "memory");
+}
+
+INLINE void wait_boxes_written() { asm volatile("cp.async.bulk.wait_group 0;" ::: "memory"); }
+
+// Orders this thread's ordinary accesses to shared memory before those of the copy engine.
+INLINE void fence_for_boxes() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+// Shared memory
+
+template <class T> INLINE T load_shared(u32 address) {
+    T value;
+    u32* w = reinterpret_cast<u32*>(&value);
+    if constexpr (sizeof(T) == 16)
+        asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
+                     : "=r"(w[0]), "=r"(w[1]), "=r"(w[2]), "=r"(w[3]) : "r"(address) : "memory");
+    else if constexpr (sizeof(T) == 8)
+        asm volatile("ld.shared.v2.b32 {%0, %1}, [%2];" : "=r"(w[0]), "=r"(w[1]) : "r"(address) : "memory");
+    else if constexpr (sizeof(T) == 4)
+        asm volatile("ld.shared.b32 %0, [%1];" : "=r"(w[0]) : "r"(address) : "memory");
+    else
+        asm volatile("ld.shared.b16 %0, [%1];" : "=h"(reinterpret_cast<u16&>(value)) : "r"(address) : "memory");
+    return value;
+}
+
+INLINE void store_shared(u32 address, u16 v) {
+    asm volatile("st.shared.b16 [%0], %1;" ::"r"(address), "h"(v) : "memory");
+}
+
+INLINE void store_shared(u32 address, float v) {
+    asm volatile("st.shared.f32 [%0], %1;" ::"r"(address), "f"(v) : "memory");
+}
+
+INLINE void store_shared(u32 address, float2 v) {
+    asm volatile("st.shared.v2.f32 [%0], {%1, %2};" ::"r"(address), "f"(v.x), "f"(v.y) : "memory");
+}
+
+// Four 8x8 matrices of 16-bit values; lane i gives the address of row i % 8 of matrix i / 8.
+INLINE void store_matrices(u32 address, const u32 (&v)[4]) {
+    asm volatile("stmatrix.sync.aligned.x4.m8n8.shared.b16 [%0], {%1, %2, %3, %4};"
+                 ::"r"(address), "r"(v[0]), "r"(v[1]), "r"(v[2]), "r"(v[3]) : "memory");
+}
+
+// Tensor cores
+
+INLINE void mma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+INLINE void mma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+INLINE void mma_wait() { asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory"); }
+
+// Keeps the compiler from moving uses of an accumulator across an asynchronous MMA.
+template <int COUNT> INLINE void pin(float* d) {
+    UNROLL for (int i = 0; i < COUNT; i++) asm volatile("" : "+f"(d[i])::"memory");
+}
+
+#define SLOTS_32 \
+    "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, %19, %20, %21, %22, " \
+    "%23, %24, %25, %26, %27, %28, %29, %30, %31"
+#define SLOTS_64 SLOTS_32 ", " \
+    "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, %49, %50, %51, %52, " \
+    "%53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define SLOTS_128 SLOTS_64 ", " \
+    "%64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, %80, %81, %82, %83, %84, " \
+    "%85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95, %96, %97, %98, %99, %100, %101, %102, %103, %104, " \
+    "%105, %106, %107, %108, %109, %110, %111, %112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, " \
+    "%123, %124, %125, %126, %127"
+#define TIE_4(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])
+#define TIE_16(i) TIE_4(i), TIE_4(i + 4), TIE_4(i + 8), TIE_4(i + 12)
+#define TIE_32(i) TIE_16(i), TIE_16(i + 16)
+// A descriptor's high word is constant: K-major, 128-byte swizzle, 1024 bytes from one group of 8 rows to the next.
+#define MMA(shape, slots, A, B, KEEP, ...)                                                          \
+    asm volatile("{.reg .pred p; .reg .b64 a, b; setp.ne.b32 p, " KEEP ", 0;"                       \
+                 " mov.b64 a, {" A ", 0x40000040}; mov.b64 b, {" B ", 0x40000040};"                 \
+                 " wgmma.mma_async.sync.aligned." shape ".f32.e4m3.e4m3 {" slots "}, a, b, p, 1, 1;}" \
+                 : __VA_ARGS__ : "r"(a), "r"(b), "r"(int(keep)))
+
+// d[64, N] = A[64, 32] B[N, 32]^T, plus d if `keep`, by one warpgroup. `a` and `b` are addresses / 16.
+// Lane l of warp w holds, in d[4j + 2r + c], row 16w + 8r + l / 4 and column 8j + 2 (l % 4) + c.
+template <int N> INLINE void mma(float* d, u32 a, u32 b, bool keep) {
+    static_assert(N == 64 || N == 128 || N == 256);
+    if constexpr (N == 64) MMA("m64n64k32", SLOTS_32, "%32", "%33", "%34", TIE_32(0));
+    else if constexpr (N == 128) MMA("m64n128k32", SLOTS_64, "%64", "%65", "%66", TIE_32(0), TIE_32(32));
+    else MMA("m64n256k32", SLOTS_128, "%128", "%129", "%130", TIE_32(0), TIE_32(32), TIE_32(64), TIE_32(96));
+}
+
+// Arithmetic. In a packed pair, the first value has the low bits. All rounding is to nearest even.
+
+template <class T> INLINE u32 pack(float low, float high) {
+    u32 pair;
+    if constexpr (same<T, bf16>) asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    else asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    return pair;
+}
+
+template <class T> INLINE float2 unpack(u32 pair) {
+    if constexpr (same<T, bf16>) return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xFFFF0000)};
+    float2 v;
+    asm("{.reg .b16 l, h; mov.b32 {l, h}, %2; cvt.f32.f16 %0, l; cvt.f32.f16 %1, h;}"
+        : "=f"(v.x), "=f"(v.y) : "r"(pair));
+    return v;
+}
+
+// Saturates; a NaN becomes 0x7F.
+INLINE u16 pack_e4m3(float low, float high) {
+    u16 pair;
+    asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
+    return pair;
+}
+
+INLINE u32 pack_e4m3(float a, float b, float c, float d) {
+    u32 four;
+    asm("mov.b32 %0, {%1, %2};" : "=r"(four) : "h"(pack_e4m3(a, b)), "h"(pack_e4m3(c, d)));
+    return four;
+}
+
+INLINE float2 unpack_e4m3(u16 pair) {
+    u32 halves;
+    asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(pair));
+    return unpack<f16>(halves);
+}
+
+// Unlike fmaxf, gives NaN if either side is.
+INLINE float max_or_nan(float a, float b) {
+    float v;
+    asm("max.NaN.f32 %0, %1, %2;" : "=f"(v) : "f"(a), "f"(b));
+    return v;
+}
+
+INLINE u32 max_u16x2(u32 a, u32 b) {
+    u32 v;
+    asm("max.u16x2 %0, %1, %2;" : "=r"(v) : "r"(a), "r"(b));
+    return v;
+}
+
+INLINE float fast_exp2(float x) {
+    asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+}
+
+INLINE float fast_reciprocal(float x) {
+    asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+}

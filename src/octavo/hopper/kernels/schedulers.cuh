@@ -1,0 +1,138 @@
+// Schedulers number a GEMM's output tiles. A cluster takes tiles 2i and 2i + 1, which must be equally long in K.
+#pragma once
+#include "groups.cuh"
+#include "ring.cuh"
+
+struct Tile {
+    enum { SHARES_A = 1, SHARES_B = 2, IDLE = 4 /* a copy of its partner, to make a pair */, TAIL = 8, NO_MORE = 16 };
+    int a_row, out_row, rows, column, group, first_k, k_blocks, flags;
+};
+
+struct Work {
+    Groups groups;
+    int rows;       // Of the output; under RaggedK, of one section.
+    int matrices;   // Dense: in the stack. RaggedK: sections, each starting on a multiple of 128 in A's rows.
+    int k_blocks, column_tiles, tile_columns, band;
+    int with_tail;  // RaggedM: whether the rows past the last group are written too.
+};
+
+INLINE int round_to_even(int count) { return (count + 1) & ~1; }
+
+// Walks bands of row tiles a column at a time, so that a wave of CTAs reads little beyond L2. It turns at each edge,
+// so that neighbours in the order share an operand.
+INLINE int2 walk(int index, int row_tiles, const Work& work) {
+    const int bands = max((row_tiles + work.band / 2) / work.band, 1), usual = round_to_even(ceil_div(row_tiles, bands));
+    const int band = index / (usual * work.column_tiles), within = index % (usual * work.column_tiles);
+    const int height = min(row_tiles - band * usual, usual), across = within / height, down = within % height;
+    return {band * usual + (across % 2 ? height - 1 - down : down),
+            (band % 2 ? work.column_tiles - 1 - across : across) * work.tile_columns};
+}
+
+// A stack of equal GEMMs.
+struct Dense {
+    const Work& work;
+    int row_tiles = ceil_div(work.rows, BLOCK), per_matrix = row_tiles * work.column_tiles;
+
+    INLINE int tiles() const { return round_to_even(per_matrix * work.matrices); }
+
+    INLINE Tile locate(int index) const {
+        const bool idle = index == per_matrix * work.matrices;
+        index -= idle;
+        const auto [m, column] = walk(index % per_matrix, row_tiles, work);
+        const int row = m * BLOCK, rows = min(work.rows - row, BLOCK);
+        return {row, row, rows, column, index / per_matrix, 0, work.k_blocks, idle ? Tile::IDLE : 0};
+    }
+};
+
+// Groups of rows, each with its own B. The tail's tiles come last, and reduce over nothing.
+struct RaggedM {
+    const Work& work;
+    Span tail = work.groups.spans()[work.groups.count];
+    int live = tail.first_block * work.column_tiles, dead = work.with_tail ? tail.blocks * work.column_tiles : 0;
+
+    INLINE int tiles() const { return round_to_even(live) + round_to_even(dead); }
+
+    INLINE Tile locate(int index) const {
+        const bool in_tail = index >= round_to_even(live);
+        if (in_tail) index -= live % 2;
+        const bool idle = index == (in_tail ? live + dead : live);
+        index -= idle;
+        const int group = work.groups.blocks()[index / work.column_tiles].group;
+        const Span span = work.groups.spans()[group];
+        const auto [m, column] = walk(index - span.first_block * work.column_tiles, span.blocks, work);
+        const int row = span.first_row + m * BLOCK, rows = min(span.rows - m * BLOCK, BLOCK);
+        return {row, row, rows, column, group, 0, in_tail ? 0 : work.k_blocks,
+                (idle ? Tile::IDLE : 0) | (in_tail ? Tile::TAIL : 0)};
+    }
+};
+
+// One output matrix a group, reduced over the group's row blocks. Long groups go first, so that CTAs finish together.
+struct RaggedK {
+    const Work& work;
+    int per_section = ceil_div(work.rows, BLOCK), per_group = per_section * work.matrices * work.column_tiles;
+
+    INLINE int tiles() const { return round_to_even(per_group) * work.groups.count; }
+
+    INLINE Tile locate(int index) const {
+        const int group = work.groups.largest_first()[index / round_to_even(per_group)];
+        const Span span = work.groups.spans()[group];
+        index %= round_to_even(per_group);
+        const bool idle = index == per_group;
+        const auto [m, column] = walk(index - idle, per_section * work.matrices, work);
+        const int row = m % per_section * BLOCK;
+        return {m * BLOCK, m / per_section * work.rows + row, min(work.rows - row, BLOCK), column,
+                group, span.first_block, span.blocks, idle ? Tile::IDLE : 0};
+    }
+};
+
+// Carries tiles from one warp of the cluster's first CTA to all that work on them, in both CTAs.
+struct TileQueue {
+    static constexpr int SLOTS = 2, BYTES = SLOTS * sizeof(Tile) + Ring<SLOTS>::BYTES;
+    u32 tiles;
+    Ring<SLOTS> ring = {tiles + SLOTS * u32(sizeof(Tile))};
+
+    INLINE void init(u32 warps_per_cta) const { ring.init(1, 2 * warps_per_cta); }
+
+    // Grouped tiles differ in cost, so they are claimed from a counter; dense ones go round in turn.
+    template <class Scheduler> INLINE void feed(const Work& work) {
+        const Scheduler scheduler{work};
+        const int lane = threadIdx.x % 32, clusters = gridDim.x / 2, pairs = scheduler.tiles() / 2;
+        int pair = blockIdx.x / 2;
+        while (pair < pairs) {
+            Tile tile = scheduler.locate(2 * pair + lane % 2);
+            const auto agree = [](int value) { return value == __shfl_xor_sync(ALL_LANES, value, 1); };
+            const bool group = agree(tile.group), row = agree(tile.a_row), column = agree(tile.column);
+            if (group) tile.flags |= (row ? Tile::SHARES_A : 0) | (column ? Tile::SHARES_B : 0);
+            push(tile);
+            ring.wait_empty();
+            // Each pair is followed by one claim, so the last claim wraps the counter round to zero.
+            if (work.groups.table && lane == 0) pair = atomicInc(work.groups.counter(), pairs - 1);
+            pair = clusters + __shfl_sync(ALL_LANES, pair, 0);
+        }
+        push({0, 0, 0, 0, 0, 0, 0, Tile::NO_MORE});
+    }
+
+    INLINE void push(const Tile& t) {
+        if (const u32 rank = threadIdx.x % 32; rank < 2) {
+            const u32 to = in_cta(tiles + ring.slot * sizeof(Tile), rank), barrier = in_cta(ring.full(), rank);
+            remote_expect(barrier, sizeof(Tile));
+            remote_store(to, {t.a_row, t.out_row, t.rows, t.column}, barrier);
+            remote_store(to + 16, {t.group, t.first_k, t.k_blocks, t.flags}, barrier);
+        }
+        ring.advance();
+    }
+
+    // Called by a whole warp. False when there are no more.
+    INLINE bool pop(Tile& tile) {
+        ring.wait_full();
+        const u32 from = tiles + ring.slot * sizeof(Tile);
+        const int4 a = load_shared<int4>(from), b = load_shared<int4>(from + 16);
+        // Broadcasting tells the compiler that the warp agrees, so that it branches on these without diverging.
+        const auto uniform = [](int value) { return __shfl_sync(ALL_LANES, value, 0); };
+        tile = {uniform(a.x), uniform(a.y), uniform(a.z), uniform(a.w), uniform(b.x), uniform(b.y), uniform(b.z), uniform(b.w)};
+        __syncwarp();
+        if (threadIdx.x % 32 == 0) remote_arrive(in_cta(ring.empty(), 0));
+        ring.advance();
+        return !(tile.flags & Tile::NO_MORE);
+    }
+};

@@ -1,0 +1,28 @@
+// The scalar types of all kernels. NVRTC has no standard headers, so none is included.
+#pragma once
+
+using u8 = unsigned char;
+using u16 = unsigned short;
+using u32 = unsigned;
+using u64 = unsigned long long;
+using i64 = long long;
+
+struct bf16 { u16 bits; };
+struct f16 { u16 bits; };
+using f32 = float;
+struct e4m3 { u8 bits; };
+
+struct alignas(64) TensorMap { u64 opaque[16]; };
+
+template <class A, class B> constexpr bool same = false;
+template <class A> constexpr bool same<A, A> = true;
+
+#define INLINE __device__ __forceinline__
+#define UNROLL _Pragma("unroll")
+#define ROLLED _Pragma("unroll 1")
+
+// Rows per block of a group, elements per scale, and bytes per step along K.
+constexpr int BLOCK = 128;
+constexpr u32 ALL_LANES = ~0u;
+
+INLINE int ceil_div(int a, int b) { return (a + b - 1) / b; }

@@ -1,0 +1,131 @@
+"""The pass between GEMMs, which quantises, gathers, scatters and transposes. quantize.cuh describes the kernel."""
+
+import functools
+import struct
+from typing import NamedTuple
+
+from octavo.formats import BLOCK, cdiv
+from octavo.hopper.arrays import ITEM_BYTES, Array, Context, pointer, round_up, small
+from octavo.hopper.groups import Groups, Order, fields
+from octavo.hopper.kernel import Kernel, template
+from octavo.hopper.operands import Operand, empty_blocked
+
+# How much of the source may be in use at a time, so that a row gathered many times is read from memory once.
+_PANEL_BYTES = 8 << 20
+_ARGUMENTS = struct.Struct("8q 8i Q2i 3q 27q 8q 2Q")
+_NO_TARGET = (0,) * 9
+
+
+class Sums(NamedTuple):
+    """Partial sums to take of the source's values. All are fp32 and contiguous."""
+
+    column_sums: Array | None = None
+    """[row blocks, columns], of the rows times `row_weights`."""
+    row_weights: Array | None = None
+    bias_dots: Array | None = None
+    """[column blocks, rows], of each row times its group's `bias`."""
+    bias: Array | None = None
+
+
+_NO_SUMS = Sums()
+
+
+@functools.cache
+def kernel(dtype: str, rows: str, columns: str, chained: bool, sums: bool) -> Kernel:
+    parts = [name for name, scaling in (("rows", rows), ("columns", columns)) if scaling != "NONE"] + ["sums"] * sums
+    name = "_".join(["repack" if dtype == "e4m3" else "quantize", *parts])
+    ctas_per_sm = 2 if dtype == "f32" or sums else 3
+    return Kernel(name, "quantize.cuh", template("Quantize", dtype, rows, columns, chained, sums), 256, ctas_per_sm)
+
+
+def _target(operand: Operand | None) -> tuple[int, ...]:
+    if operand is None:
+        return _NO_TARGET
+    data, scales, _ = operand
+    if len(data.shape) == 4:
+        layout = data.strides[0], BLOCK, data.strides[1], data.shape[1] * BLOCK
+    else:
+        layout = data.strides[0], data.strides[1], BLOCK, round_up(data.shape[2], 16)
+    return data.pointer, *layout, scales.pointer, *scales.strides
+
+
+def _scaling(operand: Operand | None, unchanged: bool) -> str:
+    return "NONE" if operand is None else "UNCHANGED" if unchanged else "PER_TILE" if operand.tiled else "PER_LINE"
+
+
+def quantize(
+    context: Context,
+    source: Array,
+    rows: Operand | None = None,
+    columns: Operand | None = None,
+    *,
+    scales: Array | None = None,
+    groups: Groups | None = None,
+    fill_tail: bool = False,
+    gather: Order | None = None,
+    scatter: tuple[Order, Operand] | None = None,
+    chained: bool = False,
+    sums: Sums = _NO_SUMS,
+) -> None:
+    """Quantise `source` [R, C], with up to two leading axes, into `rows` [G, R, C] and `columns` [G, C, R].
+
+    Args:
+        source: any strides. If E4M3, its rows are copied as they are; and so are its columns, unless it has `scales`.
+        scales: [..., R, ceil(C / 128)], those of an E4M3 source.
+        groups: restart the blocks of `columns` at each group. The rows past the last group are skipped.
+        fill_tail: write those rows, or the spare blocks of `columns`, as zeros instead.
+        gather: take each row from its token's.
+        scatter: also put each token's row in all its places in this operand.
+        chained: make `columns` from the values in `rows`.
+    """
+    has_sums = sums.column_sums is not None or sums.bias_dots is not None
+    symmetric = scales is None and groups is None and scatter is None and not has_sums and not chained
+    if symmetric and source.strides[-2] == 1 and source.strides[-1] != 1:
+        source, rows, columns = source.mT, columns, rows
+    outer, inner, height, width = (1, 1, *source.shape)[-4:]
+    row_blocks, column_blocks = cdiv(height), cdiv(width)
+    panel = column_blocks
+    if gather is not None:
+        panel = min(max(_PANEL_BYTES // (height * BLOCK * ITEM_BYTES[source.dtype]), 1), panel)
+    if groups is not None:
+        # Rows in the tail may need one block more than the groups' bound.
+        height, row_blocks = groups.rows, groups.blocks + (fill_tail and columns is None)
+    order, scattered = scatter or (None, None)
+    encoded = source.dtype == "e4m3"
+    arguments = _ARGUMENTS.pack(
+        source.pointer, *(0, 0, *source.strides)[-4:],
+        *((0, 0, 0) if scales is None else (scales.pointer, *scales.strides[-2:])),
+        inner, height, width, source.in_vectors(), row_blocks, column_blocks, panel, fill_tail, *fields(groups),
+        0 if gather is None else gather.token_of_row.pointer,
+        *((0, 0) if order is None else (order.row_of_slot.pointer, order.top_k)),
+        *_target(rows), *_target(scattered), *_target(columns),
+        *small(sums.row_weights), *small(sums.bias), pointer(sums.column_sums), pointer(sums.bias_dots),
+    )  # fmt: skip
+    by_rows, by_columns = _scaling(rows or scattered, encoded), _scaling(columns, encoded and scales is None)
+    chosen = kernel(source.dtype, by_rows, by_columns, chained and columns is not None, has_sums)
+    context.device.launch(chosen, outer * inner * row_blocks * column_blocks, context.stream, arguments)
+
+
+def without_scales(operand: Operand) -> Operand:
+    """Return a target for `quantize` that takes the data alone."""
+    return operand._replace(scales=operand.scales._replace(pointer=0))
+
+
+def weight(context: Context, values: Array | Operand) -> Operand:
+    """Return matrices [N, K], with up to two leading axes, in tiles. An operand is returned as it is."""
+    if isinstance(values, Operand):
+        return values
+    outer, inner, lines, length = (1, 1, *values.shape)[-4:]
+    operand = empty_blocked(context, outer * inner, lines, cdiv(length), True)
+    quantize(context, values, operand)
+    return operand
+
+
+def adopt(context: Context, data: Array, scales: Array, tiled: bool, blocked: bool = False) -> Operand:
+    """Return data [G, lines, K] of any strides as an operand. It is copied if the GEMM cannot read it where it is."""
+    if not blocked and data.in_vectors() and data.strides[1]:
+        return Operand(data, scales, tiled)
+    matrices, lines, length = data.shape
+    operand = Operand(context.empty((matrices, cdiv(length), lines, BLOCK), "e4m3"), scales, tiled)
+    quantize(context, data, without_scales(operand))
+    return operand

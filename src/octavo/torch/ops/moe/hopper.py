@@ -1,0 +1,148 @@
+"""SwiGLU experts on the Hopper kernels. `reference` documents each function."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from octavo.formats import BLOCK, cdiv
+from octavo.hopper import experts, groups
+from octavo.hopper.arrays import Array, Context
+from octavo.hopper.groups import Routing
+from octavo.hopper.operands import Operand
+from octavo.recipes import Recipe
+from octavo.torch import bridge
+from octavo.torch.library import Grads, opaque
+from octavo.torch.ops.arguments import spread
+from octavo.torch.ops.moe.reference import allocate_backward
+from octavo.torch.quantized import Quantized, assemble
+
+
+def _allocate_forward(
+    x: Tensor,
+    quantized_x: Quantized | None,
+    expert_ids: Tensor | None,
+    group_sizes: Tensor | None,
+    weights: Tensor | None,
+    gate_up: Tensor | Quantized,
+    down: Tensor | Quantized,
+    gate_up_bias: Tensor | None,
+    down_bias: Tensor | None,
+    recipe: Recipe,
+    dtype: torch.dtype,
+    grads: Grads,
+) -> list[Tensor]:
+    """Return y; then h, with each half padded, if any gradient is needed; then x in FP8, if that of gate_up is."""
+    tokens, hidden = x.shape
+    results = [x.new_empty(x.shape, dtype=dtype)]
+    if any(grads):
+        rows = tokens if expert_ids is None else expert_ids.numel()
+        results.append(x.new_empty((rows, 2 * cdiv(down.shape[2]) * BLOCK), dtype=dtype))
+    if grads[2] is not None:
+        results.append(x.new_empty((tokens, cdiv(hidden) * BLOCK), dtype=torch.float8_e4m3fn))
+        results.append(x.new_empty((cdiv(hidden), tokens), dtype=torch.float32))
+    return results
+
+
+@opaque(_allocate_forward)
+def forward(
+    x: Tensor,
+    quantized_x: Quantized | None,
+    expert_ids: Tensor | None,
+    group_sizes: Tensor | None,
+    weights: Tensor | None,
+    gate_up: Tensor | Quantized,
+    down: Tensor | Quantized,
+    gate_up_bias: Tensor | None,
+    down_bias: Tensor | None,
+    recipe: Recipe,
+    dtype: torch.dtype,
+    grads: Grads,
+) -> list[Tensor]:
+    y, *saved = results = _allocate_forward(
+        x, quantized_x, expert_ids, group_sizes, weights, gate_up, down, gate_up_bias, down_bias, recipe, dtype, grads
+    )
+    context = bridge.context(x)
+    experts.forward(
+        context,
+        _route(context, expert_ids, group_sizes, weights, x.shape[0], down.shape[0], quantized_x),
+        bridge.array(x if quantized_x is None else quantized_x.data),
+        None if quantized_x is None else bridge.array(quantized_x.scales),
+        bridge.operand(context, gate_up) if isinstance(gate_up, Quantized) else _halves(gate_up),
+        bridge.weight(context, down),
+        bridge.optional(gate_up_bias),
+        bridge.optional(down_bias),
+        bridge.array(y),
+        bridge.array(saved[0]) if saved else None,
+        _saved_x(saved, x.shape[1]),
+        recipe.fast_accumulation,
+    )
+    return results
+
+
+@opaque(allocate_backward)
+def backward(
+    dy: Tensor,
+    saved: list[Tensor],
+    expert_ids: Tensor | None,
+    group_sizes: Tensor | None,
+    weights: Tensor | None,
+    gate_up: Tensor | Quantized,
+    down: Tensor | Quantized,
+    down_bias: Tensor | None,
+    recipe: Recipe,
+    grads: Grads,
+) -> list[Tensor]:
+    results = allocate_backward(dy, saved, expert_ids, group_sizes, weights, gate_up, down, down_bias, recipe, grads)
+    context = bridge.context(dy)
+    experts.backward(
+        context,
+        # Sorting again takes microseconds, and spares backward from sharing a tile counter with forward.
+        _route(context, expert_ids, group_sizes, weights, dy.shape[0], down.shape[0]),
+        bridge.array(dy),
+        bridge.array(saved[0].contiguous()),
+        _saved_x(saved, dy.shape[1]),
+        None if grads[0] is None else _transposed_halves(context, gate_up),
+        bridge.weight(context, down, transposed=True),
+        bridge.optional(down_bias),
+        experts.Gradients(*map(bridge.optional, spread(results, grads))),
+        recipe.fast_accumulation,
+    )
+    return results
+
+
+def _route(
+    context: Context,
+    expert_ids: Tensor | None,
+    group_sizes: Tensor | None,
+    weights: Tensor | None,
+    tokens: int,
+    count: int,
+    quantized_x: Quantized | None = None,
+) -> Routing:
+    if group_sizes is not None:
+        return Routing(bridge.plan(context, group_sizes, tokens, quantized_x), bridge.optional(weights))
+    assert expert_ids is not None and weights is not None
+    return groups.sort(context, bridge.array(expert_ids), bridge.array(weights), count)
+
+
+def _halves(gate_up: Tensor) -> Array:
+    (count, rows, hidden), (expert_stride, row_stride, column_stride) = gate_up.shape, gate_up.stride()
+    strides = expert_stride, rows // 2 * row_stride, row_stride, column_stride
+    return bridge.array(gate_up).view((count, 2, rows // 2, hidden), strides)
+
+
+def _transposed_halves(context: Context, gate_up: Tensor | Quantized) -> Array | Operand:
+    if not isinstance(gate_up, Quantized):
+        return _halves(gate_up).mT
+    q = assemble(
+        gate_up.data, gate_up.scales.contiguous(), None, gate_up.across, gate_up.format, gate_up.axis, gate_up.dtype
+    )
+    return bridge.operand(context, q.mT, blocked=True)
+
+
+def _saved_x(saved: Sequence[Tensor], hidden: int) -> Operand | None:
+    if len(saved) < 3:
+        return None
+    data = bridge.stack(saved[1])
+    return Operand(data.view((*data.shape[:2], hidden), data.strides), bridge.stack(saved[2]).mT, False)
