@@ -1,6 +1,7 @@
 """Launch the GEMM family: a scheduler, a loader and an epilogue around one mainloop. gemm.cuh describes the kernel."""
 
 import functools
+import math
 import struct
 from typing import NamedTuple
 
@@ -13,8 +14,8 @@ from octavo.hopper.operands import Operand
 from octavo.hopper.tiles import Tile
 
 # Each mirrors a struct of the kernels. One that holds a tensor map is padded to a multiple of 64 bytes.
-_OPERAND = struct.Struct("128s 5q 6i")
-_OUTPUT = struct.Struct("128s 5q 24x")
+_OPERAND = struct.Struct("128s 5q 5i 2h")
+_OUTPUT = struct.Struct("128s 6q 16x")
 _STORE = struct.Struct("192s 4q Q 2f i 12x")
 _SWIGLU = struct.Struct("192s 192s 192s 4q 3Q 2i")
 _BIAS_AND_WORK = struct.Struct("4q Q2i 7i")
@@ -104,7 +105,7 @@ def _map(context: Context, array: Array, box_rows: int) -> bytes:
     return context.device.tensor_map(array.pointer, array.dtype, (matrices, rows, columns), strides, box_rows)
 
 
-def _operand(context: Context, operand: Operand, box_rows: int, matrices_per_group: int) -> bytes:
+def _operand(context: Context, operand: Operand, box_rows: int, matrices_per_group: int, streamed: bool) -> bytes:
     data, scales, tiled = operand
     stacked = matrices_per_group * (data.shape[0] > 1)
     x_per_k, z_per_k, z_per_matrix = BLOCK, 0, int(data.strides[0] != 0)
@@ -115,7 +116,7 @@ def _operand(context: Context, operand: Operand, box_rows: int, matrices_per_gro
     matrix_stride, row_stride, k_stride = scales.strides
     return _OPERAND.pack(
         _map(context, data, box_rows), scales.pointer, stacked * matrix_stride, row_stride, k_stride, matrix_stride,
-        x_per_k, z_per_k, stacked * z_per_matrix, z_per_matrix, data.shape[1], 7 * tiled,
+        x_per_k, z_per_k, stacked * z_per_matrix, z_per_matrix, data.shape[1], 7 * tiled, streamed,
     )  # fmt: skip
 
 
@@ -123,7 +124,7 @@ def _output(context: Context, out: Array | None, boxes: bool = True) -> bytes:
     if out is None:
         return b""
     tensor_map = _map(context, out, _SLAB_ROWS) if boxes else b""
-    return _OUTPUT.pack(tensor_map, out.pointer, *(0, *out.strides)[-3:], out.shape[-1])
+    return _OUTPUT.pack(tensor_map, out.pointer, *(0, *out.strides)[-3:], out.shape[-1], tiles.streams_output(math.prod(out.shape) * ITEM_BYTES[out.dtype]))
 
 
 def _launch(
@@ -143,7 +144,9 @@ def _launch(
         *small(bias), *fields(schedule.groups), schedule.rows, schedule.matrices,
         a.k_blocks, column_tiles, tile_columns, tiles.BAND, schedule.with_tail,
     )  # fmt: skip
-    operands = _operand(context, a, BLOCK // 2, 1) + _operand(context, b, tile.columns // 2, 1 + epilogue.gated)
+    streams_a, streams_b = tiles.streams_operands(schedule.scheduler, schedule.rows, schedule.groups, column_tiles)
+    operands = _operand(context, a, BLOCK // 2, 1, streams_a)
+    operands += _operand(context, b, tile.columns // 2, 1 + epilogue.gated, streams_b)
     ctas = min(round_up(schedule.row_tiles()[1] * column_tiles, 2), context.device.sm_count // 2 * 2)
     # Fast accumulation keeps a sum in units of one scale a row, which a scale for each column rules out.
     chosen = kernel(schedule.scheduler, tile, epilogue, not b.tiled, bias is not None, fast and b.tiled)

@@ -12,7 +12,7 @@ from octavo.hopper.operands import Operand, empty_blocked
 
 # How much of the source may be in use at a time, so that a row gathered many times is read from memory once.
 _PANEL_BYTES = 8 << 20
-_ARGUMENTS = struct.Struct("8q 8i Q2i 3q 27q 8q 2Q")
+_ARGUMENTS = struct.Struct("8q 12I 4I Q2i 3q" + "3q2I4q" * 3 + "8q 2Q")
 _NO_TARGET = (0,) * 9
 
 
@@ -34,8 +34,14 @@ _NO_SUMS = Sums()
 def kernel(dtype: str, rows: str, columns: str, chained: bool, sums: bool) -> Kernel:
     parts = [name for name, scaling in (("rows", rows), ("columns", columns)) if scaling != "NONE"] + ["sums"] * sums
     name = "_".join(["repack" if dtype == "e4m3" else "quantize", *parts])
-    ctas_per_sm = 2 if dtype == "f32" or sums else 3
+    ctas_per_sm = 2 if dtype == "f32" or sums else 4 if dtype == "e4m3" else 3
     return Kernel(name, "quantize.cuh", template("Quantize", dtype, rows, columns, chained, sums), 256, ctas_per_sm)
+
+
+def divisor(value: int) -> tuple[int, int, int]:
+    """Return the fields of the kernel's `Divisor`."""
+    shift = 31 + (value - 1).bit_length()
+    return value, cdiv(1 << shift, value), shift
 
 
 def _target(operand: Operand | None) -> tuple[int, ...]:
@@ -43,9 +49,9 @@ def _target(operand: Operand | None) -> tuple[int, ...]:
         return _NO_TARGET
     data, scales, _ = operand
     if len(data.shape) == 4:
-        layout = data.strides[0], BLOCK, data.strides[1], data.shape[1] * BLOCK
+        layout = data.strides[0], data.strides[1], BLOCK, data.shape[1] * BLOCK
     else:
-        layout = data.strides[0], data.strides[1], BLOCK, round_up(data.shape[2], 16)
+        layout = data.strides[0], BLOCK, data.strides[1], round_up(data.shape[2], 16)
     return data.pointer, *layout, scales.pointer, *scales.strides
 
 
@@ -86,16 +92,18 @@ def quantize(
     row_blocks, column_blocks = cdiv(height), cdiv(width)
     panel = column_blocks
     if gather is not None:
-        panel = min(max(_PANEL_BYTES // (height * BLOCK * ITEM_BYTES[source.dtype]), 1), panel)
+        most = max(_PANEL_BYTES // (height * BLOCK * ITEM_BYTES[source.dtype]), 1)
+        panel = next(size for size in range(min(most, panel), 0, -1) if column_blocks % size == 0)
     if groups is not None:
         # Rows in the tail may need one block more than the groups' bound.
         height, row_blocks = groups.rows, groups.blocks + (fill_tail and columns is None)
     order, scattered = scatter or (None, None)
-    encoded = source.dtype == "e4m3"
+    encoded, row_bytes = source.dtype == "e4m3", source.strides[-2] * ITEM_BYTES[source.dtype]
     arguments = _ARGUMENTS.pack(
         source.pointer, *(0, 0, *source.strides)[-4:],
         *((0, 0, 0) if scales is None else (scales.pointer, *scales.strides[-2:])),
-        inner, height, width, source.in_vectors(), row_blocks, column_blocks, panel, fill_tail, *fields(groups),
+        *divisor(panel), *divisor(row_blocks), *divisor(column_blocks // panel), *divisor(inner),
+        height, width, row_bytes if row_bytes < 2**32 and source.in_vectors() else 0, fill_tail, *fields(groups),
         0 if gather is None else gather.token_of_row.pointer,
         *((0, 0) if order is None else (order.row_of_slot.pointer, order.top_k)),
         *_target(rows), *_target(scattered), *_target(columns),

@@ -51,3 +51,11 @@ def stages(tile: Tile, slabs: int, column_scales: bool, bias: bool) -> int:
     """Return the most stages that fit beside the epilogue's slabs."""
     counts = range(_MAX_STAGES, 0, -1)
     return next(n for n in counts if shared_bytes(tile, n, slabs, column_scales, bias) <= SHARED_BYTES)
+
+
+def streams_output(size: int) -> bool:
+    return False
+
+
+def streams_operands(scheduler, rows, groups, column_tiles):
+    return False, rows <= BLOCK

@@ -63,8 +63,8 @@ extern emulator::Index threadIdx, blockIdx, blockDim, gridDim;
 void __syncthreads(CALLER);
 inline void __syncwarp(u32 mask = ALL_LANES, CALLER) { emulator::gather("__syncwarp", mask, 0, site); }
 
-template <class T> inline T __shfl_sync(u32 mask, T value, int lane, CALLER) {
-    return emulator::shuffle("__shfl_sync", mask, value, lane, site);
+template <class T> inline T __shfl_sync(u32 mask, T value, int lane, int width = 32, CALLER) {
+    return emulator::shuffle("__shfl_sync", mask, value, threadIdx.x % 32 / width * width + lane % width, site);
 }
 
 template <class T> inline T __shfl_xor_sync(u32 mask, T value, int flip, CALLER) {

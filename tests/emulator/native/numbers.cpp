@@ -53,7 +53,6 @@ float max_or_nan(float a, float b) {
     return a > b || (a == b && std::signbit(b)) ? a : b;
 }
 
-u32 max_u16x2(u32 a, u32 b) { return max(a & 0xFFFF, b & 0xFFFF) | max(a >> 16, b >> 16) << 16; }
 float fast_exp2(float x) { return flushed(std::exp2(flushed(x))); }
 float fast_reciprocal(float x) { return flushed(1 / flushed(x)); }
 

@@ -35,10 +35,11 @@ void copy_word(u32 to, const float* from, CALLER);
 void arrive_after_words(u32 barrier, CALLER);
 void wait_for_words();
 inline void prefetch_map(const TensorMap&) {}
-void load_box(u32 to, const TensorMap& map, int x, int y, int z, u32 barrier, CALLER);
-void multicast_box(u32 to, const TensorMap& map, int x, int y, int z, u32 barrier, CALLER);
-void store_box(const TensorMap& map, int x, int y, int z, u32 from, CALLER);
-void add_box(const TensorMap& map, int x, int y, int z, u32 from, CALLER);
+inline u64 cache_policy(bool) { return 0; }
+void load_box(u32 to, const TensorMap& map, int x, int y, int z, u32 barrier, u64, CALLER);
+void multicast_box(u32 to, const TensorMap& map, int x, int y, int z, u32 barrier, u64, CALLER);
+void store_box(const TensorMap& map, int x, int y, int z, u32 from, u64, CALLER);
+void add_box(const TensorMap& map, int x, int y, int z, u32 from, u64, CALLER);
 void commit_boxes();
 template <int PENDING> inline void wait_boxes_read(CALLER) { emulator::wait_boxes_read(PENDING, site); }
 void wait_boxes_written(CALLER);
@@ -80,6 +81,11 @@ u16 pack_e4m3(float low, float high);
 u32 pack_e4m3(float a, float b, float c, float d);
 float2 unpack_e4m3(u16 pair);
 float max_or_nan(float a, float b);
-u32 max_u16x2(u32 a, u32 b);
+
+// Magnitudes order as integers, with NaN on top.
+template <class T> inline u32 larger_magnitudes(u32 a, u32 b) {
+    return max(a & 0x7FFF, b & 0x7FFF) | max(a & 0x7FFF0000, b & 0x7FFF0000) | ((a ^ b) & 0x80008000);
+}
+
 float fast_exp2(float x);
 float fast_reciprocal(float x);

@@ -10,7 +10,9 @@ struct Operand {
     i64 scale_group_stride, scale_row_stride, scale_k_stride;
     i64 scale_half_stride;  // This and z_per_half lead from a gate's weights to those of its up half.
     int x_per_k, z_per_k, z_per_group, z_per_half;
-    int rows, scale_shift;  // 2^scale_shift rows share a scale.
+    int rows;
+    short scale_shift;  // 2^scale_shift rows share a scale.
+    short streamed;     // Whether no tile comes back for what another has read.
 
     INLINE const float* scales_of(const Tile& tile, int row) const {
         return scales + tile.group * scale_group_stride + (row >> scale_shift) * scale_row_stride + tile.first_k * scale_k_stride;
@@ -50,8 +52,9 @@ template <int PASSES_, int PASS_COLUMNS_, int STAGES, bool GATED_, bool COLUMN_S
         ROLLED for (int k = tile.first_k; k < tile.first_k + tile.k_blocks; k++, ring.advance()) {
             const auto fetch = [&](const Operand& from, u32 to, int row, int z, int half, bool shared) {
                 z += k * from.z_per_k + tile.group * from.z_per_group;
-                if (!shared) load_box(to, from.map, k * from.x_per_k, row, z, ring.full());
-                else if (half == rank) multicast_box(to, from.map, k * from.x_per_k, row, z, ring.full());
+                const u64 policy = cache_policy(from.streamed);
+                if (!shared) load_box(to, from.map, k * from.x_per_k, row, z, ring.full(), policy);
+                else if (half == rank) multicast_box(to, from.map, k * from.x_per_k, row, z, ring.full(), policy);
             };
             ring.wait_empty();
             if (!elected()) continue;

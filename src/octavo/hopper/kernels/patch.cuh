@@ -1,14 +1,19 @@
 // A 128x128 tile in the registers of 256 threads. Thread t holds the 8x8 patch at row 8 (t / 16) and column 8 (t % 16),
 // so it has 8 neighbouring bytes of a quantised row, and as many of a quantised column.
+//
+// Instructions, more than bytes, limit a pass over FP8. So what concerns a whole row, such as its scale or its address,
+// is worked out by one thread, the row's keeper, and shared: thread t keeps row t % 8 of its patch.
 #pragma once
 #include "numbers.cuh"
 
 enum Scaling { NONE, PER_LINE, PER_TILE, UNCHANGED };
 
-// Eight rows, or eight columns, of a patch in E4M3.
+template <class T> INLINE T from_keeper(T value, int row) { return __shfl_sync(ALL_LANES, value, row, 16); }
+
+// Eight rows, or eight columns, of a patch in E4M3. `scale` is that of the kept row, or of the tile's column t.
 struct Lines {
     uint2 bytes[8];
-    float scales[8];
+    float scale;
 };
 
 // Reads 8 elements of a row as whole words, with zeros after the first `count`.
@@ -21,7 +26,7 @@ template <class T> INLINE void read_elements(u32* words, const T* from, i64 stri
     }
 }
 
-template <class T> INLINE void read_vector(u32* words, const T* from) {
+template <class T> INLINE void read_vector(u32* words, const u8* from) {
     if constexpr (sizeof(T) == 1) {
         const uint2 v = *reinterpret_cast<const uint2*>(from);
         words[0] = v.x, words[1] = v.y;
@@ -37,94 +42,112 @@ template <class T> INLINE void read_vector(u32* words, const T* from) {
 template <class T> struct Patch {
     u32 words[8][2 * sizeof(T)] = {};
 
-    INLINE float2 pair(int row, int j) const {
-        if constexpr (same<T, f32>) return {__uint_as_float(words[row][2 * j]), __uint_as_float(words[row][2 * j + 1])};
-        else return unpack<T>(words[row][j]);
+    INLINE float at(int row, int column) const {
+        if constexpr (same<T, f32>) return __uint_as_float(words[row][column]);
+        else return column % 2 ? unpack<T>(words[row][column / 2]).y : unpack<T>(words[row][column / 2]).x;
     }
 
-    // A pair's magnitudes as 16-bit keys, which order as integers with NaN on top. An fp32 key is the high half with
-    // a sticky last bit, which gives the same scale.
+    // Maxima are taken of two 16-bit keys at a time: here, those of columns 2j and 2j + 1. An fp32 value's key is its
+    // high half with a sticky last bit, which gives the same scale.
     INLINE u32 keys(int row, int j) const {
         if constexpr (same<T, f32>) {
             const u32 a = words[row][2 * j], b = words[row][2 * j + 1];
-            return (__byte_perm(a, b, 0x7632) & 0x7FFF7FFF) | (a << 16 ? 1 : 0) | (b << 16 ? 0x10000 : 0);
+            return __byte_perm(a, b, 0x7632) | (a << 16 ? 1 : 0) | (b << 16 ? 0x10000 : 0);
         } else {
-            return words[row][j] & 0x7FFF7FFF;
+            return words[row][j];
         }
     }
 
-    // The largest keys of rows 2j and 2j + 1, across the tile.
-    INLINE void row_maxima(u32 (&maxima)[4]) const {
-        UNROLL for (int j = 0; j < 4; j++) {
-            u32 both[2] = {};
-            UNROLL for (int i = 0; i < 8; i++) both[i / 4] = max_u16x2(both[i / 4], keys(2 * j + i / 4, i % 4));
-            maxima[j] = max_u16x2(__byte_perm(both[0], both[1], 0x5410), __byte_perm(both[0], both[1], 0x7632));
-            UNROLL for (int step = 1; step < 16; step *= 2)
-                maxima[j] = max_u16x2(maxima[j], __shfl_xor_sync(ALL_LANES, maxima[j], step));
-        }
+    static INLINE u32 larger(u32 a, u32 b) {
+        if constexpr (same<T, f16>) return larger_magnitudes<f16>(a, b);
+        else return larger_magnitudes<bf16>(a, b);
     }
 
-    // The largest keys of columns 2j and 2j + 1, down the tile.
-    INLINE void column_maxima(u32 (&maxima)[4]) const {
-        __shared__ uint4 of_warp[8][16];
-        UNROLL for (int j = 0; j < 4; j++) {
-            maxima[j] = 0;
-            UNROLL for (int row = 0; row < 8; row++) maxima[j] = max_u16x2(maxima[j], keys(row, j));
-            maxima[j] = max_u16x2(maxima[j], __shfl_xor_sync(ALL_LANES, maxima[j], 16));
+    static INLINE Scale scale_of(u16 key) {
+        if constexpr (same<T, f16>) return scale_for(fabsf(widen(f16{key})));
+        else return scale_for(fabsf(widen(bf16{key})));
+    }
+
+    static INLINE u32 with_lane(u32 mine, u32 sent, int step) { return larger(mine, __shfl_xor_sync(ALL_LANES, sent, step)); }
+
+    INLINE Scale kept_row_scale() const {
+        u32 rows[8], pairs[4];
+        UNROLL for (int i = 0; i < 8; i++) rows[i] = larger(larger(keys(i, 0), keys(i, 1)), larger(keys(i, 2), keys(i, 3)));
+        UNROLL for (int j = 0; j < 4; j++)
+            pairs[j] = larger(__byte_perm(rows[2 * j], rows[2 * j + 1], 0x5410), __byte_perm(rows[2 * j], rows[2 * j + 1], 0x7632));
+        // At each step a lane hands over the half of its rows that it does not keep.
+        UNROLL for (int count = 2; count; count /= 2) {
+            const bool upper = threadIdx.x & 2 * count;
+            UNROLL for (int j = 0; j < count; j++)
+                pairs[j] = with_lane(upper ? pairs[j + count] : pairs[j], upper ? pairs[j] : pairs[j + count], 2 * count);
         }
-        if (threadIdx.x % 32 < 16) of_warp[threadIdx.x / 32][threadIdx.x % 16] = {maxima[0], maxima[1], maxima[2], maxima[3]};
-        __syncthreads();
-        UNROLL for (int warp = 0; warp < 8; warp++) {
-            const uint4 v = of_warp[warp][threadIdx.x % 16];
-            const u32 other[4] = {v.x, v.y, v.z, v.w};
-            UNROLL for (int j = 0; j < 4; j++) maxima[j] = max_u16x2(maxima[j], other[j]);
-        }
+        pairs[0] = with_lane(pairs[0], pairs[0], 1);
+        return scale_of(with_lane(pairs[0], pairs[0], 8) >> threadIdx.x % 2 * 16);
     }
 
     INLINE Scale tile_scale() const {
         __shared__ u32 of_warp[8];
-        u32 top = 0;
-        UNROLL for (int i = 0; i < 32; i++) top = max_u16x2(top, keys(i / 4, i % 4));
-        UNROLL for (int step = 1; step < 32; step *= 2) top = max_u16x2(top, __shfl_xor_sync(ALL_LANES, top, step));
+        u32 tops[4];
+        UNROLL for (int j = 0; j < 4; j++) tops[j] = down_columns(j);
+        u32 top = larger(larger(tops[0], tops[1]), larger(tops[2], tops[3]));
+        UNROLL for (int step = 1; step < 32; step *= 2) top = with_lane(top, top, step);
         if (threadIdx.x % 32 == 0) of_warp[threadIdx.x / 32] = top;
         __syncthreads();
-        UNROLL for (int warp = 0; warp < 8; warp++) top = max_u16x2(top, of_warp[warp]);
-        return scale_for(magnitudes(max_u16x2(top, top >> 16)).x);
+        UNROLL for (int warp = 0; warp < 8; warp++) top = larger(top, of_warp[warp]);
+        return scale_of(larger(top, top >> 16));
     }
 
-    static INLINE float2 magnitudes(u32 two_keys) {
-        if constexpr (same<T, f16>) return unpack<f16>(two_keys);
-        else return unpack<bf16>(two_keys);
+    INLINE u32 down_columns(int j) const {
+        u32 top = keys(0, j);
+        UNROLL for (int row = 1; row < 8; row++) top = larger(top, keys(row, j));
+        return top;
+    }
+
+    // Returns the scale of the tile's column t, in the first 128 threads.
+    INLINE float column_scales(float (&inverses)[8]) const {
+        alignas(16) __shared__ u32 of_patch[16][BLOCK / 2];
+        alignas(16) __shared__ float of_column[BLOCK];
+        const int t = threadIdx.x;
+        reinterpret_cast<uint4*>(of_patch)[t] = {down_columns(0), down_columns(1), down_columns(2), down_columns(3)};
+        __syncthreads();
+        Scale scale = {};
+        if (t < BLOCK) {
+            u32 top = 0;
+            UNROLL for (int i = 0; i < 16; i++) top = larger(top, of_patch[i][t / 2]);
+            scale = scale_of(top >> t % 2 * 16);
+            of_column[t] = scale.inverse;
+        }
+        __syncthreads();
+        UNROLL for (int i = 0; i < 8; i++) inverses[i] = of_column[t % 16 * 8 + i];
+        return scale.value;
     }
 
     // `common` is the scale of all lines, unless each has its own.
     template <Scaling SCALING, bool COLUMNS> INLINE Lines quantize(Scale common) const {
-        u32 maxima[4];
-        if constexpr (SCALING == PER_LINE && COLUMNS) column_maxima(maxima);
-        if constexpr (SCALING == PER_LINE && !COLUMNS) row_maxima(maxima);
+        float inverses[8];
+        if constexpr (SCALING == PER_LINE && COLUMNS) common.value = column_scales(inverses);
+        if constexpr (SCALING == PER_LINE && !COLUMNS) common = kept_row_scale();
         Lines lines;
+        lines.scale = common.value;
         UNROLL for (int line = 0; line < 8; line++) {
-            Scale scale = common;
-            if constexpr (SCALING == PER_LINE) scale = scale_for(half(magnitudes(maxima[line / 2]), line));
+            const float inverse = SCALING != PER_LINE ? common.inverse : COLUMNS ? inverses[line] : from_keeper(common.inverse, line);
             float v[8];
-            UNROLL for (int i = 0; i < 8; i++)
-                v[i] = (COLUMNS ? half(pair(i, line / 2), line) : half(pair(line, i / 2), i)) * scale.inverse;
+            UNROLL for (int i = 0; i < 8; i++) v[i] = (COLUMNS ? at(i, line) : at(line, i)) * inverse;
             lines.bytes[line] = {pack_e4m3(v[0], v[1], v[2], v[3]), pack_e4m3(v[4], v[5], v[6], v[7])};
-            lines.scales[line] = scale.value;
         }
         return lines;
     }
-
-    static INLINE float half(float2 both, int i) { return i % 2 ? both.y : both.x; }
 };
 
 // BF16 holds an E4M3 value times a power of two exactly.
 INLINE Patch<bf16> dequantize(const Lines& rows) {
     Patch<bf16> patch;
-    UNROLL for (int row = 0; row < 8; row++)
+    UNROLL for (int row = 0; row < 8; row++) {
+        const float scale = from_keeper(rows.scale, row);
         UNROLL for (int j = 0; j < 4; j++) {
             const float2 v = unpack_e4m3((j < 2 ? rows.bytes[row].x : rows.bytes[row].y) >> j % 2 * 16);
-            patch.words[row][j] = pack<bf16>(v.x * rows.scales[row], v.y * rows.scales[row]);
+            patch.words[row][j] = pack<bf16>(v.x * scale, v.y * scale);
         }
+    }
     return patch;
 }

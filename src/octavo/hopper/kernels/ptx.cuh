@@ -92,28 +92,37 @@ INLINE void wait_for_words() { asm volatile("cp.async.wait_all;" ::: "memory"); 
 
 INLINE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory"); }
 
+// How L2 treats a box: data that is `streamed` is the first to make way for more.
+INLINE u64 cache_policy(bool streamed) {
+    u64 first, normal;
+    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(first));
+    asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(normal));
+    return streamed ? first : normal;
+}
+
 // Tensor maps have three axes, and boxes that are 128 swizzled bytes wide and one deep.
-INLINE void load_box(u32 to, const TensorMap& map, int x, int y, int z, u32 barrier) {
-    asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
-                 " [%0], [%1, {%2, %3, %4}], [%5];"
-                 ::"r"(to), "l"(&map), "r"(x), "r"(y), "r"(z), "r"(barrier) : "memory");
+INLINE void load_box(u32 to, const TensorMap& map, int x, int y, int z, u32 barrier, u64 policy) {
+    asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+                 " [%0], [%1, {%2, %3, %4}], [%5], %6;"
+                 ::"r"(to), "l"(&map), "r"(x), "r"(y), "r"(z), "r"(barrier), "l"(policy) : "memory");
 }
 
 // Lands at the same address, and counts at the same barrier, in both CTAs of the cluster.
-INLINE void multicast_box(u32 to, const TensorMap& map, int x, int y, int z, u32 barrier) {
+INLINE void multicast_box(u32 to, const TensorMap& map, int x, int y, int z, u32 barrier, u64 policy) {
     asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
-                 " [%0], [%1, {%2, %3, %4}], [%5], %6;"
-                 ::"r"(to), "l"(&map), "r"(x), "r"(y), "r"(z), "r"(barrier), "h"(u16(3)) : "memory");
+                 ".L2::cache_hint [%0], [%1, {%2, %3, %4}], [%5], %6, %7;"
+                 ::"r"(to), "l"(&map), "r"(x), "r"(y), "r"(z), "r"(barrier), "h"(u16(3)), "l"(policy) : "memory");
 }
 
-INLINE void store_box(const TensorMap& map, int x, int y, int z, u32 from) {
-    asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];"
-                 ::"l"(&map), "r"(x), "r"(y), "r"(z), "r"(from) : "memory");
+INLINE void store_box(const TensorMap& map, int x, int y, int z, u32 from, u64 policy) {
+    asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group.L2::cache_hint [%0, {%1, %2, %3}], [%4], %5;"
+                 ::"l"(&map), "r"(x), "r"(y), "r"(z), "r"(from), "l"(policy) : "memory");
 }
 
-INLINE void add_box(const TensorMap& map, int x, int y, int z, u32 from) {
-    asm volatile("cp.reduce.async.bulk.tensor.3d.global.shared::cta.add.bulk_group [%0, {%1, %2, %3}], [%4];"
-                 ::"l"(&map), "r"(x), "r"(y), "r"(z), "r"(from) : "memory");
+INLINE void add_box(const TensorMap& map, int x, int y, int z, u32 from, u64 policy) {
+    asm volatile("cp.reduce.async.bulk.tensor.3d.global.shared::cta.add.bulk_group.L2::cache_hint"
+                 " [%0, {%1, %2, %3}], [%4], %5;"
+                 ::"l"(&map), "r"(x), "r"(y), "r"(z), "r"(from), "l"(policy) : "memory");
 }
 
 INLINE void commit_boxes() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
@@ -247,9 +256,11 @@ INLINE float max_or_nan(float a, float b) {
     return v;
 }
 
-INLINE u32 max_u16x2(u32 a, u32 b) {
+// In each half, the larger magnitude with either sign, or NaN if either side is.
+template <class T> INLINE u32 larger_magnitudes(u32 a, u32 b) {
     u32 v;
-    asm("max.u16x2 %0, %1, %2;" : "=r"(v) : "r"(a), "r"(b));
+    if constexpr (same<T, bf16>) asm("max.NaN.xorsign.abs.bf16x2 %0, %1, %2;" : "=r"(v) : "r"(a), "r"(b));
+    else asm("max.NaN.xorsign.abs.f16x2 %0, %1, %2;" : "=r"(v) : "r"(a), "r"(b));
     return v;
 }
 

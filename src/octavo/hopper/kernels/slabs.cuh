@@ -10,6 +10,7 @@ struct Output {
     TensorMap map;
     void* data;
     i64 matrix_stride, row_stride, column_stride, columns;
+    i64 streamed;  // Whether it is too large to be in L2 still when it is next read.
 
     template <class T> INLINE T* at(int matrix, int row, int column) const {
         return static_cast<T*>(data) + matrix * matrix_stride + row * row_stride + column * column_stride;
@@ -71,7 +72,10 @@ struct Slabs {
     template <class T, bool ADD = false> INLINE void send(int slab, const Output& out, int matrix, const Strip& strip, int column) const {
         if (column >= out.columns) return;
         if (strip.rows == SLAB_ROWS) {
-            if (elected()) (ADD ? add_box : store_box)(out.map, column, strip.row, matrix, address(slab, 0, 0));
+            const u64 policy = cache_policy(out.streamed);
+            if (!elected()) return;
+            if constexpr (ADD) add_box(out.map, column, strip.row, matrix, address(slab, 0, 0), policy);
+            else store_box(out.map, column, strip.row, matrix, address(slab, 0, 0), policy);
             return;
         }
         column += lane % 8 * 16 / sizeof(T);
@@ -101,7 +105,10 @@ struct Slabs {
             wait_until_free();
             UNROLL for (int slab = 0; slab < ROUND; slab++) put<T>(slab, values + (first + slab) * WIDTH / 2);
             publish();
-            ROLLED for (int slab = 0; slab < ROUND; slab++) deliver(slab, (first + slab) * WIDTH);
+            ROLLED for (int slab = 0; slab < ROUND; slab++) {
+                deliver(slab, (first + slab) * WIDTH);
+                __syncwarp();
+            }
             commit();
         }
     }

@@ -44,10 +44,16 @@ struct PlaceSlots {
         for (int g = threadIdx.x; g < bins; g += PLAN_THREADS) totals[g] = taken[g] = 0;
         follow_previous_kernel();
         __syncthreads();
-        _Pragma("unroll 4") for (int i = threadIdx.x; i < x.chunks * bins; i += PLAN_THREADS) {
-            const int count = x.counts[i];
-            atomicAdd(totals + i % bins, count);
-            if (i < chunk * bins) atomicAdd(taken + i % bins, count);
+        const int sharers = max(PLAN_THREADS / bins, 1);
+        for (int i = threadIdx.x; i < sharers * bins; i += PLAN_THREADS) {
+            int total = 0, earlier = 0;
+            _Pragma("unroll 8") for (int other = i / bins; other < x.chunks; other += sharers) {
+                const int count = x.counts[other * bins + i % bins];
+                total += count;
+                earlier += other < chunk ? count : 0;
+            }
+            atomicAdd(totals + i % bins, total);
+            atomicAdd(taken + i % bins, earlier);
         }
         if (chunk == x.chunks) {
             if (threadIdx.x == 0) *x.groups.guard() = 1;
@@ -61,6 +67,7 @@ struct PlaceSlots {
             const int g = slot - first < size ? x.group_of(slot) : -1;
             const u32 peers = __match_any_sync(ALL_LANES, g);
             const int rank = __popc(peers & ((1u << lane) - 1));
+            const float weight = g >= 0 ? x.weights.get(slot / x.top_k, slot % x.top_k) : 0;
             int row = 0;
             // Warps take turns, which keeps the order of slots within a group.
             for (int turn = 0; turn < ceil_div(min(size - start, PLAN_THREADS), 32); turn++) {
@@ -75,7 +82,7 @@ struct PlaceSlots {
             x.row_of_slot[slot] = g < x.groups.count ? row : -1;
             x.slot_of_row[row] = slot;
             x.token_of_row[row] = slot / x.top_k;
-            x.weight_of_row[row] = x.weights.get(slot / x.top_k, slot % x.top_k);
+            x.weight_of_row[row] = weight;
         }
     }
 };

@@ -64,7 +64,7 @@ template <class T> struct SwigluGradient : EpilogueBase {
             barrier_expect(barrier, SLABS * SLAB_BYTES);
             UNROLL for (int i = 0; i < SLABS; i++)
                 load_box(slabs.address(i, 0, 0), x.h.map, i / PER_HALF * x.half + strip.column + i % PER_HALF * WIDTH,
-                         strip.row, 0, barrier);
+                         strip.row, 0, barrier, cache_policy(x.h.streamed));
         }
         __syncwarp();
     }
