@@ -14,7 +14,7 @@ from octavo.hopper.operands import Operand
 from octavo.hopper.tiles import Tile
 
 # Each mirrors a struct of the kernels. One that holds a tensor map is padded to a multiple of 64 bytes.
-_OPERAND = struct.Struct("128s 5q 5i 2h")
+_OPERAND = struct.Struct("128s 5q 3i 5h 2x")
 _OUTPUT = struct.Struct("128s 6q 16x")
 _STORE = struct.Struct("192s 4q Q 2f i 12x")
 _SWIGLU = struct.Struct("192s 192s 192s 4q 3Q 2i")
@@ -83,7 +83,7 @@ def kernel(scheduler: str, tile: Tile, epilogue: Epilogue, column_scales: bool, 
 def store_epilogue(dtype: str, writing: str, tile: Tile) -> Epilogue:
     # Staging a whole tile of 16-bit results lets the next mainloop start at once, which is worth more than a stage.
     slabs = min(tile.columns * (4 if writing == "BLEND" else ITEM_BYTES[dtype]) // 128, 4)
-    return Epilogue(writing.lower(), template("Store", dtype, writing, slabs), slabs)
+    return Epilogue(writing.lower(), template("Store", dtype, writing, tile.columns, slabs), slabs)
 
 
 def swiglu_epilogue(dtype: str) -> Epilogue:
@@ -116,7 +116,7 @@ def _operand(context: Context, operand: Operand, box_rows: int, matrices_per_gro
     matrix_stride, row_stride, k_stride = scales.strides
     return _OPERAND.pack(
         _map(context, data, box_rows), scales.pointer, stacked * matrix_stride, row_stride, k_stride, matrix_stride,
-        x_per_k, z_per_k, stacked * z_per_matrix, z_per_matrix, data.shape[1], 7 * tiled, streamed,
+        stacked * z_per_matrix, z_per_matrix, data.shape[1], x_per_k, z_per_k, box_rows, 7 * tiled, streamed,
     )  # fmt: skip
 
 
@@ -145,7 +145,8 @@ def _launch(
         a.k_blocks, column_tiles, tile_columns, tiles.BAND, schedule.with_tail,
     )  # fmt: skip
     streams_a, streams_b = tiles.streams_operands(schedule.scheduler, schedule.rows, schedule.groups, column_tiles)
-    operands = _operand(context, a, BLOCK // 2, 1, streams_a)
+    # TMA is slow at filling in rows past the edge, so a short A gets short boxes.
+    operands = _operand(context, a, round_up(min(a.lines, BLOCK), 16) // 2, 1, streams_a)
     operands += _operand(context, b, tile.columns // 2, 1 + epilogue.gated, streams_b)
     ctas = min(round_up(schedule.row_tiles()[1] * column_tiles, 2), context.device.sm_count // 2 * 2)
     # Fast accumulation keeps a sum in units of one scale a row, which a scale for each column rules out.

@@ -38,6 +38,7 @@ inline void prefetch_map(const TensorMap&) {}
 inline u64 cache_policy(bool) { return 0; }
 void load_box(u32 to, const TensorMap& map, int x, int y, int z, u32 barrier, u64, CALLER);
 void multicast_box(u32 to, const TensorMap& map, int x, int y, int z, u32 barrier, u64, CALLER);
+inline void prefetch_box(const TensorMap&, int, int, int) {}
 void store_box(const TensorMap& map, int x, int y, int z, u32 from, u64, CALLER);
 void add_box(const TensorMap& map, int x, int y, int z, u32 from, u64, CALLER);
 void commit_boxes();

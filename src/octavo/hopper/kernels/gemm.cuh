@@ -75,19 +75,42 @@ template <class Scheduler, class Loader, class Epilogue, bool BIAS, bool FAST> s
 
     static INLINE void compute(int warp, TileQueue& queue, Loader& loader, Bias<Loader>& bias, Epilogue& epilogue) {
         Mainloop<Loader, FAST> mainloop{loader, warp / 4, int(warp * SLAB_ROWS + threadIdx.x % 32 / 4)};
+        Strip staged = {};
+        int sent = Epilogue::RESULTS;
+        const auto send_until = [&](int count) {
+            ROLLED for (; sent < count; sent++) {
+                epilogue.send(staged, sent);
+                epilogue.slabs.commit();
+                __syncwarp();
+            }
+        };
         for (Tile tile; queue.pop(tile);) {
             const int rows = tile.flags & Tile::IDLE ? 0 : tile.rows, first = warp * SLAB_ROWS;
             const Strip strip = {tile.group, tile.out_row + first, min(rows - first, SLAB_ROWS), tile.column};
             const bool tail = tile.flags & Tile::TAIL;
             float total[Loader::COLUMNS / 2] = {};
             epilogue.begin(strip);
-            mainloop.run(total, tile, rows > warp / 4 * 64, [&](int k) { epilogue.during(strip, k, tile.k_blocks); });
+            // Sent all at once, the last tile's results would hold up this one's operands. So one slab goes at each step.
+            constexpr int PACE = 1, STEPS = Epilogue::RESULTS * PACE + 2 * Epilogue::FETCHES;
+            const int last_step = min(STEPS, tile.k_blocks) - 1;
+            mainloop.run(total, tile, rows > warp / 4 * 64, [&](int k) {
+                if (k > last_step) return;
+                send_until(k == last_step ? Epilogue::RESULTS : min((k + 1 + warp % PACE) / PACE, Epilogue::RESULTS));
+                if constexpr (Epilogue::FETCHES)
+                    if (k == last_step && strip.rows > 0) epilogue.fetch(strip);
+            });
+            send_until(Epilogue::RESULTS);
             if (!tail) epilogue.scale(total);
             // The tail's row weights may hold anything.
             if constexpr (BIAS) bias.add(total, tail ? 0 : epilogue.bias_weight(0), tail ? 0 : epilogue.bias_weight(1));
-            if (strip.rows > 0) epilogue.finish(strip, total);
+            if (strip.rows > 0) {
+                epilogue.stage(strip, total);
+                epilogue.slabs.publish();
+                staged = strip, sent = 0;
+            }
             __syncwarp();
         }
+        send_until(Epilogue::RESULTS);
         if (elected()) wait_boxes_written();
     }
 };

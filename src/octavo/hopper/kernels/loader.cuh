@@ -9,8 +9,8 @@ struct Operand {
     const float* scales;
     i64 scale_group_stride, scale_row_stride, scale_k_stride;
     i64 scale_half_stride;  // This and z_per_half lead from a gate's weights to those of its up half.
-    int x_per_k, z_per_k, z_per_group, z_per_half;
-    int rows;
+    int z_per_group, z_per_half, rows;
+    short x_per_k, z_per_k, box_rows;
     short scale_shift;  // 2^scale_shift rows share a scale.
     short streamed;     // Whether no tile comes back for what another has read.
 
@@ -48,7 +48,7 @@ template <int PASSES_, int PASS_COLUMNS_, int STAGES, bool GATED_, bool COLUMN_S
 
     // One warp. Each operand comes in two halves; where the cluster shares it, each CTA fetches one half for both.
     INLINE void load_operands(const Tile& tile) {
-        const int rank = blockIdx.x % 2, a_halves = tile.rows > BLOCK / 2 ? 2 : 1, b_halves = passes(tile) < PASSES ? 1 : 2;
+        const int rank = blockIdx.x % 2, a_halves = tile.rows > x.a.box_rows ? 2 : 1, b_halves = passes(tile) < PASSES ? 1 : 2;
         ROLLED for (int k = tile.first_k; k < tile.first_k + tile.k_blocks; k++, ring.advance()) {
             const auto fetch = [&](const Operand& from, u32 to, int row, int z, int half, bool shared) {
                 z += k * from.z_per_k + tile.group * from.z_per_group;
@@ -58,13 +58,13 @@ template <int PASSES_, int PASS_COLUMNS_, int STAGES, bool GATED_, bool COLUMN_S
             };
             ring.wait_empty();
             if (!elected()) continue;
-            barrier_expect(ring.full(), (a_halves * A_BYTES + b_halves * B_BYTES) / 2);
+            barrier_expect(ring.full(), a_halves * x.a.box_rows * BLOCK + b_halves * B_BYTES / 2);
             UNROLL for (int half = 0; half < 2; half++) {
                 if (half < b_halves)
                     fetch(x.b, b() + half * B_BYTES / 2, tile.column + (GATED ? 0 : half * COLUMNS / 2), GATED ? half * x.b.z_per_half : 0,
                           half, tile.flags & Tile::SHARES_B);
                 if (half < a_halves)
-                    fetch(x.a, a() + half * A_BYTES / 2, tile.a_row + half * BLOCK / 2, 0, half, tile.flags & Tile::SHARES_A);
+                    fetch(x.a, a() + half * x.a.box_rows * BLOCK, tile.a_row + half * x.a.box_rows, 0, half, tile.flags & Tile::SHARES_A);
             }
         }
     }

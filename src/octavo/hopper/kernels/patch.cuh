@@ -58,16 +58,9 @@ template <class T> struct Patch {
         }
     }
 
-    static INLINE u32 larger(u32 a, u32 b) {
-        if constexpr (same<T, f16>) return larger_magnitudes<f16>(a, b);
-        else return larger_magnitudes<bf16>(a, b);
-    }
-
-    static INLINE Scale scale_of(u16 key) {
-        if constexpr (same<T, f16>) return scale_for(fabsf(widen(f16{key})));
-        else return scale_for(fabsf(widen(bf16{key})));
-    }
-
+    using Key = Either<same<T, f16>, f16, bf16>;
+    static INLINE u32 larger(u32 a, u32 b) { return larger_magnitudes<Key>(a, b); }
+    static INLINE Scale scale_of(u16 key) { return scale_for(fabsf(widen(Key{key}))); }
     static INLINE u32 with_lane(u32 mine, u32 sent, int step) { return larger(mine, __shfl_xor_sync(ALL_LANES, sent, step)); }
 
     INLINE Scale kept_row_scale() const {

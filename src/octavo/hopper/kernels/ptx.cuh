@@ -114,6 +114,11 @@ INLINE void multicast_box(u32 to, const TensorMap& map, int x, int y, int z, u32
                  ::"r"(to), "l"(&map), "r"(x), "r"(y), "r"(z), "r"(barrier), "h"(u16(3)), "l"(policy) : "memory");
 }
 
+INLINE void prefetch_box(const TensorMap& map, int x, int y, int z) {
+    asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];"
+                 ::"l"(&map), "r"(x), "r"(y), "r"(z) : "memory");
+}
+
 INLINE void store_box(const TensorMap& map, int x, int y, int z, u32 from, u64 policy) {
     asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group.L2::cache_hint [%0, {%1, %2, %3}], [%4], %5;"
                  ::"l"(&map), "r"(x), "r"(y), "r"(z), "r"(from), "l"(policy) : "memory");

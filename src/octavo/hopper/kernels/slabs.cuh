@@ -95,21 +95,28 @@ struct Slabs {
     INLINE void commit() const {
         if (elected()) commit_boxes();
     }
+};
 
-    // Passes COUNT accumulators through SLABS slabs as T, in as many rounds as that takes.
-    // `deliver(slab, offset)` gets each filled slab, and the offset of its first column.
-    template <class T, int COUNT, int SLABS, class Deliver> INLINE void drain(const float* values, Deliver deliver) const {
-        constexpr int WIDTH = 128 / sizeof(T), NEEDED = 2 * COUNT / WIDTH, ROUND = NEEDED < SLABS ? NEEDED : SLABS;
-        static_assert(NEEDED % ROUND == 0);
-        UNROLL for (int first = 0; first < NEEDED; first += ROUND) {
-            wait_until_free();
-            UNROLL for (int slab = 0; slab < ROUND; slab++) put<T>(slab, values + (first + slab) * WIDTH / 2);
-            publish();
-            ROLLED for (int slab = 0; slab < ROUND; slab++) {
+// COUNT accumulators pass through SLABS slabs as T, in as many rounds as that takes.
+template <class T, int COUNT, int SLABS> struct Rounds {
+    static constexpr int WIDTH = 128 / sizeof(T), NEEDED = 2 * COUNT / WIDTH, LAST = NEEDED - SLABS;
+    static_assert(NEEDED % SLABS == 0);
+
+    // The first column of a slab of the last round.
+    static INLINE int offset(int slab) { return (LAST + slab) * WIDTH; }
+
+    // The last round stays in the slabs, unpublished. `deliver(slab, first column)` gets the slabs of those before.
+    template <class Deliver> static INLINE void stage(const Slabs& slabs, const float* values, Deliver deliver) {
+        UNROLL for (int first = 0; first < NEEDED; first += SLABS) {
+            slabs.wait_until_free();
+            UNROLL for (int slab = 0; slab < SLABS; slab++) slabs.put<T>(slab, values + (first + slab) * WIDTH / 2);
+            if (first == LAST) break;
+            slabs.publish();
+            ROLLED for (int slab = 0; slab < SLABS; slab++) {
                 deliver(slab, (first + slab) * WIDTH);
                 __syncwarp();
             }
-            commit();
+            slabs.commit();
         }
     }
 };

@@ -16,16 +16,24 @@ struct SwigluArguments {
 
 // The tile's two passes are gate and up. Writes h rounded to T, and s * a from the rounded values.
 template <class T> struct Swiglu : EpilogueBase {
-    static constexpr int H_SLABS = 4, SLABS = H_SLABS + 1;
+    static constexpr int H_SLABS = 4, SLABS = H_SLABS + 1, RESULTS = SLABS;
+    using Staging = Rounds<T, 128, H_SLABS>;
     using Arguments = SwigluArguments;
     const Arguments& x;
 
     INLINE void begin(const Strip& strip) { load_weights(x.row_weights, strip); }
 
-    INLINE void finish(const Strip& strip, float (&total)[128]) const {
-        slabs.drain<T, 128, H_SLABS>(total, [&](int slab, int offset) {
-            slabs.send<T>(slab, x.h, 0, strip, offset / BLOCK * x.half + strip.column + offset % BLOCK);
-        });
+    INLINE void send_h(const Strip& strip, int slab, int offset) const {
+        slabs.send<T>(slab, x.h, 0, strip, offset / BLOCK * x.half + strip.column + offset % BLOCK);
+    }
+
+    INLINE void send(const Strip& strip, int slab) const {
+        if (slab < H_SLABS) send_h(strip, slab, Staging::offset(slab));
+        else slabs.send<e4m3>(slab, x.activation, 0, strip, strip.column);
+    }
+
+    INLINE void stage(const Strip& strip, const float* total) const {
+        Staging::stage(slabs, total, [&](int slab, int offset) { send_h(strip, slab, offset); });
         float scales[2];
         UNROLL for (int r = 0; r < 2; r++) {
             float weighted[32];
@@ -37,9 +45,6 @@ template <class T> struct Swiglu : EpilogueBase {
             }
             scales[r] = slabs.put_quantized(H_SLABS, r, weighted);
         }
-        slabs.publish();
-        slabs.send<e4m3>(H_SLABS, x.activation, 0, strip, strip.column);
-        slabs.commit();
         const int r = slabs.lane % 4;
         if (r < 2 && has_row(strip, r)) x.activation_scales[x.at(strip.column, row(strip, r))] = r ? scales[1] : scales[0];
     }
@@ -48,16 +53,15 @@ template <class T> struct Swiglu : EpilogueBase {
 // The tile is G = dy W. Reads h back, and writes dh, s * a, and the tile's share of ds = <G, a>.
 // Each quantised row overwrites the row of h that it came from.
 template <class T> struct SwigluGradient : EpilogueBase {
-    static constexpr int WIDTH = 128 / sizeof(T), PER_HALF = BLOCK / WIDTH, SLABS = 2 * PER_HALF;
+    static constexpr int WIDTH = 128 / sizeof(T), PER_HALF = BLOCK / WIDTH, SLABS = 2 * PER_HALF, RESULTS = 3;
+    static constexpr bool FETCHES = true;
     using Arguments = SwigluArguments;
     const Arguments& x;
     u32 parity = 0;
 
     INLINE void begin(const Strip& strip) { load_weights(x.row_weights, strip); }
 
-    // A few steps in, the last tile has left the slabs, so fetching h into them keeps nobody waiting.
-    INLINE void during(const Strip& strip, int k, int k_blocks) {
-        if (k != min(3, k_blocks - 1) || strip.rows <= 0) return;
+    INLINE void fetch(const Strip& strip) const {
         slabs.publish();
         if (elected()) {
             wait_boxes_read<0>();
@@ -74,7 +78,11 @@ template <class T> struct SwigluGradient : EpilogueBase {
         else return unpack<T>(load_shared<u32>(slabs.pair_address<T>(first_slab, r, j)));
     }
 
-    INLINE void finish(const Strip& strip, float (&total)[64]) {
+    INLINE void send(const Strip& strip, int slab) const {
+        slabs.send<e4m3>(slab, slab < 2 ? x.gradient : x.activation, 0, strip, slab % 2 * x.half + strip.column);
+    }
+
+    INLINE void stage(const Strip& strip, const float* total) {
         barrier_wait(barrier, parity);
         parity ^= 1;
         UNROLL for (int r = 0; r < 2; r++) {
@@ -103,9 +111,5 @@ template <class T> struct SwigluGradient : EpilogueBase {
                 x.weight_partials[at] = dot;
             }
         }
-        slabs.publish();
-        ROLLED for (int slab = 0; slab < 3; slab++)
-            slabs.send<e4m3>(slab, slab < 2 ? x.gradient : x.activation, 0, strip, slab % 2 * x.half + strip.column);
-        slabs.commit();
     }
 };
