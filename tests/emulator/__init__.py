@@ -58,9 +58,10 @@ class EmulatedDevice:
         _require(1 <= rows <= 256, f"a tensor map has boxes of {rows} rows")
         return struct.pack("10Q48x", _MAP_MAGIC, pointer, _MAP_TYPES.index(dtype), size, rows, *shape, *pitches)
 
-    def launch(self, kernel, ctas, stream, arguments):
-        if not ctas:
-            return
+    def bind(self, launches, stream):
+        return lambda: [self._launch(*launch) for launch in launches]
+
+    def _launch(self, kernel, ctas, arguments):
         _require(0 < ctas < 2**31 and ctas % kernel.cluster == 0, f"{ctas} CTAs in clusters of {kernel.cluster}")
         shape = ctas, kernel.threads, kernel.cluster, kernel.ctas_per_sm, kernel.shared_bytes
         with _ONE_LAUNCH:

@@ -3,7 +3,8 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from octavo.hopper.driver import Device
+from octavo.hopper.driver import Device, Launch
+from octavo.hopper.kernel import Kernel
 
 ITEM_BYTES = {"e4m3": 1, "bf16": 2, "f16": 2, "f32": 4, "i32": 4, "i64": 8}
 _FLOAT_CODES = {"bf16": 0, "f16": 1, "f32": 2}
@@ -63,3 +64,12 @@ class Context(NamedTuple):
     device: Device
     stream: int
     empty: Callable[[tuple[int, ...], str], Array]
+    recorded: list[Launch] | None = None
+    """If not None, takes the launches in place of the device."""
+
+    def launch(self, kernel: Kernel, ctas: int, arguments: bytes) -> None:
+        """Start `ctas` CTAs. `arguments` is the kernel's `Arguments` struct, less any padding at its end."""
+        if self.recorded is None:
+            self.device.bind([(kernel, ctas, arguments)], self.stream)()
+        else:
+            self.recorded.append((kernel, ctas, arguments))

@@ -2,35 +2,23 @@
 
 import ctypes
 import functools
-import threading
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from octavo.hopper import compiler
 from octavo.hopper.kernel import Kernel
 
 _MAP_TYPES = {"e4m3": ("UINT8", 1), "bf16": ("BFLOAT16", 2), "f16": ("FLOAT16", 2), "f32": ("FLOAT32", 4)}
-_MAX_ARGUMENT_BYTES = 4096
+_ARGUMENT_ALIGNMENT = 64
+
+Launch = tuple[Kernel, int, bytes]
+"""A kernel, its number of CTAs, and its arguments."""
 
 
 def _checked(result: tuple[Any, ...]) -> Any:
     if result[0]:
         raise RuntimeError(f"the CUDA driver returned {result[0].name}")
     return result[-1]
-
-
-class _Launcher(threading.local):
-    """One thread's launch structures, which are slower to build than to refill."""
-
-    def __init__(self, cuda: Any) -> None:
-        overlap = cuda.CUlaunchAttribute()
-        overlap.id = cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-        overlap.value.programmaticStreamSerializationAllowed = 1
-        self.config = cuda.CUlaunchConfig()
-        self.config.gridDimY = self.config.gridDimZ = self.config.blockDimY = self.config.blockDimZ = 1
-        self.config.attrs, self.config.numAttrs = [overlap], 1
-        self.arguments = ctypes.create_string_buffer(_MAX_ARGUMENT_BYTES)
-        self.pointer = ctypes.c_void_p(ctypes.addressof(self.arguments))
-        self.parts = self.config, self.arguments, ctypes.addressof(self.pointer)
 
 
 class Device:
@@ -46,16 +34,20 @@ class Device:
         self._cuda: Any = cuda
         self._context = _checked(cuda.cuDevicePrimaryCtxRetain(handle))
         self._functions: dict[Kernel, Any] = {}
-        self._launcher = _Launcher(cuda)
-        self._stream = functools.lru_cache(maxsize=256)(cuda.CUstream)
+        self._config = functools.lru_cache(maxsize=4096)(self._configure)
         # Allocators hand out the same addresses step after step, so most maps are found here.
         self.tensor_map = functools.lru_cache(maxsize=8192)(self._encode)
+
+    def __enter__(self) -> None:
+        _checked(self._cuda.cuCtxPushCurrent(self._context))
+
+    def __exit__(self, *_: object) -> None:
+        self._cuda.cuCtxPopCurrent()
 
     def _encode(self, pointer: int, dtype: str, shape: tuple[int, ...], strides: tuple[int, ...], rows: int) -> bytes:
         """Describe a [z, y, x] array, given the strides of z and y in elements, in boxes of `rows` by 128 bytes."""
         cuda, (kind, size) = self._cuda, _MAP_TYPES[dtype]
-        _checked(cuda.cuCtxPushCurrent(self._context))
-        try:
+        with self:
             encoded = cuda.cuTensorMapEncodeTiled(
                 getattr(cuda.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{kind}"),
                 3,
@@ -69,33 +61,46 @@ class Device:
                 cuda.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
                 cuda.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
             )
-        finally:
-            cuda.cuCtxPopCurrent()
         return ctypes.string_at(_checked(encoded).getPtr(), 128)
 
     def _load(self, kernel: Kernel) -> Any:
-        cuda = self._cuda
-        module = _checked(cuda.cuModuleLoadData(compiler.cubin(kernel)))
-        function = _checked(cuda.cuModuleGetFunction(module, kernel.name.encode()))
-        limit = cuda.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-        _checked(cuda.cuFuncSetAttribute(function, limit, kernel.shared_bytes))
+        cuda, cubin = self._cuda, compiler.cubin(kernel)
+        with self:
+            module = _checked(cuda.cuModuleLoadData(cubin))
+            function = _checked(cuda.cuModuleGetFunction(module, kernel.name.encode()))
+            limit = cuda.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+            _checked(cuda.cuFuncSetAttribute(function, limit, kernel.shared_bytes))
         return self._functions.setdefault(kernel, function)
 
-    def launch(self, kernel: Kernel, ctas: int, stream: int, arguments: bytes) -> None:
-        """Start `ctas` CTAs; `arguments` is the kernel's `Arguments` struct, less any padding at its end."""
-        if not ctas:
-            return
+    def _configure(self, ctas: int, threads: int, shared_bytes: int, stream: int) -> Any:
         cuda = self._cuda
-        config, buffer, address = self._launcher.parts
-        config.gridDimX, config.blockDimX, config.sharedMemBytes = ctas, kernel.threads, kernel.shared_bytes
-        config.hStream = self._stream(stream)
-        buffer.raw = arguments
-        _checked(cuda.cuCtxPushCurrent(self._context))
-        try:
-            function = self._functions.get(kernel) or self._load(kernel)
-            _checked(cuda.cuLaunchKernelEx(config, function, address, 0))
-        finally:
-            cuda.cuCtxPopCurrent()
+        # Each kernel may start while the one before it drains: see `follow_previous_kernel`.
+        overlap = cuda.CUlaunchAttribute()
+        overlap.id = cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        overlap.value.programmaticStreamSerializationAllowed = 1
+        config = cuda.CUlaunchConfig()
+        config.gridDimX, config.blockDimX, config.sharedMemBytes = ctas, threads, shared_bytes
+        config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1
+        config.hStream, config.attrs, config.numAttrs = cuda.CUstream(stream), [overlap], 1
+        return config
+
+    def bind(self, launches: Sequence[Launch], stream: int) -> Callable[[], None]:
+        """Return a function that puts the launches on `stream`, in order, each time that it is called."""
+        launch, calls = self._cuda.cuLaunchKernelEx, []
+        for kernel, ctas, arguments in launches:
+            config = self._config(ctas, kernel.threads, kernel.shared_bytes, stream)
+            # The driver reads the whole struct, padding included, through an array of pointers.
+            pointer = ctypes.c_char_p(arguments + bytes(_ARGUMENT_ALIGNMENT))
+            calls.append(
+                (config, self._functions.get(kernel) or self._load(kernel), ctypes.addressof(pointer), pointer)
+            )
+
+        def start() -> None:
+            with self:
+                for config, function, address, _ in calls:
+                    _checked(launch(config, function, address, 0))
+
+        return start
 
 
 @functools.cache

@@ -124,7 +124,13 @@ def _output(context: Context, out: Array | None, boxes: bool = True) -> bytes:
     if out is None:
         return b""
     tensor_map = _map(context, out, _SLAB_ROWS) if boxes else b""
-    return _OUTPUT.pack(tensor_map, out.pointer, *(0, *out.strides)[-3:], out.shape[-1], tiles.streams_output(math.prod(out.shape) * ITEM_BYTES[out.dtype]))
+    return _OUTPUT.pack(
+        tensor_map,
+        out.pointer,
+        *(0, *out.strides)[-3:],
+        out.shape[-1],
+        tiles.streams_output(math.prod(out.shape) * ITEM_BYTES[out.dtype]),
+    )
 
 
 def _launch(
@@ -151,7 +157,7 @@ def _launch(
     ctas = min(round_up(schedule.row_tiles()[1] * column_tiles, 2), context.device.sm_count // 2 * 2)
     # Fast accumulation keeps a sum in units of one scale a row, which a scale for each column rules out.
     chosen = kernel(schedule.scheduler, tile, epilogue, not b.tiled, bias is not None, fast and b.tiled)
-    context.device.launch(chosen, ctas, context.stream, operands + epilogue_arguments + work)
+    context.launch(chosen, ctas, operands + epilogue_arguments + work)
 
 
 def multiply(

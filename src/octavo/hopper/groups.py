@@ -67,7 +67,7 @@ def plan(context: Context, sizes: Array, rows: int, expected: Sequence[Array] = 
     groups = _allocate(context, sizes.shape[0], rows)
     first, second, *_ = *expected, None, None
     arguments = _PLAN_ARGUMENTS.pack(*fields(groups), *small(sizes), *small(first), *small(second))
-    context.device.launch(PLAN, 1, context.stream, arguments)
+    context.launch(PLAN, 1, arguments)
     return groups
 
 
@@ -86,6 +86,6 @@ def sort(context: Context, expert_ids: Array, expert_weights: Array, experts: in
         counts.pointer, order.row_of_slot.pointer, order.slot_of_row.pointer, order.token_of_row.pointer,
         weights.pointer, top_k, chunk_slots, chunks,
     )  # fmt: skip
-    context.device.launch(COUNT, chunks, context.stream, arguments)
-    context.device.launch(PLACE, chunks + 1, context.stream, arguments)
+    context.launch(COUNT, chunks, arguments)
+    context.launch(PLACE, chunks + 1, arguments)
     return Routing(groups, weights, order)

@@ -111,7 +111,7 @@ def quantize(
     )  # fmt: skip
     by_rows, by_columns = _scaling(rows or scattered, encoded), _scaling(columns, encoded and scales is None)
     chosen = kernel(source.dtype, by_rows, by_columns, chained and columns is not None, has_sums)
-    context.device.launch(chosen, outer * inner * row_blocks * column_blocks, context.stream, arguments)
+    context.launch(chosen, outer * inner * row_blocks * column_blocks, arguments)
 
 
 def without_scales(operand: Operand) -> Operand:

@@ -30,7 +30,7 @@ def combine(context: Context, rows: Array, order: Order, out: Array) -> None:
     arguments = _COMBINE_ARGUMENTS.pack(
         rows.pointer, order.row_of_slot.pointer, out.pointer, tokens, order.top_k, columns, warps
     )
-    context.device.launch(COMBINE[out.dtype], cdiv(tokens * warps, _THREADS // 32), context.stream, arguments)
+    context.launch(COMBINE[out.dtype], cdiv(tokens * warps, _THREADS // 32), arguments)
 
 
 def row_partials(context: Context, partials: Array, routing: Routing, out: Array) -> None:
@@ -40,7 +40,7 @@ def row_partials(context: Context, partials: Array, routing: Routing, out: Array
     arguments = _ROW_ARGUMENTS.pack(
         *fields(routing.groups), *small(out.view((rows,), (1,))), partials.pointer, slots, parts
     )
-    context.device.launch(ROW_PARTIALS, cdiv(rows, _THREADS), context.stream, arguments)
+    context.launch(ROW_PARTIALS, cdiv(rows, _THREADS), arguments)
 
 
 def block_partials(context: Context, partials: Array, groups: Groups | None, out: Array, sections: int = 1) -> None:
@@ -50,4 +50,4 @@ def block_partials(context: Context, partials: Array, groups: Groups | None, out
         *fields(groups), *small(out), partials.pointer, blocks, sections, columns // sections, pitch // sections
     )
     ctas = cdiv(columns, 32) * (1 if groups is None else groups.count)
-    context.device.launch(BLOCK_PARTIALS, ctas, context.stream, arguments)
+    context.launch(BLOCK_PARTIALS, ctas, arguments)

@@ -1,15 +1,17 @@
 """Lends PyTorch's buffers and streams to the Hopper kernels."""
 
 import functools
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from octavo.hopper import compiler, driver, groups, operands, quantize
+from octavo.hopper import compiler, driver, groups, operands, quantize, replay
 from octavo.hopper.arrays import Array, Context
 from octavo.hopper.groups import Groups
 from octavo.hopper.operands import Operand
-from octavo.torch.quantized import Quantized
+from octavo.torch.quantized import Quantized, take_apart
 
 _DTYPES = {
     "e4m3": torch.float8_e4m3fn,
@@ -47,14 +49,32 @@ def locate(device: torch.device) -> tuple[driver.Device, int]:
     return driver.device(device.index), torch._C._cuda_getCurrentRawStream(device.index)
 
 
-def context(like: Tensor) -> Context:
-    device = like.device
+def launch(sequence: Callable[..., None], *arguments: Any) -> None:
+    """Do `sequence(context, *arguments)` on the device of the first argument, a tensor.
 
-    def empty(shape: tuple[int, ...], dtype: str) -> Array:
-        tensor = torch.empty(shape, dtype=_DTYPES[dtype], device=device)
-        return Array(tensor.data_ptr(), shape, tensor.stride(), dtype, tensor)
+    The arguments are tensors, `Quantized` values and hashable constants. The sequence must not make tensors of its
+    own, since later calls with like arguments repeat only its launches.
+    """
+    signature: list[Any] = [sequence]
+    pointers = []
+    for argument in arguments:
+        parts: tuple[Any, ...] = (argument,)
+        if type(argument) is Quantized:
+            parts = (argument.format.key, argument.axis, argument.rows, *take_apart(argument)[0])
+        for part in parts:
+            if isinstance(part, Tensor):
+                signature += part.shape, part.stride(), part.dtype
+                pointers.append(part.data_ptr())
+            else:
+                signature.append(part)
+    device = arguments[0].device
+    context = Context(*locate(device), functools.partial(_empty, device))
+    replay.run(context, tuple(signature), tuple(pointers), lambda context: sequence(context, *arguments))
 
-    return Context(*locate(device), empty)
+
+def _empty(device: torch.device, shape: tuple[int, ...], dtype: str) -> Array:
+    tensor = torch.empty(shape, dtype=_DTYPES[dtype], device=device)
+    return Array(tensor.data_ptr(), shape, tensor.stride(), dtype, tensor)
 
 
 def array(tensor: Tensor) -> Array:
@@ -65,20 +85,19 @@ def optional(tensor: Tensor | None) -> Array | None:
     return None if tensor is None else array(tensor)
 
 
-def stack(tensor: Tensor, trailing: int = 2) -> Array:
-    """Return the array with exactly one axis before its `trailing` ones, copying only if no strides can say that."""
-    if tensor.ndim > trailing:
-        return array(tensor if tensor.ndim == trailing + 1 else tensor.flatten(0, -trailing - 1))
-    return Array(tensor.data_ptr(), (1, *tensor.shape), (0, *tensor.stride()), _NAMES[tensor.dtype], tensor)
+def stack(tensor: Tensor, ndim: int = 3) -> Array:
+    """Return a tensor of `ndim` dimensions, or of one fewer as a stack of one."""
+    whole = array(tensor)
+    return whole if tensor.ndim == ndim else whole.view((1, *whole.shape), (0, *whole.strides))
 
 
 def operand(context: Context, q: Quantized, blocked: bool = False) -> Operand:
-    """Return q [..., lines, K] for a reduction along its last axis, in the blocked layout if that is asked for."""
+    """Return q [lines, K] or [G, lines, K] for a reduction along its last axis, in the blocked layout if that is asked for."""
     tiled = q.format.tiled
     if q.rows is not None:
-        return operands.blocked(array(q.data.contiguous()), array(q.scales), tiled)
-    if q.across is not None and q.axis == -2:
-        return Operand(stack(q.across.contiguous(), 3), stack(q.scales), tiled)
+        return operands.blocked(array(q.data), array(q.scales), tiled)
+    if q.across is not None and q.axis == -2 and q.across.is_contiguous():
+        return Operand(stack(q.across, 4), stack(q.scales), tiled)
     return quantize.adopt(context, stack(q.data), stack(q.scales), tiled, blocked)
 
 

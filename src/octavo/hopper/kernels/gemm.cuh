@@ -93,8 +93,7 @@ template <class Scheduler, class Loader, class Epilogue, bool BIAS, bool FAST> s
             // Sent all at once, the last tile's results would hold up this one's operands. So one slab goes at each step.
             constexpr int PACE = 1, STEPS = Epilogue::RESULTS * PACE + 2 * Epilogue::FETCHES;
             const int last_step = min(STEPS, tile.k_blocks) - 1;
-            mainloop.run(total, tile, rows > warp / 4 * 64, [&](int k) {
-                if (k > last_step) return;
+            mainloop.run(total, tile, rows > warp / 4 * 64, STEPS, [&](int k) {
                 send_until(k == last_step ? Epilogue::RESULTS : min((k + 1 + warp % PACE) / PACE, Epilogue::RESULTS));
                 if constexpr (Epilogue::FETCHES)
                     if (k == last_step && strip.rows > 0) epilogue.fetch(strip);

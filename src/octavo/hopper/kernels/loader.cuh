@@ -33,12 +33,17 @@ template <int PASSES_, int PASS_COLUMNS_, int STAGES, bool GATED_, bool COLUMN_S
     const Arguments& x;
     u32 operands, small;
     Ring<STAGES> ring = {small + STAGES * SCALE_BYTES};
+    // Lanes 0 and 1 release a stage in one CTA each. The shuffle stops the compiler from working this out in the mainloop.
+    u32 first_empty = __shfl_xor_sync(ALL_LANES, in_cta(ring.empty(), threadIdx.x % 2), 2);
 
     // A stage is full after one thread's boxes and a warp's words. Boxes may land in both CTAs, so both release it.
     INLINE void init(u32 math_warps) const { ring.init(1 + 32, 2 * math_warps); }
 
     INLINE u32 a() const { return operands + ring.slot * STAGE_BYTES; }
     INLINE u32 b() const { return a() + A_BYTES; }
+    // As the tensor cores count: in 16 bytes, from the start of this CTA's shared memory.
+    INLINE u32 a_descriptor(int row) const { return (operands & 0x3FFFF) / 16 + row * (BLOCK / 16) + ring.slot * (STAGE_BYTES / 16); }
+    INLINE u32 b_descriptor(int row) const { return a_descriptor(BLOCK + row); }
     // The scales of rows r and r + 8 lie side by side, since one thread needs both.
     INLINE u32 a_scale(int row) const { return small + ring.slot * SCALE_BYTES + 4 * (row / 16 * 16 + row % 8 * 2 + row / 8 % 2); }
     INLINE u32 b_scale(int index) const { return small + ring.slot * SCALE_BYTES + 4 * (BLOCK + index); }
@@ -94,7 +99,7 @@ template <int PASSES_, int PASS_COLUMNS_, int STAGES, bool GATED_, bool COLUMN_S
     }
 
     // Called by each math warp when it has read the stage.
-    INLINE void release(u32 empty) const {
-        if (threadIdx.x % 32 < 2) remote_arrive(in_cta(empty, threadIdx.x % 2));
+    INLINE void release() const {
+        if (threadIdx.x % 32 < 2) remote_arrive(first_empty + 8 * ring.slot);
     }
 };

@@ -1,114 +1,130 @@
 // The mainloop: one warpgroup reduces 64 rows of a tile over K.
 //
 // FP8 tensor cores keep only about 14 bits of a sum. So each 128 of K goes into a scratch accumulator, which is then
-// scaled and added to the fp32 total; meanwhile the other warpgroup has the tensor cores.
+// scaled and added to the fp32 total. Meanwhile the other warpgroup has the tensor cores, but only for as long as its
+// own MMAs take. So every branch and every load is placed where this warpgroup's MMAs are in flight.
 //
 // FAST leaves the whole sum in the tensor cores, in units of the current block's scale, and changes units between blocks.
 #pragma once
 #include "loader.cuh"
 
-template <class Loader, bool FAST> struct Mainloop {
-    static constexpr int PER_PASS = Loader::PASS_COLUMNS / 2, VALUES = Loader::PASSES * PER_PASS;
+// Works on the first PASSES passes of the tile.
+template <class Loader, int PASSES, bool FAST> struct Reduction {
+    static constexpr int PER_PASS = Loader::PASS_COLUMNS / 2;
     static_assert(!(FAST && Loader::COLUMN_SCALES));
+
+    // A stage that has arrived, and the factors of the thread's two rows in each pass.
+    struct Step {
+        Loader stage;
+        float factors[PASSES][2];
+    };
 
     Loader& loader;
     int warpgroup, row;  // `row` is the first of the thread's two, in the tile.
+    float* total;
+    float* scratch;
+    float units[PASSES][2] = {};
 
-    // `before(k)` runs ahead of each step. A warpgroup with no rows only lets the stages go by.
-    template <class Hook> INLINE void run(float (&total)[VALUES], const Tile& tile, bool has_rows, Hook before) {
+    template <class Hook> INLINE void run(int k_blocks, int hooked_steps, Hook before) {
+        ROLLED for (int k = 0; k < k_blocks;) {
+            if (k < hooked_steps) before(k);
+            loader.ring.wait_full();
+            Step step = read_step();
+            start(step, 0);
+            // Waiting here for a late stage would keep the current one from the loader, so that ends the inner loop.
+            ROLLED while (true) {
+                if constexpr (PASSES == 2 && !FAST) {
+                    finish(step, 0);
+                    start(step, 1);
+                }
+                loader.ring.advance();
+                k++;
+                if (!(loader.ring.is_full() & (k < k_blocks) & (k >= hooked_steps))) break;
+                const Step next = read_step();
+                finish(step, PASSES - 1);
+                start(next, 0);
+                step.stage.ring = next.stage.ring;
+                UNROLL for (int i = 0; i < 2 * PASSES; i++) step.factors[i / 2][i % 2] = next.factors[i / 2][i % 2];
+            }
+            finish(step, PASSES - 1);
+        }
+        if constexpr (FAST) multiply_total(units);
+    }
+
+    INLINE Step read_step() {
+        Step step{loader};
+        const float2 rows = load_shared<float2>(loader.a_scale(row));
+        const float2 columns = Loader::COLUMN_SCALES ? float2{1, 1} : load_shared<float2>(loader.b_scale(0));
+        UNROLL for (int pass = 0; pass < PASSES; pass++)
+            UNROLL for (int r = 0; r < 2; r++) {
+                float factor = (r ? rows.y : rows.x) * (pass ? columns.y : columns.x);
+                if constexpr (FAST) {
+                    const float unit = fabsf(factor) < 0x1p-126f ? 0x1p-126f : factor;
+                    factor = units[pass][r] * fast_reciprocal(unit);
+                    units[pass][r] = unit;
+                }
+                step.factors[pass][r] = factor;
+            }
+        return step;
+    }
+
+    INLINE void start(const Step& step, int pass) const {
+        constexpr int COLUMNS = (FAST ? PASSES : 1) * Loader::PASS_COLUMNS;
+        const u32 a = step.stage.a_descriptor(64 * warpgroup), b = step.stage.b_descriptor(pass * COLUMNS);
+        float* sums = FAST ? total : scratch;
+        if constexpr (FAST) multiply_total(step.factors);
+        pin<COLUMNS / 2>(sums);
+        mma_begin();
+        UNROLL for (int j = 0; j < 4; j++) mma<COLUMNS>(sums, a + 2 * j, b + 2 * j, FAST || j);
+        mma_commit();
+    }
+
+    INLINE void finish(const Step& step, int pass) const {
+        mma_wait();
+        if constexpr (FAST) pin<PASSES * PER_PASS>(total);
+        else pin<PER_PASS>(scratch);
+        if (pass == PASSES - 1 && !Loader::COLUMN_SCALES) step.stage.release();
+        if constexpr (!FAST) promote(step, pass);
+        if (pass == PASSES - 1 && Loader::COLUMN_SCALES) {
+            __syncwarp();
+            step.stage.release();
+        }
+    }
+
+    INLINE void promote(const Step& step, int pass) const {
+        UNROLL for (int j = 0; j < PER_PASS / 4; j++) {
+            float2 columns = {1, 1};
+            if constexpr (Loader::COLUMN_SCALES)
+                columns = load_shared<float2>(step.stage.b_scale(pass * Loader::PASS_COLUMNS + 8 * j + threadIdx.x % 4 * 2));
+            UNROLL for (int i = 0; i < 4; i++) {
+                float& sum = total[pass * PER_PASS + 4 * j + i];
+                sum = fmaf(scratch[4 * j + i], step.factors[pass][i / 2] * (i % 2 ? columns.y : columns.x), sum);
+            }
+        }
+    }
+
+    INLINE void multiply_total(const float (&factors)[PASSES][2]) const {
+        UNROLL for (int i = 0; i < PASSES * PER_PASS; i++) total[i] *= factors[i / PER_PASS][i / 2 % 2];
+    }
+};
+
+template <class Loader, bool FAST> struct Mainloop {
+    Loader& loader;
+    int warpgroup, row;
+
+    // `before(k)` runs ahead of each of the first `hooked_steps`. A warpgroup with no rows only lets the stages go by.
+    template <class Hook> INLINE void run(float* total, const Tile& tile, bool has_rows, int hooked_steps, Hook before) {
+        float scratch[Loader::PASS_COLUMNS / 2];
         if (!has_rows) {
             ROLLED for (int k = 0; k < tile.k_blocks; k++, loader.ring.advance()) {
                 loader.ring.wait_full();
                 __syncwarp();
-                loader.release(loader.ring.empty());
+                loader.release();
             }
-        } else if (Loader::PASSES == 1 || loader.passes(tile) == Loader::PASSES) {
-            reduce<Loader::PASSES>(total, tile.k_blocks, before);
+        } else if (loader.passes(tile) == Loader::PASSES) {
+            Reduction<Loader, Loader::PASSES, FAST>{loader, warpgroup, row, total, scratch}.run(tile.k_blocks, hooked_steps, before);
         } else {
-            reduce<1>(total, tile.k_blocks, before);
+            Reduction<Loader, 1, FAST>{loader, warpgroup, row, total, scratch}.run(tile.k_blocks, hooked_steps, before);
         }
-    }
-
-    template <int PASSES, class Hook> INLINE void reduce(float* total, int k_blocks, Hook before) {
-        float units[PASSES][2] = {};
-        bool arrived = false;
-        ROLLED for (int k = 0; k < k_blocks; k++) {
-            before(k);
-            if (!arrived) loader.ring.wait_full();
-            const Loader stage = loader;
-            loader.ring.advance();
-            if constexpr (FAST) {
-                rescale<PASSES>(total, units, stage);
-                start<PASSES * Loader::PASS_COLUMNS>(total, stage, 0, true);
-                arrived = loader.ring.is_full();
-                finish<PASSES * PER_PASS>(total);
-                loader.release(stage.ring.empty());
-            }
-            float2 scales[PASSES];
-            UNROLL for (int pass = 0; pass < (FAST ? 0 : PASSES); pass++) {
-                const bool last = pass == PASSES - 1;
-                float scratch[PER_PASS];
-                start<Loader::PASS_COLUMNS>(scratch, stage, pass, false);
-                // These wait on shared memory, so they go where the warp would be idle.
-                if (pass == 0) read_scales<PASSES>(scales, stage);
-                if (last) arrived = loader.ring.is_full();
-                finish<PER_PASS>(scratch);
-                if (last && !Loader::COLUMN_SCALES) loader.release(stage.ring.empty());
-                promote(total + pass * PER_PASS, scratch, scales[pass], stage, pass);
-            }
-            if constexpr (Loader::COLUMN_SCALES) {
-                __syncwarp();
-                loader.release(stage.ring.empty());
-            }
-        }
-        if constexpr (FAST) UNROLL for (int i = 0; i < PASSES * PER_PASS; i++) total[i] *= units[i / PER_PASS][i / 2 % 2];
-    }
-
-    template <int COLUMNS> INLINE void start(float* sums, const Loader& stage, int pass, bool keep) const {
-        const u32 a = descriptor(stage.a() + warpgroup * 64 * BLOCK), b = descriptor(stage.b() + pass * COLUMNS * BLOCK);
-        pin<COLUMNS / 2>(sums);
-        mma_begin();
-        UNROLL for (int j = 0; j < 4; j++) mma<COLUMNS>(sums, a + 2 * j, b + 2 * j, keep || j);
-        mma_commit();
-    }
-
-    template <int COUNT> static INLINE void finish(float* sums) {
-        mma_wait();
-        pin<COUNT>(sums);
-    }
-
-    static INLINE u32 descriptor(u32 address) { return (address & 0x3FFFF) / 16; }
-
-    template <int PASSES> INLINE void read_scales(float2 (&scales)[PASSES], const Loader& stage) const {
-        const float2 rows = load_shared<float2>(stage.a_scale(row));
-        const float2 columns = Loader::COLUMN_SCALES ? float2{1, 1} : load_shared<float2>(stage.b_scale(0));
-        UNROLL for (int pass = 0; pass < PASSES; pass++) {
-            const float column = pass ? columns.y : columns.x;
-            scales[pass] = {rows.x * column, rows.y * column};
-        }
-    }
-
-    static INLINE void promote(float* total, const float* scratch, float2 rows, const Loader& stage, int pass) {
-        UNROLL for (int j = 0; j < PER_PASS / 4; j++) {
-            float2 columns = {1, 1};
-            if constexpr (Loader::COLUMN_SCALES)
-                columns = load_shared<float2>(stage.b_scale(pass * Loader::PASS_COLUMNS + 8 * j + threadIdx.x % 4 * 2));
-            UNROLL for (int i = 0; i < 4; i++) {
-                const float scale = (i / 2 ? rows.y : rows.x) * (i % 2 ? columns.y : columns.x);
-                total[4 * j + i] = fmaf(scratch[4 * j + i], scale, total[4 * j + i]);
-            }
-        }
-    }
-
-    template <int PASSES> INLINE void rescale(float* total, float (&units)[PASSES][2], const Loader& stage) const {
-        float2 scales[PASSES];
-        read_scales<PASSES>(scales, stage);
-        UNROLL for (int pass = 0; pass < PASSES; pass++)
-            UNROLL for (int r = 0; r < 2; r++) {
-                const float scale = r ? scales[pass].y : scales[pass].x;
-                const float unit = fabsf(scale) < 0x1p-126f ? 0x1p-126f : scale, ratio = units[pass][r] * fast_reciprocal(unit);
-                units[pass][r] = unit;
-                UNROLL for (int i = 0; i < PER_PASS / 2; i++) total[pass * PER_PASS + i / 2 * 4 + 2 * r + i % 2] *= ratio;
-            }
     }
 };

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from octavo.formats import BLOCK, FP8_BLOCK
 from octavo.hopper import gemm as kernels
+from octavo.hopper.arrays import Context
 from octavo.torch import bridge, groups
 from octavo.torch.library import opaque
 from octavo.torch.quantized import Quantized, assemble, restack
@@ -21,25 +22,43 @@ def gemm(
     beta: float,
     fast_accumulation: bool,
 ) -> None:
-    context = bridge.context(out)
     target = out
+    if group_sizes is not None:
+        a, b = (_contiguous(a), _contiguous(b)) if b.ndim == 2 else (_by_rows(a), b)
+    elif a.ndim > 2:
+        # Rows with scales of their own, times one matrix, are one tall GEMM. Anything else is one stack.
+        last = a.ndim - (2 if b.ndim == 2 and not a.format.tiled else 3)
+        a, target = restack(a, lambda buffer: buffer.flatten(0, last)), out.flatten(0, last)
+        b = b if b.ndim == 2 else restack(b, lambda buffer: buffer.flatten(0, last))
+    bridge.launch(_gemm, target, a, b, group_sizes, bias, alpha, beta, fast_accumulation)
+    # Flattening copies where strides cannot express it.
+    if target.data_ptr() != out.data_ptr():
+        out.copy_(target.view(out.shape))
+
+
+def _gemm(
+    context: Context,
+    out: Tensor,
+    a: Quantized,
+    b: Quantized,
+    group_sizes: Tensor | None,
+    bias: Tensor | None,
+    alpha: float,
+    beta: float,
+    fast: bool,
+) -> None:
     if group_sizes is None:
-        if a.ndim > 2 and b.ndim == 2 and not a.format.tiled:
-            a, target = restack(a, lambda buffer: buffer.flatten(0, -2)), out.flatten(0, -2)
-        elif a.ndim > 3:
-            target = out.flatten(0, -3)
-        schedule = kernels.dense(target.shape[-2], len(target) if target.ndim == 3 else 1)
+        schedule = kernels.dense(out.shape[-2], len(out) if out.ndim == 3 else 1)
     elif b.ndim == 2:
         schedule = kernels.ragged_k(bridge.plan(context, group_sizes, a.shape[1], a, b), a.shape[0])
     else:
         schedule = kernels.ragged_m(bridge.plan(context, group_sizes, a.shape[0], a, b))
-        a = _by_rows(a)
-    left, right = bridge.operand(context, a), bridge.operand(context, b.mT)
-    result, added = bridge.array(target), bridge.optional(bias)
-    kernels.multiply(context, schedule, left, right, result, fast_accumulation, added, alpha=alpha, beta=beta)
-    # Flattening copies where strides cannot express it.
-    if result.pointer != out.data_ptr():
-        out.copy_(target.view(out.shape))
+    left, right, added = bridge.operand(context, a), bridge.operand(context, b.mT), bridge.optional(bias)
+    kernels.multiply(context, schedule, left, right, bridge.array(out), fast, added, alpha=alpha, beta=beta)
+
+
+def _contiguous(q: Quantized) -> Quantized:
+    return assemble(q.data.contiguous(), q.scales, q.group_sizes, None, q.format, q.axis, q.dtype, q.rows)
 
 
 def _by_rows(q: Quantized) -> Quantized:
@@ -49,4 +68,4 @@ def _by_rows(q: Quantized) -> Quantized:
     blocks = groups.blocks(q.group_sizes, q.rows)
     data = blocks.scatter(q.data.view(torch.uint8).mT).view(q.data.dtype)
     scales = blocks.scatter(q.scales[:, None].expand(-1, BLOCK, -1))
-    return assemble(data, scales, None, None, FP8_BLOCK, -1, q.dtype)
+    return assemble(data, scales, q.group_sizes, None, FP8_BLOCK, -1, q.dtype)

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from octavo.formats import cdiv
 from octavo.hopper import linear, operands
+from octavo.hopper.arrays import Context
 from octavo.hopper.operands import Operand
 from octavo.recipes import Recipe
 from octavo.torch import bridge
@@ -27,8 +28,23 @@ def forward(
     dtype: torch.dtype,
     grads: Grads,
 ) -> list[Tensor]:
-    y, *saved = results = allocate_forward(x, quantized_x, weight, bias, group_sizes, recipe, dtype, grads)
-    context, tokens = bridge.context(x), x.shape[0]
+    results = allocate_forward(x, quantized_x, weight, bias, group_sizes, recipe, dtype, grads)
+    bridge.launch(_forward, x, quantized_x, weight, bias, group_sizes, recipe.fast_accumulation, *results)
+    return results
+
+
+def _forward(
+    context: Context,
+    x: Tensor,
+    quantized_x: Quantized | None,
+    weight: Tensor | Quantized,
+    bias: Tensor | None,
+    group_sizes: Tensor | None,
+    fast: bool,
+    y: Tensor,
+    *saved: Tensor,
+) -> None:
+    tokens = x.shape[0]
     linear.forward(
         context,
         bridge.array(x),
@@ -38,9 +54,8 @@ def forward(
         None if group_sizes is None else bridge.plan(context, group_sizes, tokens, quantized_x),
         bridge.array(y),
         _columns(saved, tokens, group_sizes),
-        recipe.fast_accumulation,
+        fast,
     )
-    return results
 
 
 @opaque(allocate_backward)
@@ -53,8 +68,15 @@ def backward(
     grads: Grads,
 ) -> list[Tensor]:
     results = allocate_backward(dy, saved, weight, group_sizes, recipe, grads)
-    dx, dweight, dbias = map(bridge.optional, spread(results, grads))
-    context, tokens = bridge.context(dy), dy.shape[0]
+    tensors = [*spread(results, grads), *[tensor.contiguous() for tensor in saved]]
+    bridge.launch(_backward, dy, weight, group_sizes, recipe.fast_accumulation, *tensors)
+    return results
+
+
+def _backward(
+    context: Context, dy: Tensor, weight: Tensor | Quantized, group_sizes: Tensor | None, fast: bool, *tensors: Tensor
+) -> None:
+    (dx, dweight, dbias), saved, tokens = map(bridge.optional, tensors[:3]), tensors[3:], dy.shape[0]
     linear.backward(
         context,
         bridge.array(dy),
@@ -64,13 +86,12 @@ def backward(
         dx,
         dweight,
         dbias,
-        recipe.fast_accumulation,
+        fast,
     )
-    return results
 
 
 def _columns(saved: Sequence[Tensor], tokens: int, group_sizes: Tensor | None) -> Operand | None:
     if not saved:
         return None
-    data, scales = bridge.array(saved[0].contiguous()), bridge.array(saved[1])
+    data, scales = bridge.array(saved[0]), bridge.array(saved[1])
     return operands.blocked(data, scales, True, cdiv(tokens) if group_sizes is None else None)

@@ -15,7 +15,7 @@ from octavo.torch import bridge
 from octavo.torch.library import Grads, opaque
 from octavo.torch.ops.arguments import spread
 from octavo.torch.ops.moe.reference import allocate_backward
-from octavo.torch.quantized import Quantized, assemble
+from octavo.torch.quantized import Quantized, restack
 
 
 def _allocate_forward(
@@ -59,10 +59,29 @@ def forward(
     dtype: torch.dtype,
     grads: Grads,
 ) -> list[Tensor]:
-    y, *saved = results = _allocate_forward(
+    results = _allocate_forward(
         x, quantized_x, expert_ids, group_sizes, weights, gate_up, down, gate_up_bias, down_bias, recipe, dtype, grads
     )
-    context = bridge.context(x)
+    routing, layers = (expert_ids, group_sizes, weights), (_stacked(gate_up), down, gate_up_bias, down_bias)
+    bridge.launch(_forward, x, quantized_x, *routing, *layers, recipe.fast_accumulation, *results)
+    return results
+
+
+def _forward(
+    context: Context,
+    x: Tensor,
+    quantized_x: Quantized | None,
+    expert_ids: Tensor | None,
+    group_sizes: Tensor | None,
+    weights: Tensor | None,
+    gate_up: Tensor | Quantized,
+    down: Tensor | Quantized,
+    gate_up_bias: Tensor | None,
+    down_bias: Tensor | None,
+    fast: bool,
+    y: Tensor,
+    *saved: Tensor,
+) -> None:
     experts.forward(
         context,
         _route(context, expert_ids, group_sizes, weights, x.shape[0], down.shape[0], quantized_x),
@@ -75,9 +94,8 @@ def forward(
         bridge.array(y),
         bridge.array(saved[0]) if saved else None,
         _saved_x(saved, x.shape[1]),
-        recipe.fast_accumulation,
+        fast,
     )
-    return results
 
 
 @opaque(allocate_backward)
@@ -94,21 +112,38 @@ def backward(
     grads: Grads,
 ) -> list[Tensor]:
     results = allocate_backward(dy, saved, expert_ids, group_sizes, weights, gate_up, down, down_bias, recipe, grads)
-    context = bridge.context(dy)
+    routing, layers = (expert_ids, group_sizes, weights), (_stacked(gate_up), down, down_bias)
+    tensors = [*spread(results, grads), *[tensor.contiguous() for tensor in saved]]
+    bridge.launch(_backward, dy, *routing, *layers, recipe.fast_accumulation, *tensors)
+    return results
+
+
+def _backward(
+    context: Context,
+    dy: Tensor,
+    expert_ids: Tensor | None,
+    group_sizes: Tensor | None,
+    weights: Tensor | None,
+    gate_up: Tensor | Quantized,
+    down: Tensor | Quantized,
+    down_bias: Tensor | None,
+    fast: bool,
+    *tensors: Tensor,
+) -> None:
+    out, saved = experts.Gradients(*map(bridge.optional, tensors[:6])), tensors[6:]
     experts.backward(
         context,
         # Sorting again takes microseconds, and spares backward from sharing a tile counter with forward.
         _route(context, expert_ids, group_sizes, weights, dy.shape[0], down.shape[0]),
         bridge.array(dy),
-        bridge.array(saved[0].contiguous()),
+        bridge.array(saved[0]),
         _saved_x(saved, dy.shape[1]),
-        None if grads[0] is None else _transposed_halves(context, gate_up),
+        None if out.x is None else _transposed_halves(context, gate_up),
         bridge.weight(context, down, transposed=True),
         bridge.optional(down_bias),
-        experts.Gradients(*map(bridge.optional, spread(results, grads))),
-        recipe.fast_accumulation,
+        out,
+        fast,
     )
-    return results
 
 
 def _route(
@@ -133,12 +168,16 @@ def _halves(gate_up: Tensor) -> Array:
 
 
 def _transposed_halves(context: Context, gate_up: Tensor | Quantized) -> Array | Operand:
+    return bridge.operand(context, gate_up.mT, blocked=True) if isinstance(gate_up, Quantized) else _halves(gate_up).mT
+
+
+def _stacked(gate_up: Tensor | Quantized) -> Tensor | Quantized:
+    """Return tiles [E, 2, I, H] as [2E, I, H], with scales that backward can read across both halves as one."""
     if not isinstance(gate_up, Quantized):
-        return _halves(gate_up).mT
-    q = assemble(
-        gate_up.data, gate_up.scales.contiguous(), None, gate_up.across, gate_up.format, gate_up.axis, gate_up.dtype
-    )
-    return bridge.operand(context, q.mT, blocked=True)
+        return gate_up
+    q = restack(gate_up, lambda buffer: buffer.flatten(0, 1))
+    q.scales = q.scales.contiguous()
+    return q
 
 
 def _saved_x(saved: Sequence[Tensor], hidden: int) -> Operand | None:

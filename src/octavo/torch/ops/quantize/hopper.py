@@ -5,6 +5,7 @@ from torch import Tensor
 from octavo.formats import Format
 from octavo.hopper import operands
 from octavo.hopper import quantize as passes
+from octavo.hopper.arrays import Context
 from octavo.hopper.operands import Operand
 from octavo.torch import bridge
 from octavo.torch.library import opaque
@@ -13,22 +14,42 @@ from octavo.torch.ops.quantize.reference import allocate, allocate_blocked
 
 @opaque(allocate)
 def quantize(x: Tensor, format: Format, group_sizes: Tensor | None, both_axes: bool) -> list[Tensor]:
-    results = allocate(x, format, group_sizes, both_axes)
-    context = bridge.context(x)
-    scales = bridge.stack(results[1] if format.tiled else results[1].movedim(0, -1))
-    rows = Operand(bridge.stack(results[0]), scales, format.tiled)
-    columns = passes.without_scales(Operand(bridge.stack(results[2], 3), scales, True)) if both_axes else None
-    groups = None if group_sizes is None else bridge.plan(context, group_sizes, x.shape[0])
-    source = bridge.array(x if x.ndim <= 4 else x.flatten(0, -4))
-    passes.quantize(context, source, rows, columns, groups=groups, fill_tail=True)
+    data, scales, *across = results = allocate(x, format, group_sizes, both_axes)
+    if not format.tiled:
+        scales = scales.movedim(0, -1)
+    if x.ndim > 3:
+        # The kernel reads two leading axes of any strides, and writes one.
+        last = x.ndim - 3
+        x, (data, scales, *across) = x.flatten(0, -4), [buffer.flatten(0, last) for buffer in (data, scales, *across)]
+    bridge.launch(_quantize, x, format.tiled, group_sizes, data, scales, *across)
     return results
+
+
+def _quantize(
+    context: Context,
+    x: Tensor,
+    tiled: bool,
+    group_sizes: Tensor | None,
+    data: Tensor,
+    scales: Tensor,
+    across: Tensor | None = None,
+) -> None:
+    rows = Operand(bridge.stack(data), bridge.stack(scales), tiled)
+    columns = None if across is None else passes.without_scales(rows._replace(data=bridge.stack(across, 4)))
+    groups = None if group_sizes is None else bridge.plan(context, group_sizes, x.shape[0])
+    passes.quantize(context, bridge.array(x), rows, columns, groups=groups, fill_tail=True)
 
 
 @opaque(allocate_blocked)
 def quantize_blocked(x: Tensor, format: Format, group_sizes: Tensor) -> list[Tensor]:
-    data, scales = results = allocate_blocked(x, format, group_sizes)
-    context = bridge.context(x)
-    columns = operands.blocked(bridge.array(data), bridge.array(scales), format.tiled)
+    results = allocate_blocked(x, format, group_sizes)
+    bridge.launch(_quantize_blocked, x, format.tiled, group_sizes, *results)
+    return results
+
+
+def _quantize_blocked(
+    context: Context, x: Tensor, tiled: bool, group_sizes: Tensor, data: Tensor, scales: Tensor
+) -> None:
+    columns = operands.blocked(bridge.array(data), bridge.array(scales), tiled)
     groups = bridge.plan(context, group_sizes, x.shape[0])
     passes.quantize(context, bridge.array(x), None, columns, groups=groups, fill_tail=True)
-    return results
