@@ -1,7 +1,6 @@
 """Launch the GEMM family: a scheduler, a loader and an epilogue around one mainloop. gemm.cuh describes the kernel."""
 
 import functools
-import math
 import struct
 from typing import NamedTuple
 
@@ -11,16 +10,16 @@ from octavo.hopper.arrays import ITEM_BYTES, Array, Context, round_up, small
 from octavo.hopper.groups import Groups, fields
 from octavo.hopper.kernel import Kernel, template
 from octavo.hopper.operands import Operand
-from octavo.hopper.tiles import Tile
+from octavo.hopper.tiles import Caching, Tile
 
 # Each mirrors a struct of the kernels. One that holds a tensor map is padded to a multiple of 64 bytes.
-_OPERAND = struct.Struct("128s 5q 3i 5h 2x")
-_OUTPUT = struct.Struct("128s 6q 16x")
+_OPERAND = struct.Struct("128s 5q 3i 6h")
+_OUTPUT = struct.Struct("128s 4q 2i 24x")
 _STORE = struct.Struct("192s 4q Q 2f i 12x")
 _SWIGLU = struct.Struct("192s 192s 192s 4q 3Q 2i")
 _BIAS_AND_WORK = struct.Struct("4q Q2i 7i")
 
-_SLAB_ROWS = 16
+_SLAB_ROWS = 64
 
 
 class Epilogue(NamedTuple):
@@ -105,7 +104,7 @@ def _map(context: Context, array: Array, box_rows: int) -> bytes:
     return context.device.tensor_map(array.pointer, array.dtype, (matrices, rows, columns), strides, box_rows)
 
 
-def _operand(context: Context, operand: Operand, box_rows: int, matrices_per_group: int, streamed: bool) -> bytes:
+def _operand(context: Context, operand: Operand, box_rows: int, matrices_per_group: int, caching: Caching) -> bytes:
     data, scales, tiled = operand
     stacked = matrices_per_group * (data.shape[0] > 1)
     x_per_k, z_per_k, z_per_matrix = BLOCK, 0, int(data.strides[0] != 0)
@@ -116,7 +115,7 @@ def _operand(context: Context, operand: Operand, box_rows: int, matrices_per_gro
     matrix_stride, row_stride, k_stride = scales.strides
     return _OPERAND.pack(
         _map(context, data, box_rows), scales.pointer, stacked * matrix_stride, row_stride, k_stride, matrix_stride,
-        stacked * z_per_matrix, z_per_matrix, data.shape[1], x_per_k, z_per_k, box_rows, 7 * tiled, streamed,
+        stacked * z_per_matrix, z_per_matrix, data.shape[1], x_per_k, z_per_k, box_rows, 7 * tiled, *caching,
     )  # fmt: skip
 
 
@@ -124,13 +123,7 @@ def _output(context: Context, out: Array | None, boxes: bool = True) -> bytes:
     if out is None:
         return b""
     tensor_map = _map(context, out, _SLAB_ROWS) if boxes else b""
-    return _OUTPUT.pack(
-        tensor_map,
-        out.pointer,
-        *(0, *out.strides)[-3:],
-        out.shape[-1],
-        tiles.streams_output(math.prod(out.shape) * ITEM_BYTES[out.dtype]),
-    )
+    return _OUTPUT.pack(tensor_map, out.pointer, *(0, *out.strides)[-3:], out.shape[-1], ITEM_BYTES[out.dtype])
 
 
 def _launch(
@@ -150,11 +143,13 @@ def _launch(
         *small(bias), *fields(schedule.groups), schedule.rows, schedule.matrices,
         a.k_blocks, column_tiles, tile_columns, tiles.BAND, schedule.with_tail,
     )  # fmt: skip
-    streams_a, streams_b = tiles.streams_operands(schedule.scheduler, schedule.rows, schedule.groups, column_tiles)
+    likely, most = schedule.row_tiles()
+    matrices = schedule.matrices if schedule.groups is None else schedule.groups.count
+    of_a, of_b = tiles.caching(max(likely // matrices, 1), column_tiles, context.device.sm_count)
     # TMA is slow at filling in rows past the edge, so a short A gets short boxes.
-    operands = _operand(context, a, round_up(min(a.lines, BLOCK), 16) // 2, 1, streams_a)
-    operands += _operand(context, b, tile.columns // 2, 1 + epilogue.gated, streams_b)
-    ctas = min(round_up(schedule.row_tiles()[1] * column_tiles, 2), context.device.sm_count // 2 * 2)
+    operands = _operand(context, a, round_up(min(a.lines, BLOCK), 16) // 2, 1, of_a)
+    operands += _operand(context, b, tile.columns // 2, 1 + epilogue.gated, of_b)
+    ctas = min(round_up(most * column_tiles, 2), context.device.sm_count // 2 * 2)
     # Fast accumulation keeps a sum in units of one scale a row, which a scale for each column rules out.
     chosen = kernel(schedule.scheduler, tile, epilogue, not b.tiled, bias is not None, fast and b.tiled)
     context.launch(chosen, ctas, operands + epilogue_arguments + work)

@@ -10,8 +10,7 @@ SHARED_BYTES = 227 * 1024
 BAND = 16
 """Row tiles walked together. A wave of 16 by 8 wide tiles is square, and so reads the least."""
 
-_MATH_WARPS = 8
-_SLAB_BYTES = 16 * 128
+_SLAB_BYTES = 64 * 128
 _MAX_STAGES = 8
 
 
@@ -43,8 +42,8 @@ def shared_bytes(tile: Tile, stages: int, slabs: int, column_scales: bool, bias:
     """Return what gemm.cuh lays out."""
     scales = BLOCK + round_up(tile.columns if column_scales else tile.passes, 4)
     stage = (BLOCK + tile.columns) * BLOCK + 4 * scales + 16
-    queue, barriers = 96, 8 * _MATH_WARPS
-    return stages * stage + _MATH_WARPS * slabs * _SLAB_BYTES + queue + bias * (4 * tile.columns + 16) + barriers
+    queue, barriers = 96, 32
+    return stages * stage + 2 * slabs * _SLAB_BYTES + queue + bias * 4 * tile.columns + barriers
 
 
 def stages(tile: Tile, slabs: int, column_scales: bool, bias: bool) -> int:
@@ -53,9 +52,17 @@ def stages(tile: Tile, slabs: int, column_scales: bool, bias: bool) -> int:
     return next(n for n in counts if shared_bytes(tile, n, slabs, column_scales, bias) <= SHARED_BYTES)
 
 
-def streams_output(size: int) -> bool:
-    return False
+class Caching(NamedTuple):
+    """How an operand passes through L2, as in `Operand` of loader.cuh."""
+
+    streamed: bool
+    turns: int
 
 
-def streams_operands(scheduler, rows, groups, column_tiles):
-    return False, rows <= BLOCK
+def caching(row_tiles: int, column_tiles: int, sm_count: int) -> tuple[Caching, Caching]:
+    """Return how A and B should pass through L2, given the tiles of one group or matrix."""
+    if row_tiles == 1:
+        return Caching(False, 0), Caching(True, 0)
+    share_b = min(row_tiles, BAND)
+    share_a = max(min(column_tiles, sm_count // share_b), 1)
+    return Caching(False, 1 << share_a.bit_length() - 1), Caching(False, 1 << share_b.bit_length() - 1)

@@ -145,11 +145,11 @@ void multicast_box(u32 to, const TensorMap& map, int x, int y, int z, u32 barrie
     for (u32 rank : {0, 1}) send_box(box, in_cta(to, rank, site), in_cta(barrier, rank, site));
 }
 
-void store_box(const TensorMap& map, int x, int y, int z, u32 from, u64, Site site) {
+void store_box(const TensorMap& map, int x, int y, int z, u32 from, Site site) {
     start_store(checked_box(map, x, y, z, site), from, false);
 }
 
-void add_box(const TensorMap& map, int x, int y, int z, u32 from, u64, Site site) {
+void add_box(const TensorMap& map, int x, int y, int z, u32 from, Site site) {
     start_store(checked_box(map, x, y, z, site), from, true);
 }
 

@@ -14,6 +14,7 @@ float from_f16(u16), from_e4m3(u8);
 
 u32 dynamic_shared();
 void follow_previous_kernel();
+inline void hold_order() {}
 inline bool elected() { return threadIdx.x % 32 == 0; }
 void sync_cluster(CALLER);
 
@@ -39,8 +40,8 @@ inline u64 cache_policy(bool) { return 0; }
 void load_box(u32 to, const TensorMap& map, int x, int y, int z, u32 barrier, u64, CALLER);
 void multicast_box(u32 to, const TensorMap& map, int x, int y, int z, u32 barrier, u64, CALLER);
 inline void prefetch_box(const TensorMap&, int, int, int) {}
-void store_box(const TensorMap& map, int x, int y, int z, u32 from, u64, CALLER);
-void add_box(const TensorMap& map, int x, int y, int z, u32 from, u64, CALLER);
+void store_box(const TensorMap& map, int x, int y, int z, u32 from, CALLER);
+void add_box(const TensorMap& map, int x, int y, int z, u32 from, CALLER);
 void commit_boxes();
 template <int PENDING> inline void wait_boxes_read(CALLER) { emulator::wait_boxes_read(PENDING, site); }
 void wait_boxes_written(CALLER);

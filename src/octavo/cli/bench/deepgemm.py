@@ -11,9 +11,8 @@ _ALIGNMENT = 128  # of each group's rows
 
 
 def _column_major(scales: Tensor) -> Tensor:
-    import deep_gemm
-
-    return deep_gemm.get_mn_major_tma_aligned_tensor(scales.contiguous())
+    rows, blocks = scales.shape
+    return scales.new_empty(blocks, rows + -rows % 4).mT[:rows].copy_(scales)
 
 
 def _padded(x: Tensor, rows: list[int]) -> tuple[Tensor, list[int], Tensor]:

@@ -25,9 +25,8 @@ template <class Loader, int PASSES, bool FAST> struct Reduction {
     float* scratch;
     float units[PASSES][2] = {};
 
-    template <class Hook> INLINE void run(int k_blocks, int hooked_steps, Hook before) {
+    INLINE void run(int k_blocks) {
         ROLLED for (int k = 0; k < k_blocks;) {
-            if (k < hooked_steps) before(k);
             loader.ring.wait_full();
             Step step = read_step();
             start(step, 0);
@@ -39,7 +38,7 @@ template <class Loader, int PASSES, bool FAST> struct Reduction {
                 }
                 loader.ring.advance();
                 k++;
-                if (!(loader.ring.is_full() & (k < k_blocks) & (k >= hooked_steps))) break;
+                if (!(loader.ring.is_full() & (k < k_blocks))) break;
                 const Step next = read_step();
                 finish(step, PASSES - 1);
                 start(next, 0);
@@ -112,8 +111,8 @@ template <class Loader, bool FAST> struct Mainloop {
     Loader& loader;
     int warpgroup, row;
 
-    // `before(k)` runs ahead of each of the first `hooked_steps`. A warpgroup with no rows only lets the stages go by.
-    template <class Hook> INLINE void run(float* total, const Tile& tile, bool has_rows, int hooked_steps, Hook before) {
+    // A warpgroup with no rows only lets the stages go by.
+    INLINE void run(float* total, const Tile& tile, bool has_rows) {
         float scratch[Loader::PASS_COLUMNS / 2];
         if (!has_rows) {
             ROLLED for (int k = 0; k < tile.k_blocks; k++, loader.ring.advance()) {
@@ -122,9 +121,9 @@ template <class Loader, bool FAST> struct Mainloop {
                 loader.release();
             }
         } else if (loader.passes(tile) == Loader::PASSES) {
-            Reduction<Loader, Loader::PASSES, FAST>{loader, warpgroup, row, total, scratch}.run(tile.k_blocks, hooked_steps, before);
+            Reduction<Loader, Loader::PASSES, FAST>{loader, warpgroup, row, total, scratch}.run(tile.k_blocks);
         } else {
-            Reduction<Loader, 1, FAST>{loader, warpgroup, row, total, scratch}.run(tile.k_blocks, hooked_steps, before);
+            Reduction<Loader, 1, FAST>{loader, warpgroup, row, total, scratch}.run(tile.k_blocks);
         }
     }
 };

@@ -22,6 +22,9 @@ INLINE bool elected() {
     return chosen;
 }
 
+// The assembler moves no instruction across this one, which otherwise only counts for a profiler.
+INLINE void hold_order() { asm volatile("pmevent 1;" ::: "memory"); }
+
 INLINE void sync_cluster() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
 
 template <int COUNT> INLINE void take_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT)); }
@@ -119,15 +122,14 @@ INLINE void prefetch_box(const TensorMap& map, int x, int y, int z) {
                  ::"l"(&map), "r"(x), "r"(y), "r"(z) : "memory");
 }
 
-INLINE void store_box(const TensorMap& map, int x, int y, int z, u32 from, u64 policy) {
-    asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group.L2::cache_hint [%0, {%1, %2, %3}], [%4], %5;"
-                 ::"l"(&map), "r"(x), "r"(y), "r"(z), "r"(from), "l"(policy) : "memory");
+INLINE void store_box(const TensorMap& map, int x, int y, int z, u32 from) {
+    asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];"
+                 ::"l"(&map), "r"(x), "r"(y), "r"(z), "r"(from) : "memory");
 }
 
-INLINE void add_box(const TensorMap& map, int x, int y, int z, u32 from, u64 policy) {
-    asm volatile("cp.reduce.async.bulk.tensor.3d.global.shared::cta.add.bulk_group.L2::cache_hint"
-                 " [%0, {%1, %2, %3}], [%4], %5;"
-                 ::"l"(&map), "r"(x), "r"(y), "r"(z), "r"(from), "l"(policy) : "memory");
+INLINE void add_box(const TensorMap& map, int x, int y, int z, u32 from) {
+    asm volatile("cp.reduce.async.bulk.tensor.3d.global.shared::cta.add.bulk_group [%0, {%1, %2, %3}], [%4];"
+                 ::"l"(&map), "r"(x), "r"(y), "r"(z), "r"(from) : "memory");
 }
 
 INLINE void commit_boxes() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }

@@ -6,6 +6,11 @@
 struct Tile {
     enum { SHARES_A = 1, SHARES_B = 2, IDLE = 4 /* a copy of its partner, to make a pair */, TAIL = 8, NO_MORE = 16 };
     int a_row, out_row, rows, column, group, first_k, k_blocks, flags;
+
+    INLINE Tile from_lane(int lane) const {
+        const auto get = [lane](int value) { return __shfl_sync(ALL_LANES, value, lane); };
+        return {get(a_row), get(out_row), get(rows), get(column), get(group), get(first_k), get(k_blocks), get(flags)};
+    }
 };
 
 struct Work {
@@ -94,7 +99,8 @@ struct TileQueue {
     INLINE void init(u32 warps_per_cta) const { ring.init(1, 2 * warps_per_cta); }
 
     // Grouped tiles differ in cost, so they are claimed from a counter; dense ones go round in turn.
-    template <class Scheduler> INLINE void feed(const Work& work) {
+    // `announce(tile)` is called for each, by the whole warp, about two tiles before its turn.
+    template <class Scheduler, class Announce> INLINE void feed(const Work& work, Announce announce) {
         const Scheduler scheduler{work};
         const int lane = threadIdx.x % 32, clusters = gridDim.x / 2, pairs = scheduler.tiles() / 2;
         int pair = blockIdx.x / 2;
@@ -104,6 +110,7 @@ struct TileQueue {
             const bool group = agree(tile.group), row = agree(tile.a_row), column = agree(tile.column);
             if (group) tile.flags |= (row ? Tile::SHARES_A : 0) | (column ? Tile::SHARES_B : 0);
             push(tile);
+            ROLLED for (int rank = 0; rank < 2; rank++) announce(tile.from_lane(rank));
             ring.wait_empty();
             // Each pair is followed by one claim, so the last claim wraps the counter round to zero.
             if (work.groups.table && lane == 0) pair = atomicInc(work.groups.counter(), pairs - 1);
@@ -128,8 +135,7 @@ struct TileQueue {
         const u32 from = tiles + ring.slot * sizeof(Tile);
         const int4 a = load_shared<int4>(from), b = load_shared<int4>(from + 16);
         // Broadcasting tells the compiler that the warp agrees, so that it branches on these without diverging.
-        const auto uniform = [](int value) { return __shfl_sync(ALL_LANES, value, 0); };
-        tile = {uniform(a.x), uniform(a.y), uniform(a.z), uniform(a.w), uniform(b.x), uniform(b.y), uniform(b.z), uniform(b.w)};
+        tile = Tile{a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w}.from_lane(0);
         __syncwarp();
         if (threadIdx.x % 32 == 0) remote_arrive(in_cta(ring.empty(), 0));
         ring.advance();

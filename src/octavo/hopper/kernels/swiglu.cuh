@@ -12,28 +12,31 @@ struct SwigluArguments {
     int rows, half;                                                // `half` is the width of the gate, padded.
 
     INLINE i64 at(int column, int row) const { return i64(column / BLOCK) * rows + row; }
+
+    // `offset` counts through the strip's 128 gates, then its 128 ups.
+    INLINE Destination in_h(const Strip& strip, int offset) const {
+        return {h, 0, offset / BLOCK * half + strip.column + offset % BLOCK};
+    }
 };
 
 // The tile's two passes are gate and up. Writes h rounded to T, and s * a from the rounded values.
 template <class T> struct Swiglu : EpilogueBase {
-    static constexpr int H_SLABS = 4, SLABS = H_SLABS + 1, RESULTS = SLABS;
-    using Staging = Rounds<T, 128, H_SLABS>;
+    static constexpr int H_SLABS = 4, SLABS = H_SLABS + 1, WIDTH = 128 / sizeof(T), ROUNDS = 2 * BLOCK / WIDTH / H_SLABS;
     using Arguments = SwigluArguments;
     const Arguments& x;
 
+    static INLINE constexpr int results(int round) { return round == ROUNDS - 1 ? SLABS : H_SLABS; }
+
+    static INLINE Destination destination(const Arguments& x, const Strip& strip, int round, int slab) {
+        if (slab == H_SLABS) return {x.activation, 0, strip.column};
+        return x.in_h(strip, (round * H_SLABS + slab) * WIDTH);
+    }
+
     INLINE void begin(const Strip& strip) { load_weights(x.row_weights, strip); }
 
-    INLINE void send_h(const Strip& strip, int slab, int offset) const {
-        slabs.send<T>(slab, x.h, 0, strip, offset / BLOCK * x.half + strip.column + offset % BLOCK);
-    }
-
-    INLINE void send(const Strip& strip, int slab) const {
-        if (slab < H_SLABS) send_h(strip, slab, Staging::offset(slab));
-        else slabs.send<e4m3>(slab, x.activation, 0, strip, strip.column);
-    }
-
-    INLINE void stage(const Strip& strip, const float* total) const {
-        Staging::stage(slabs, total, [&](int slab, int offset) { send_h(strip, slab, offset); });
+    INLINE void stage(const Strip& strip, const float* total, int round) const {
+        slabs.put<T, H_SLABS>(total + round * H_SLABS * WIDTH / 2);
+        if (round < ROUNDS - 1) return;
         float scales[2];
         UNROLL for (int r = 0; r < 2; r++) {
             float weighted[32];
@@ -53,38 +56,25 @@ template <class T> struct Swiglu : EpilogueBase {
 // The tile is G = dy W. Reads h back, and writes dh, s * a, and the tile's share of ds = <G, a>.
 // Each quantised row overwrites the row of h that it came from.
 template <class T> struct SwigluGradient : EpilogueBase {
-    static constexpr int WIDTH = 128 / sizeof(T), PER_HALF = BLOCK / WIDTH, SLABS = 2 * PER_HALF, RESULTS = 3;
-    static constexpr bool FETCHES = true;
+    static constexpr int WIDTH = 128 / sizeof(T), PER_HALF = BLOCK / WIDTH, SLABS = 2 * PER_HALF, INPUTS = SLABS;
     using Arguments = SwigluArguments;
     const Arguments& x;
-    u32 parity = 0;
+
+    static INLINE constexpr int results(int) { return 3; }
+    static INLINE Destination source(const Arguments& x, const Strip& strip, int slab) { return x.in_h(strip, slab * WIDTH); }
+
+    static INLINE Destination destination(const Arguments& x, const Strip& strip, int, int slab) {
+        return {slab < 2 ? x.gradient : x.activation, 0, slab % 2 * x.half + strip.column};
+    }
 
     INLINE void begin(const Strip& strip) { load_weights(x.row_weights, strip); }
-
-    INLINE void fetch(const Strip& strip) const {
-        slabs.publish();
-        if (elected()) {
-            wait_boxes_read<0>();
-            barrier_expect(barrier, SLABS * SLAB_BYTES);
-            UNROLL for (int i = 0; i < SLABS; i++)
-                load_box(slabs.address(i, 0, 0), x.h.map, i / PER_HALF * x.half + strip.column + i % PER_HALF * WIDTH,
-                         strip.row, 0, barrier, cache_policy(x.h.streamed));
-        }
-        __syncwarp();
-    }
 
     INLINE float2 read(int first_slab, int r, int j) const {
         if constexpr (same<T, f32>) return load_shared<float2>(slabs.pair_address<T>(first_slab, r, j));
         else return unpack<T>(load_shared<u32>(slabs.pair_address<T>(first_slab, r, j)));
     }
 
-    INLINE void send(const Strip& strip, int slab) const {
-        slabs.send<e4m3>(slab, slab < 2 ? x.gradient : x.activation, 0, strip, slab % 2 * x.half + strip.column);
-    }
-
-    INLINE void stage(const Strip& strip, const float* total) {
-        barrier_wait(barrier, parity);
-        parity ^= 1;
+    INLINE void stage(const Strip& strip, const float* total, int) const {
         UNROLL for (int r = 0; r < 2; r++) {
             float d_gate[32], d_up[32], weighted[32], dots[2] = {};
             UNROLL for (int j = 0; j < 16; j++) {

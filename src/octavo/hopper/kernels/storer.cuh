@@ -1,0 +1,101 @@
+// The storer: one warp that readies each tile's epilogue, and sends its results on. Issuing a box takes long enough
+// to leave the tensor cores idle, so the math warps leave that to this one.
+//
+// It shares the slabs with each warpgroup through a ring of one: full when they are free and the inputs have come,
+// empty when the results are in them.
+#pragma once
+#include "epilogue.cuh"
+#include "schedulers.cuh"
+
+template <class Loader, class Epilogue, bool BIAS> struct Storer {
+    static constexpr int WARPGROUP_BYTES = Epilogue::SLABS * SLAB_BYTES, BIAS_BYTES = BIAS ? 4 * Loader::COLUMNS : 0;
+    static constexpr int SMALL_BYTES = BIAS_BYTES + 2 * Ring<1>::BYTES;
+
+    const typename Epilogue::Arguments& x;
+    const Floats& bias;  // [groups, columns]; gated, [groups, 2 * columns]
+    u32 slabs, small;
+
+    INLINE Ring<1> ring(int warpgroup) const { return {small + BIAS_BYTES + warpgroup * Ring<1>::BYTES}; }
+    INLINE u32 slab(int warpgroup, int index) const { return slabs + warpgroup * WARPGROUP_BYTES + index * SLAB_BYTES; }
+    INLINE void init() const { UNROLL for (int warpgroup = 0; warpgroup < 2; warpgroup++) ring(warpgroup).init(1, 4); }
+
+    static INLINE Strip strip_of(const Tile& tile, int first, int most) {
+        return {tile.group, tile.out_row + first, min((tile.flags & Tile::IDLE ? 0 : tile.rows) - first, most), tile.column};
+    }
+
+    // A box would spill into the next group, so the math warps write out a warpgroup's rows if they are fewer.
+    static INLINE bool sends(const Tile& tile, int warpgroup) {
+        return Epilogue::WRITING != BLEND && strip_of(tile, warpgroup * SLAB_ROWS, SLAB_ROWS).rows == SLAB_ROWS;
+    }
+
+    INLINE void run(TileQueue& queue, int columns) const {
+        Ring<1> rings[2] = {ring(0), ring(1)};
+        for (Tile tile; queue.pop(tile);) {
+            if constexpr (BIAS) load_bias(tile, columns);
+            UNROLL for (int warpgroup = 0; warpgroup < 2; warpgroup++) prepare(tile, warpgroup, rings[warpgroup].full());
+            UNROLL for (int round = 0; round < Epilogue::ROUNDS; round++)
+                UNROLL for (int warpgroup = 0; warpgroup < 2; warpgroup++) {
+                    rings[warpgroup].advance();
+                    rings[warpgroup].wait_empty();
+                    if (elected()) {
+                        if (sends(tile, warpgroup)) send(tile, warpgroup, round);
+                        if (round + 1 < Epilogue::ROUNDS) barrier_arrive(rings[warpgroup].full());
+                    }
+                    __syncwarp();
+                }
+        }
+        if (elected()) wait_boxes_written();
+    }
+
+    INLINE void prepare(const Tile& tile, int warpgroup, u32 ready) const {
+        const Strip strip = strip_of(tile, warpgroup * SLAB_ROWS, SLAB_ROWS);
+        if (elected()) {
+            barrier_expect(ready, strip.rows > 0 ? Epilogue::INPUTS * SLAB_BYTES : 0);
+            if constexpr (Epilogue::INPUTS > 0)
+                ROLLED for (int i = 0; i < Epilogue::INPUTS && strip.rows > 0; i++) {
+                    const Destination from = Epilogue::source(x, strip, i);
+                    load_box(slab(warpgroup, i), from.out.map, from.column, strip.row, from.matrix, ready, cache_policy(true));
+                }
+            // L2 does the adding, and is slow at it while it waits for memory.
+            if constexpr (Epilogue::WRITING == ADD)
+                ROLLED for (int i = 0; i < Epilogue::ROUNDS * Epilogue::SLABS && strip.rows > 0; i++) {
+                    const Destination to = Epilogue::destination(x, strip, 0, i);
+                    if (to.column < to.out.columns) prefetch_box(to.out.map, to.column, strip.row, to.matrix);
+                }
+        }
+        __syncwarp();
+    }
+
+    INLINE void send(const Tile& tile, int warpgroup, int round) const {
+        const Strip strip = strip_of(tile, warpgroup * SLAB_ROWS, SLAB_ROWS);
+        UNROLL for (int i = 0; i < Epilogue::results(round); i++) {
+            const Destination to = Epilogue::destination(x, strip, round, i);
+            if (to.column >= to.out.columns) continue;
+            if constexpr (Epilogue::WRITING == ADD) add_box(to.out.map, to.column, strip.row, to.matrix, slab(warpgroup, i));
+            else store_box(to.out.map, to.column, strip.row, to.matrix, slab(warpgroup, i));
+            commit_boxes();
+            // One box at a time lets the next tile's operands pass between them.
+            if (Epilogue::ROUNDS == 1) wait_boxes_read<0>();
+        }
+        wait_boxes_read<0>();
+    }
+
+    INLINE void load_bias(const Tile& tile, int columns) const {
+        _Pragma("unroll 4") for (int first = 0; first < Loader::COLUMNS; first += 32) {
+            const int i = first + threadIdx.x % 32, half = Loader::GATED ? i / Loader::PASS_COLUMNS : 0;
+            const int column = tile.column + i - half * Loader::PASS_COLUMNS;
+            const bool present = column < columns && !(tile.flags & Tile::TAIL);
+            store_shared(small + 4 * i, present ? bias.get(tile.group, i64(half) * columns + column) : 0.f);
+        }
+        __syncwarp();
+    }
+
+    // Called by a math warp, once its ring is full.
+    template <int COUNT> INLINE void add_bias(float (&total)[COUNT], float upper_weight, float lower_weight) const {
+        UNROLL for (int j = 0; j < COUNT / 4; j++) {
+            const float2 pair = load_shared<float2>(small + 4 * (8 * j + threadIdx.x % 4 * 2));
+            UNROLL for (int i = 0; i < 4; i++)
+                total[4 * j + i] = fmaf(i / 2 ? lower_weight : upper_weight, i % 2 ? pair.y : pair.x, total[4 * j + i]);
+        }
+    }
+};
