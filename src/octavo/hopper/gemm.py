@@ -10,10 +10,10 @@ from octavo.hopper.arrays import ITEM_BYTES, Array, Context, round_up, small
 from octavo.hopper.groups import Groups, fields
 from octavo.hopper.kernel import Kernel, template
 from octavo.hopper.operands import Operand
-from octavo.hopper.tiles import Caching, Tile
+from octavo.hopper.tiles import Tile
 
 # Each mirrors a struct of the kernels. One that holds a tensor map is padded to a multiple of 64 bytes.
-_OPERAND = struct.Struct("128s 5q 3i 6h")
+_OPERAND = struct.Struct("128s 5q 3i 5h 2x")
 _OUTPUT = struct.Struct("128s 4q 2i 24x")
 _STORE = struct.Struct("192s 4q Q 2f i 12x")
 _SWIGLU = struct.Struct("192s 192s 192s 4q 3Q 2i")
@@ -104,7 +104,7 @@ def _map(context: Context, array: Array, box_rows: int) -> bytes:
     return context.device.tensor_map(array.pointer, array.dtype, (matrices, rows, columns), strides, box_rows)
 
 
-def _operand(context: Context, operand: Operand, box_rows: int, matrices_per_group: int, caching: Caching) -> bytes:
+def _operand(context: Context, operand: Operand, box_rows: int, matrices_per_group: int, streamed: bool) -> bytes:
     data, scales, tiled = operand
     stacked = matrices_per_group * (data.shape[0] > 1)
     x_per_k, z_per_k, z_per_matrix = BLOCK, 0, int(data.strides[0] != 0)
@@ -115,7 +115,7 @@ def _operand(context: Context, operand: Operand, box_rows: int, matrices_per_gro
     matrix_stride, row_stride, k_stride = scales.strides
     return _OPERAND.pack(
         _map(context, data, box_rows), scales.pointer, stacked * matrix_stride, row_stride, k_stride, matrix_stride,
-        stacked * z_per_matrix, z_per_matrix, data.shape[1], x_per_k, z_per_k, box_rows, 7 * tiled, *caching,
+        stacked * z_per_matrix, z_per_matrix, data.shape[1], x_per_k, z_per_k, box_rows, 7 * tiled, streamed,
     )  # fmt: skip
 
 
@@ -143,13 +143,11 @@ def _launch(
         *small(bias), *fields(schedule.groups), schedule.rows, schedule.matrices,
         a.k_blocks, column_tiles, tile_columns, tiles.BAND, schedule.with_tail,
     )  # fmt: skip
-    likely, most = schedule.row_tiles()
-    matrices = schedule.matrices if schedule.groups is None else schedule.groups.count
-    of_a, of_b = tiles.caching(max(likely // matrices, 1), column_tiles, context.device.sm_count)
     # TMA is slow at filling in rows past the edge, so a short A gets short boxes.
-    operands = _operand(context, a, round_up(min(a.lines, BLOCK), 16) // 2, 1, of_a)
-    operands += _operand(context, b, tile.columns // 2, 1 + epilogue.gated, of_b)
-    ctas = min(round_up(most * column_tiles, 2), context.device.sm_count // 2 * 2)
+    operands = _operand(context, a, round_up(min(a.lines, BLOCK), 16) // 2, 1, False)
+    # With one row of tiles, B is read only once, and should not push other data out of L2.
+    operands += _operand(context, b, tile.columns // 2, 1 + epilogue.gated, schedule.rows <= BLOCK)
+    ctas = min(round_up(schedule.row_tiles()[1] * column_tiles, 2), context.device.sm_count // 2 * 2)
     # Fast accumulation keeps a sum in units of one scale a row, which a scale for each column rules out.
     chosen = kernel(schedule.scheduler, tile, epilogue, not b.tiled, bias is not None, fast and b.tiled)
     context.launch(chosen, ctas, operands + epilogue_arguments + work)
@@ -171,7 +169,8 @@ def multiply(
     """Set out = alpha * a b^T + bias_weights * bias + beta * out. `bias` is [N] or [E, N], and its weights [M]."""
     boxes = out.in_vectors() and out.shape[-1] * ITEM_BYTES[out.dtype] % 16 == 0
     writing = "OVERWRITE" if boxes and beta == 0 else "ADD" if boxes and beta == 1 and out.dtype == "f32" else "BLEND"
-    tile = tiles.choose(schedule.row_tiles()[0], b.lines, context.device.sm_count, not b.tiled)
+    steps = a.k_blocks // schedule.groups.count if schedule.groups and schedule.scheduler == "RaggedK" else a.k_blocks
+    tile = tiles.choose(schedule.row_tiles()[0], b.lines, steps, context.device.sm_count, not b.tiled, writing == "ADD")
     arguments = _STORE.pack(
         _output(context, out, writing != "BLEND"), *small(None if bias is None else bias_weights),
         0 if schedule.groups is None else schedule.groups.guard, alpha, beta, len(out.shape) == 3,

@@ -1,6 +1,5 @@
 """The choice of tile, and how shared memory is divided for it. All are pure functions, and nothing is ever timed."""
 
-import functools
 from typing import NamedTuple
 
 from octavo.formats import BLOCK, cdiv
@@ -12,6 +11,7 @@ BAND = 16
 
 _SLAB_BYTES = 64 * 128
 _MAX_STAGES = 8
+_SHORT_SUM = 16
 
 
 class Tile(NamedTuple):
@@ -30,11 +30,11 @@ WIDE, SQUARE, NARROW = Tile(2, 128), Tile(1, 128), Tile(1, 64)
 _COST = {WIDE: 1.0, SQUARE: 0.57, NARROW: 0.38}
 
 
-@functools.lru_cache(maxsize=4096)
-def choose(row_tiles: int, columns: int, sm_count: int, column_scales: bool) -> Tile:
-    """Return the tile whose waves end first. Every tile gives the same bits, so the choice is only one of speed."""
-    # A scale for each column takes registers that the second pass would need.
-    candidates = (SQUARE, NARROW) if column_scales else (WIDE, SQUARE, NARROW)
+def choose(row_tiles: int, columns: int, steps: int, sm_count: int, column_scales: bool, adding: bool) -> Tile:
+    """Return the tile whose waves end first, given the likely `steps` along K. Every tile gives the same bits."""
+    # A scale for each column takes the registers of the second pass. And a short sum added into fp32 is bound by its
+    # output, which a wide tile cannot stage all at once.
+    candidates = (SQUARE, NARROW) if column_scales or (adding and steps <= _SHORT_SUM) else (WIDE, SQUARE, NARROW)
     return min(candidates, key=lambda tile: cdiv(row_tiles * cdiv(columns, tile.columns), sm_count) * _COST[tile])
 
 
@@ -50,19 +50,3 @@ def stages(tile: Tile, slabs: int, column_scales: bool, bias: bool) -> int:
     """Return the most stages that fit beside the epilogue's slabs."""
     counts = range(_MAX_STAGES, 0, -1)
     return next(n for n in counts if shared_bytes(tile, n, slabs, column_scales, bias) <= SHARED_BYTES)
-
-
-class Caching(NamedTuple):
-    """How an operand passes through L2, as in `Operand` of loader.cuh."""
-
-    streamed: bool
-    turns: int
-
-
-def caching(row_tiles: int, column_tiles: int, sm_count: int) -> tuple[Caching, Caching]:
-    """Return how A and B should pass through L2, given the tiles of one group or matrix."""
-    if row_tiles == 1:
-        return Caching(False, 0), Caching(True, 0)
-    share_b = min(row_tiles, BAND)
-    share_a = max(min(column_tiles, sm_count // share_b), 1)
-    return Caching(False, 1 << share_a.bit_length() - 1), Caching(False, 1 << share_b.bit_length() - 1)

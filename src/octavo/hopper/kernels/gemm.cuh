@@ -53,12 +53,12 @@ template <class Scheduler, class Loader, class Epilogue, bool BIAS, bool FAST> s
             if (warp == 8) {
                 for (Tile tile; queue.pop(tile);) loader.load_operands(tile);
             } else if (warp == 9) {
-                for (Tile tile; queue.pop(tile);) loader.load_scales(tile);
+                for (Tile tile; queue.pop(tile);) loader.load_scales(tile, [&] { storer.prefetch_sums(tile); });
                 wait_for_words();
             } else if (warp == 10) {
                 storer.run(queue, x.operands.b.rows);
             } else if (blockIdx.x % 2 == 0) {
-                queue.feed<Scheduler>(x.work, [&](const Tile& tile) { loader.prefetch_start(tile); });
+                queue.feed<Scheduler>(x.work);
             }
         } else {
             take_registers<232>();

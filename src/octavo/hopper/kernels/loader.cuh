@@ -13,7 +13,6 @@ struct Operand {
     short x_per_k, z_per_k, box_rows;
     short scale_shift;  // 2^scale_shift rows share a scale.
     short streamed;     // Whether no tile comes back for what another has read.
-    short turns;        // How many tiles take turns at prefetching what they share: a power of two, or zero.
 
     INLINE const float* scales_of(const Tile& tile, int row) const {
         return scales + tile.group * scale_group_stride + (row >> scale_shift) * scale_row_stride + tile.first_k * scale_k_stride;
@@ -28,7 +27,6 @@ template <int PASSES_, int PASS_COLUMNS_, int STAGES, bool GATED_, bool COLUMN_S
     static constexpr int A_BYTES = BLOCK * BLOCK, B_BYTES = COLUMNS * BLOCK, STAGE_BYTES = A_BYTES + B_BYTES;
     static constexpr int B_SCALES = COLUMN_SCALES ? COLUMNS : PASSES, SCALE_BYTES = 4 * (BLOCK + (B_SCALES + 3) / 4 * 4);
     static constexpr int OPERAND_BYTES = STAGES * STAGE_BYTES, SMALL_BYTES = STAGES * SCALE_BYTES + Ring<STAGES>::BYTES;
-    static constexpr int AHEAD = 4;  // Steps.
 
     struct Arguments { Operand a, b; };
 
@@ -52,56 +50,32 @@ template <int PASSES_, int PASS_COLUMNS_, int STAGES, bool GATED_, bool COLUMN_S
     // The passes that have columns to work on.
     INLINE int passes(const Tile& tile) const { return GATED || x.b.rows - tile.column > PASS_COLUMNS ? PASSES : 1; }
 
-    INLINE int a_halves(const Tile& tile) const { return tile.rows > x.a.box_rows ? 2 : 1; }
-    INLINE int b_halves(const Tile& tile) const { return passes(tile) < PASSES ? 1 : 2; }
-
-    // Each operand comes in two boxes. Calls `visit(operand, x, y, z, offset in the stage, half, shared, turn)` for each.
-    template <class Visit> INLINE void for_boxes(const Tile& tile, int step, Visit visit) const {
-        const int k = tile.first_k + step;
-        const auto z = [&](const Operand& from) { return k * from.z_per_k + tile.group * from.z_per_group; };
-        UNROLL for (int half = 0; half < 2; half++) {
-            if (half < a_halves(tile))
-                visit(x.a, k * x.a.x_per_k, tile.a_row + half * x.a.box_rows, z(x.a), half * x.a.box_rows * BLOCK, half,
-                      tile.flags & Tile::SHARES_A, u32(tile.column) / (GATED ? PASS_COLUMNS : COLUMNS));
-            if (half < b_halves(tile))
-                visit(x.b, k * x.b.x_per_k, tile.column + (GATED ? 0 : half * COLUMNS / 2), z(x.b) + (GATED ? half * x.b.z_per_half : 0),
-                      A_BYTES + half * B_BYTES / 2, half, tile.flags & Tile::SHARES_B, u32(tile.a_row) / BLOCK);
-        }
-    }
-
-    // One warp. Where the cluster shares an operand, each CTA fetches one half for both.
+    // One warp. Each operand comes in two halves; where the cluster shares it, each CTA fetches one half for both.
     INLINE void load_operands(const Tile& tile) {
-        const int rank = blockIdx.x % 2, bytes = a_halves(tile) * x.a.box_rows * BLOCK + b_halves(tile) * B_BYTES / 2;
-        ROLLED for (int step = 0; step < tile.k_blocks; step++, ring.advance()) {
+        const int rank = blockIdx.x % 2, a_halves = tile.rows > x.a.box_rows ? 2 : 1, b_halves = passes(tile) < PASSES ? 1 : 2;
+        ROLLED for (int k = tile.first_k; k < tile.first_k + tile.k_blocks; k++, ring.advance()) {
+            const auto fetch = [&](const Operand& from, u32 to, int row, int z, int half, bool shared) {
+                const u64 policy = cache_policy(from.streamed);
+                z += k * from.z_per_k + tile.group * from.z_per_group;
+                if (!shared) load_box(to, from.map, k * from.x_per_k, row, z, ring.full(), policy);
+                else if (half == rank) multicast_box(to, from.map, k * from.x_per_k, row, z, ring.full(), policy);
+            };
             ring.wait_empty();
             if (!elected()) continue;
-            barrier_expect(ring.full(), bytes);
-            for_boxes(tile, step, [&](const Operand& from, int column, int row, int z, int offset, int half, bool shared, u32) {
-                const u64 policy = cache_policy(from.streamed);
-                if (!shared) load_box(stage() + offset, from.map, column, row, z, ring.full(), policy);
-                else if (half == rank) multicast_box(stage() + offset, from.map, column, row, z, ring.full(), policy);
-            });
-            if (step + AHEAD < tile.k_blocks) prefetch(tile, step + AHEAD);
-        }
-    }
-
-    // The stages cover L2's latency but not memory's. So the tiles that share a box take turns to bring it into L2 early.
-    INLINE void prefetch(const Tile& tile, int step) const {
-        for_boxes(tile, step, [&](const Operand& from, int column, int row, int z, int, int half, bool, u32 turn) {
-            if (from.turns && !((2 * step + half - turn) & (from.turns - 1))) prefetch_box(from.map, column, row, z);
-        });
-    }
-
-    // One warp, ahead of the tile: the steps that come too early for `load_operands` to prefetch.
-    INLINE void prefetch_start(const Tile& tile) const {
-        ROLLED for (int step = 0; step < min(AHEAD, tile.k_blocks); step++) {
-            if (elected()) prefetch(tile, step);
-            __syncwarp();
+            barrier_expect(ring.full(), a_halves * x.a.box_rows * BLOCK + b_halves * B_BYTES / 2);
+            UNROLL for (int half = 0; half < 2; half++) {
+                const int a_row = half * x.a.box_rows, b_row = half * COLUMNS / 2;
+                if (half < b_halves)
+                    fetch(x.b, stage() + A_BYTES + b_row * BLOCK, tile.column + (GATED ? 0 : b_row), GATED ? half * x.b.z_per_half : 0,
+                          half, tile.flags & Tile::SHARES_B);
+                if (half < a_halves) fetch(x.a, stage() + a_row * BLOCK, tile.a_row + a_row, 0, half, tile.flags & Tile::SHARES_A);
+            }
         }
     }
 
     // One warp. Word copies take any stride and any first row, which boxes would not. Rows past an edge repeat the last.
-    INLINE void load_scales(const Tile& tile) {
+    // `near_end()` is called a few steps before the tile's last.
+    template <class Hook> INLINE void load_scales(const Tile& tile, Hook near_end) {
         constexpr int B_WORDS = (B_SCALES + 31) / 32;
         const int lane = threadIdx.x % 32;
         const float *a_from[4], *b_from[B_WORDS];
@@ -121,6 +95,7 @@ template <int PASSES_, int PASS_COLUMNS_, int STAGES, bool GATED_, bool COLUMN_S
                 b_from[i] += x.b.scale_k_stride;
             }
             arrive_after_words(ring.full());
+            if (k == max(tile.k_blocks - 4, 0)) near_end();
         }
     }
 

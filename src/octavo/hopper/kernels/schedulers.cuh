@@ -99,8 +99,7 @@ struct TileQueue {
     INLINE void init(u32 warps_per_cta) const { ring.init(1, 2 * warps_per_cta); }
 
     // Grouped tiles differ in cost, so they are claimed from a counter; dense ones go round in turn.
-    // `announce(tile)` is called for each, by the whole warp, about two tiles before its turn.
-    template <class Scheduler, class Announce> INLINE void feed(const Work& work, Announce announce) {
+    template <class Scheduler> INLINE void feed(const Work& work) {
         const Scheduler scheduler{work};
         const int lane = threadIdx.x % 32, clusters = gridDim.x / 2, pairs = scheduler.tiles() / 2;
         int pair = blockIdx.x / 2;
@@ -110,7 +109,6 @@ struct TileQueue {
             const bool group = agree(tile.group), row = agree(tile.a_row), column = agree(tile.column);
             if (group) tile.flags |= (row ? Tile::SHARES_A : 0) | (column ? Tile::SHARES_B : 0);
             push(tile);
-            ROLLED for (int rank = 0; rank < 2; rank++) announce(tile.from_lane(rank));
             ring.wait_empty();
             // Each pair is followed by one claim, so the last claim wraps the counter round to zero.
             if (work.groups.table && lane == 0) pair = atomicInc(work.groups.counter(), pairs - 1);
