@@ -1,5 +1,6 @@
 """What a framework hands to the launch sequences: raw device arrays, and a way to allocate more."""
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -42,6 +43,15 @@ class Array(NamedTuple):
         return offsets % 16 == 0
 
 
+def size_in_bytes(shape: tuple[int, ...], dtype: str) -> int:
+    """Return the room that a scratch array takes, so that the next starts on a whole number of cache lines."""
+    return round_up(math.prod(shape) * ITEM_BYTES[dtype], 512)
+
+
+def contiguous(pointer: int, shape: tuple[int, ...], dtype: str, owner: Any = None) -> Array:
+    return Array(pointer, shape, tuple([math.prod(shape[axis + 1 :]) for axis in range(len(shape))]), dtype, owner)
+
+
 def pointer(array: Array | None) -> int:
     return 0 if array is None else array.pointer
 
@@ -66,6 +76,22 @@ class Context(NamedTuple):
     empty: Callable[[tuple[int, ...], str], Array]
     recorded: list[Launch] | None = None
     """If not None, takes the launches in place of the device."""
+
+    def inside(self, host: Array | None) -> "Context":
+        """Return a context that allocates in `host`, a contiguous array not yet in use, for as long as there is room."""
+        if host is None:
+            return self
+        free, end = host.pointer, host.pointer + math.prod(host.shape) * ITEM_BYTES[host.dtype]
+
+        def empty(shape: tuple[int, ...], dtype: str) -> Array:
+            nonlocal free
+            size = size_in_bytes(shape, dtype)
+            if free + size > end:
+                return self.empty(shape, dtype)
+            free += size
+            return contiguous(free - size, shape, dtype, host.owner)
+
+        return self._replace(empty=empty)
 
     def launch(self, kernel: Kernel, ctas: int, arguments: bytes) -> None:
         """Start `ctas` CTAs. `arguments` is the kernel's `Arguments` struct, less any padding at its end."""

@@ -67,7 +67,10 @@ def backward(
     out: Gradients,
     fast: bool,
 ) -> None:
-    """Fill `out`. The weights are [E, 2, H, I], blocked if an operand and needed only for x's gradient, and [E, I, H]."""
+    """Fill `out`. `transposed_down` is [E, I, H].
+
+    `transposed_gate_up` is [E, 2, H, I], and blocked if it is an operand. Only the gradient of x needs it.
+    """
     groups, row_weights, order = routing
     rows, hidden, padded = groups.rows, dy.shape[1], h.shape[1] // 2
     # The gradient of a row's weight has a part from each block of the activation, then from each block of the bias.
@@ -75,30 +78,33 @@ def backward(
     partials = context.empty((padded // BLOCK + bias_parts, rows), "f32")
     bias_dots = partials.view((bias_parts, rows), partials.strides, padded // BLOCK * rows) if bias_parts else None
 
-    down = passes.weight(context, transposed_down)
+    # gate_up's gradient is written last, so until then it holds other buffers: first those of the down projection.
+    early = context.inside(out.gate_up)
+    down = passes.weight(early, transposed_down)
     width = down.lines
-    dy_rows = operands.empty_rows(context, rows, hidden)
-    dy_columns = out.down and operands.empty_blocked(context, 1, hidden, groups.blocks, False)
+    dy_rows = operands.empty_rows(early, rows, hidden)
+    dy_columns = out.down and operands.empty_blocked(early, 1, hidden, groups.blocks, False)
     dy_sums = out.down_bias and context.empty((groups.blocks, hidden), "f32")
     taken = passes.Sums(dy_sums, row_weights, bias_dots, down_bias)
     passes.quantize(context, dy, dy_rows, dy_columns, groups=groups, gather=order, chained=True, sums=taken)
     if out.down_bias and dy_sums:
         sums.block_partials(context, dy_sums, groups, out.down_bias)
 
-    activation, dh = operands.empty_rows(context, rows, width), operands.empty_rows(context, rows, 2 * padded)
+    activation, dh = operands.empty_rows(early, rows, width), operands.empty_rows(context, rows, 2 * padded)
     gemm.swiglu_gradient(context, groups, dy_rows, down, row_weights, h, activation, dh, partials, fast)
     del dy_rows, down
     if out.weights:
         sums.row_partials(context, partials, routing, out.weights)
     if out.down and dy_columns:
-        tiles = _tiles(context, groups, activation)
+        tiles = _tiles(early, groups, activation)
         gemm.multiply(context, gemm.ragged_k(groups, hidden), dy_columns, tiles, out.down, fast)
         del tiles
     del dy_columns, activation
 
     if out.x and transposed_gate_up:
-        gate_up = operands.join_pairs(passes.weight(context, transposed_gate_up))
-        _project(context, routing, dh, gate_up, None, out.x, fast)
+        early = context.inside(out.gate_up)
+        gate_up = operands.join_pairs(passes.weight(early, transposed_gate_up))
+        _project(early, routing, dh, gate_up, None, out.x, fast)
         del gate_up
     dh_columns = out.gate_up and operands.empty_blocked(context, 1, 2 * padded, groups.blocks, False)
     dh_sums = out.gate_up_bias and context.empty((groups.blocks, 2 * padded), "f32")

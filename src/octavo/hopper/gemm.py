@@ -13,7 +13,7 @@ from octavo.hopper.operands import Operand
 from octavo.hopper.tiles import Tile
 
 # Each mirrors a struct of the kernels. One that holds a tensor map is padded to a multiple of 64 bytes.
-_OPERAND = struct.Struct("128s 5q 3i 5h 2x")
+_OPERAND = struct.Struct("128s 5q 4i 2h i")
 _OUTPUT = struct.Struct("128s 4q 2i 24x")
 _STORE = struct.Struct("192s 4q Q 2f i 12x")
 _SWIGLU = struct.Struct("192s 192s 192s 4q 3Q 2i")
@@ -104,7 +104,7 @@ def _map(context: Context, array: Array, box_rows: int) -> bytes:
     return context.device.tensor_map(array.pointer, array.dtype, (matrices, rows, columns), strides, box_rows)
 
 
-def _operand(context: Context, operand: Operand, box_rows: int, matrices_per_group: int, streamed: bool) -> bytes:
+def _operand(context: Context, operand: Operand, box_rows: int, matrices_per_group: int) -> bytes:
     data, scales, tiled = operand
     stacked = matrices_per_group * (data.shape[0] > 1)
     x_per_k, z_per_k, z_per_matrix = BLOCK, 0, int(data.strides[0] != 0)
@@ -115,7 +115,7 @@ def _operand(context: Context, operand: Operand, box_rows: int, matrices_per_gro
     matrix_stride, row_stride, k_stride = scales.strides
     return _OPERAND.pack(
         _map(context, data, box_rows), scales.pointer, stacked * matrix_stride, row_stride, k_stride, matrix_stride,
-        stacked * z_per_matrix, z_per_matrix, data.shape[1], x_per_k, z_per_k, box_rows, 7 * tiled, streamed,
+        stacked * z_per_matrix, z_per_matrix, data.shape[1], box_rows, x_per_k, z_per_k, 7 * tiled,
     )  # fmt: skip
 
 
@@ -144,9 +144,8 @@ def _launch(
         a.k_blocks, column_tiles, tile_columns, tiles.BAND, schedule.with_tail,
     )  # fmt: skip
     # TMA is slow at filling in rows past the edge, so a short A gets short boxes.
-    operands = _operand(context, a, round_up(min(a.lines, BLOCK), 16) // 2, 1, False)
-    # With one row of tiles, B is read only once, and should not push other data out of L2.
-    operands += _operand(context, b, tile.columns // 2, 1 + epilogue.gated, schedule.rows <= BLOCK)
+    operands = _operand(context, a, round_up(min(a.lines, BLOCK), 16) // 2, 1)
+    operands += _operand(context, b, tile.columns // 2, 1 + epilogue.gated)
     ctas = min(round_up(schedule.row_tiles()[1] * column_tiles, 2), context.device.sm_count // 2 * 2)
     # Fast accumulation keeps a sum in units of one scale a row, which a scale for each column rules out.
     chosen = kernel(schedule.scheduler, tile, epilogue, not b.tiled, bias is not None, fast and b.tiled)

@@ -6,17 +6,14 @@ take one workspace for them all; and a run at addresses seen before repeats the 
 """
 
 import functools
-import math
 import sys
 import weakref
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any
 
-from octavo.hopper.arrays import ITEM_BYTES, Array, Context, round_up
+from octavo.hopper.arrays import Array, Context, contiguous, size_in_bytes
 from octavo.hopper.driver import Launch
-
-_ALIGNMENT = 512
 
 
 @dataclass
@@ -87,7 +84,7 @@ def _survey(context: Context, sequence: Callable[[Context], None]) -> tuple[list
 
     def empty(shape: tuple[int, ...], dtype: str) -> Array:
         array, owner = context.empty(shape, dtype), _Entry()
-        buffer = Buffer(round_up(math.prod(shape) * ITEM_BYTES[dtype], _ALIGNMENT), len(buffers))
+        buffer = Buffer(size_in_bytes(shape, dtype), len(buffers))
         buffers.append(buffer)
         owner.value = array.owner
         weakref.finalize(owner, lambda: setattr(buffer, "last", len(buffers) - 1))
@@ -102,8 +99,7 @@ def _record(context: Context, sequence: Callable[[Context], None], buffers: list
     launches: list[Launch] = []
 
     def empty(shape: tuple[int, ...], dtype: str) -> Array:
-        strides = tuple([math.prod(shape[axis + 1 :]) for axis in range(len(shape))])
-        return Array(base + next(remaining).offset, shape, strides, dtype, None)
+        return contiguous(base + next(remaining).offset, shape, dtype)
 
     sequence(context._replace(empty=empty, recorded=launches))
     return launches

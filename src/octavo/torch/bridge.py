@@ -1,7 +1,7 @@
 """Lends PyTorch's buffers and streams to the Hopper kernels."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -21,6 +21,7 @@ _DTYPES = {
     "i32": torch.int32,
     "i64": torch.int64,
 }
+_CONSTANTS = (bool, int, float, str)
 _NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 
 
@@ -52,28 +53,31 @@ def locate(device: torch.device) -> tuple[driver.Device, int]:
 def launch(sequence: Callable[..., None], *arguments: Any) -> None:
     """Do `sequence(context, *arguments)` on the device of the first argument, a tensor.
 
-    The arguments are tensors, `Quantized` values and hashable constants. The sequence must not make tensors of its
+    The arguments are tensors, `Quantized` values, None, numbers and strings. The sequence must not make tensors of its
     own, since later calls with like arguments repeat only its launches.
     """
     signature: list[Any] = [sequence]
-    pointers = []
-    for argument in arguments:
-        parts: tuple[Any, ...] = (argument,)
-        if type(argument) is Quantized:
-            parts = (argument.format.key, argument.axis, argument.rows, *take_apart(argument)[0])
-        for part in parts:
-            if isinstance(part, Tensor):
-                signature += part.shape, part.stride(), part.dtype
-                pointers.append(part.data_ptr())
-            else:
-                signature.append(part)
+    pointers: list[int] = []
+    _describe(arguments, signature, pointers)
     device = arguments[0].device
     context = Context(*locate(device), functools.partial(_empty, device))
     replay.run(context, tuple(signature), tuple(pointers), lambda context: sequence(context, *arguments))
 
 
+def _describe(arguments: Iterable[Any], signature: list[Any], pointers: list[int]) -> None:
+    for value in arguments:
+        # Asking whether something else is a tensor is slow.
+        if value is None or type(value) in _CONSTANTS:
+            signature.append(value)
+        elif type(value) is Quantized:
+            _describe((value.format.key, value.axis, value.rows, *take_apart(value)[0]), signature, pointers)
+        else:
+            signature += value.shape, value.stride(), value.dtype
+            pointers.append(value.data_ptr())
+
+
 def _empty(device: torch.device, shape: tuple[int, ...], dtype: str) -> Array:
-    tensor = torch.empty(shape, dtype=_DTYPES[dtype], device=device)
+    tensor = torch.empty(*shape, dtype=_DTYPES[dtype], device=device)
     return Array(tensor.data_ptr(), shape, tensor.stride(), dtype, tensor)
 
 
@@ -92,7 +96,7 @@ def stack(tensor: Tensor, ndim: int = 3) -> Array:
 
 
 def operand(context: Context, q: Quantized, blocked: bool = False) -> Operand:
-    """Return q [lines, K] or [G, lines, K] for a reduction along its last axis, in the blocked layout if that is asked for."""
+    """Return q [lines, K] or [G, lines, K] for a reduction along K, in the blocked layout if that is asked for."""
     tiled = q.format.tiled
     if q.rows is not None:
         return operands.blocked(array(q.data), array(q.scales), tiled)

@@ -76,7 +76,7 @@ def is_eager(*args: object) -> bool:
         if type(arg) in _PLAIN:
             if arg.is_meta:  # type: ignore[attr-defined]
                 return False
-        elif issubclass(type(arg), Tensor):
+        elif arg is not None and issubclass(type(arg), Tensor):
             return False
     return True
 

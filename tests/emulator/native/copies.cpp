@@ -136,11 +136,11 @@ using namespace emulator;
 
 void follow_previous_kernel() { self->cta->follows_previous = true; }
 
-void load_box(u32 to, const TensorMap& map, int x, int y, int z, u32 barrier, u64, Site site) {
+void load_box(u32 to, const TensorMap& map, int x, int y, int z, u32 barrier, Site site) {
     send_box(checked_box(map, x, y, z, site), to, barrier);
 }
 
-void multicast_box(u32 to, const TensorMap& map, int x, int y, int z, u32 barrier, u64, Site site) {
+void multicast_box(u32 to, const TensorMap& map, int x, int y, int z, u32 barrier, Site site) {
     const Box box = checked_box(map, x, y, z, site);
     for (u32 rank : {0, 1}) send_box(box, in_cta(to, rank, site), in_cta(barrier, rank, site));
 }

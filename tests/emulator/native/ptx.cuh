@@ -36,9 +36,11 @@ void copy_word(u32 to, const float* from, CALLER);
 void arrive_after_words(u32 barrier, CALLER);
 void wait_for_words();
 inline void prefetch_map(const TensorMap&) {}
-inline u64 cache_policy(bool) { return 0; }
-void load_box(u32 to, const TensorMap& map, int x, int y, int z, u32 barrier, u64, CALLER);
-void multicast_box(u32 to, const TensorMap& map, int x, int y, int z, u32 barrier, u64, CALLER);
+void load_box(u32 to, const TensorMap& map, int x, int y, int z, u32 barrier, CALLER);
+template <bool> inline void load_box(u32 to, const TensorMap& map, int x, int y, int z, u32 barrier, CALLER) {
+    load_box(to, map, x, y, z, barrier, site);
+}
+void multicast_box(u32 to, const TensorMap& map, int x, int y, int z, u32 barrier, CALLER);
 inline void prefetch_box(const TensorMap&, int, int, int) {}
 void store_box(const TensorMap& map, int x, int y, int z, u32 from, CALLER);
 void add_box(const TensorMap& map, int x, int y, int z, u32 from, CALLER);

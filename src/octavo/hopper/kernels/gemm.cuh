@@ -53,7 +53,7 @@ template <class Scheduler, class Loader, class Epilogue, bool BIAS, bool FAST> s
             if (warp == 8) {
                 for (Tile tile; queue.pop(tile);) loader.load_operands(tile);
             } else if (warp == 9) {
-                for (Tile tile; queue.pop(tile);) loader.load_scales(tile, [&] { storer.prefetch_sums(tile); });
+                for (Tile tile; queue.pop(tile);) loader.load_scales(tile);
                 wait_for_words();
             } else if (warp == 10) {
                 storer.run(queue, x.operands.b.rows);

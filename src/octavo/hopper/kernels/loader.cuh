@@ -9,10 +9,13 @@ struct Operand {
     const float* scales;
     i64 scale_group_stride, scale_row_stride, scale_k_stride;
     i64 scale_half_stride;  // This and z_per_half lead from a gate's weights to those of its up half.
-    int z_per_group, z_per_half, rows;
-    short x_per_k, z_per_k, box_rows;
-    short scale_shift;  // 2^scale_shift rows share a scale.
-    short streamed;     // Whether no tile comes back for what another has read.
+    int z_per_group, z_per_half, rows, box_rows;
+    short x_per_k, z_per_k;
+    int scale_shift;  // 2^scale_shift rows share a scale.
+
+    // The map's x and z at a tile's first step, and at the step after.
+    INLINE int2 start(const Tile& tile) const { return {tile.first_k * x_per_k, tile.first_k * z_per_k + tile.group * z_per_group}; }
+    INLINE int2 next(int2 at) const { return {at.x + x_per_k, at.y + z_per_k}; }
 
     INLINE const float* scales_of(const Tile& tile, int row) const {
         return scales + tile.group * scale_group_stride + (row >> scale_shift) * scale_row_stride + tile.first_k * scale_k_stride;
@@ -39,7 +42,6 @@ template <int PASSES_, int PASS_COLUMNS_, int STAGES, bool GATED_, bool COLUMN_S
     // A stage is full after one thread's boxes and a warp's words. Boxes may land in both CTAs, so both release it.
     INLINE void init(u32 math_warps) const { ring.init(1 + 32, 2 * math_warps); }
 
-    INLINE u32 stage() const { return operands + ring.slot * STAGE_BYTES; }
     // As the tensor cores count: in 16 bytes, from the start of this CTA's shared memory.
     INLINE u32 a_descriptor(int row) const { return (operands & 0x3FFFF) / 16 + row * (BLOCK / 16) + ring.slot * (STAGE_BYTES / 16); }
     INLINE u32 b_descriptor(int row) const { return a_descriptor(BLOCK + row); }
@@ -50,32 +52,50 @@ template <int PASSES_, int PASS_COLUMNS_, int STAGES, bool GATED_, bool COLUMN_S
     // The passes that have columns to work on.
     INLINE int passes(const Tile& tile) const { return GATED || x.b.rows - tile.column > PASS_COLUMNS ? PASSES : 1; }
 
-    // One warp. Each operand comes in two halves; where the cluster shares it, each CTA fetches one half for both.
+    // One warp. The time from a stage's release to its first box counts against the stages' cover for latency, so each
+    // way of sharing has a loop of its own. With one row of tiles, B is read only once, and need not stay in L2.
     INLINE void load_operands(const Tile& tile) {
-        const int rank = blockIdx.x % 2, a_halves = tile.rows > x.a.box_rows ? 2 : 1, b_halves = passes(tile) < PASSES ? 1 : 2;
-        ROLLED for (int k = tile.first_k; k < tile.first_k + tile.k_blocks; k++, ring.advance()) {
-            const auto fetch = [&](const Operand& from, u32 to, int row, int z, int half, bool shared) {
-                const u64 policy = cache_policy(from.streamed);
-                z += k * from.z_per_k + tile.group * from.z_per_group;
-                if (!shared) load_box(to, from.map, k * from.x_per_k, row, z, ring.full(), policy);
-                else if (half == rank) multicast_box(to, from.map, k * from.x_per_k, row, z, ring.full(), policy);
-            };
+        if (tile.flags & Tile::SHARES_B) load_steps<false, true, false>(tile);
+        else if (!(tile.flags & Tile::SHARES_A)) load_steps<false, false, false>(tile);
+        else if (x.a.rows > BLOCK) load_steps<true, false, false>(tile);
+        else load_steps<true, false, true>(tile);
+    }
+
+    // Each operand comes in two halves. Where the cluster shares it, each CTA fetches one half for both.
+    template <bool SHARES_A, bool SHARES_B, bool STREAMED> INLINE void load_steps(const Tile& tile) {
+        const int a_halves = tile.rows > x.a.box_rows ? 2 : 1, b_halves = passes(tile) < PASSES ? 1 : 2;
+        const int bytes = a_halves * x.a.box_rows * BLOCK + b_halves * B_BYTES / 2;
+        int2 a = x.a.start(tile), b = x.b.start(tile);
+        const auto fetch_a = [&](int half) {
+            const int row = half * x.a.box_rows;
+            if (half < a_halves) fetch<SHARES_A, false>(row, x.a.map, a.x, tile.a_row + row, a.y);
+        };
+        const auto fetch_b = [&](int half) {
+            const int row = half * (COLUMNS / 2), y = tile.column + (GATED ? 0 : row), z = b.y + (GATED ? half * x.b.z_per_half : 0);
+            if (half < b_halves) fetch<SHARES_B, STREAMED>(BLOCK + row, x.b.map, b.x, y, z);
+        };
+        ROLLED for (int k = 0; k < tile.k_blocks; k++, ring.advance(), a = x.a.next(a), b = x.b.next(b)) {
             ring.wait_empty();
             if (!elected()) continue;
-            barrier_expect(ring.full(), a_halves * x.a.box_rows * BLOCK + b_halves * B_BYTES / 2);
+            if constexpr (SHARES_B) fetch_b(blockIdx.x % 2);
+            if constexpr (SHARES_A) fetch_a(blockIdx.x % 2);
             UNROLL for (int half = 0; half < 2; half++) {
-                const int a_row = half * x.a.box_rows, b_row = half * COLUMNS / 2;
-                if (half < b_halves)
-                    fetch(x.b, stage() + A_BYTES + b_row * BLOCK, tile.column + (GATED ? 0 : b_row), GATED ? half * x.b.z_per_half : 0,
-                          half, tile.flags & Tile::SHARES_B);
-                if (half < a_halves) fetch(x.a, stage() + a_row * BLOCK, tile.a_row + a_row, 0, half, tile.flags & Tile::SHARES_A);
+                if constexpr (!SHARES_A) fetch_a(half);
+                if constexpr (!SHARES_B) fetch_b(half);
             }
+            barrier_expect(ring.full(), bytes);
         }
+        __syncwarp();
+    }
+
+    template <bool SHARED, bool STREAMED> INLINE void fetch(int stage_row, const TensorMap& map, int x, int y, int z) const {
+        const u32 to = operands + ring.slot * STAGE_BYTES + stage_row * BLOCK;
+        if constexpr (SHARED) multicast_box(to, map, x, y, z, ring.full());
+        else load_box<STREAMED>(to, map, x, y, z, ring.full());
     }
 
     // One warp. Word copies take any stride and any first row, which boxes would not. Rows past an edge repeat the last.
-    // `near_end()` is called a few steps before the tile's last.
-    template <class Hook> INLINE void load_scales(const Tile& tile, Hook near_end) {
+    INLINE void load_scales(const Tile& tile) {
         constexpr int B_WORDS = (B_SCALES + 31) / 32;
         const int lane = threadIdx.x % 32;
         const float *a_from[4], *b_from[B_WORDS];
@@ -95,7 +115,6 @@ template <int PASSES_, int PASS_COLUMNS_, int STAGES, bool GATED_, bool COLUMN_S
                 b_from[i] += x.b.scale_k_stride;
             }
             arrive_after_words(ring.full());
-            if (k == max(tile.k_blocks - 4, 0)) near_end();
         }
     }
 

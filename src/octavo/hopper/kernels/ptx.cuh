@@ -95,26 +95,21 @@ INLINE void wait_for_words() { asm volatile("cp.async.wait_all;" ::: "memory"); 
 
 INLINE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory"); }
 
-// How L2 treats a box: data that is `streamed` is the first to make way for more.
-INLINE u64 cache_policy(bool streamed) {
-    u64 first, normal;
-    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(first));
-    asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(normal));
-    return streamed ? first : normal;
-}
+#define LOAD_BOX "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
+#define BOX " [%0], [%1, {%2, %3, %4}], [%5]"
+#define BOX_OPERANDS "r"(to), "l"(&map), "r"(x), "r"(y), "r"(z), "r"(barrier)
+#define FIRST_TO_GO "{.reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy, 1.0; "
 
 // Tensor maps have three axes, and boxes that are 128 swizzled bytes wide and one deep.
-INLINE void load_box(u32 to, const TensorMap& map, int x, int y, int z, u32 barrier, u64 policy) {
-    asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-                 " [%0], [%1, {%2, %3, %4}], [%5], %6;"
-                 ::"r"(to), "l"(&map), "r"(x), "r"(y), "r"(z), "r"(barrier), "l"(policy) : "memory");
+// A STREAMED box is the first to make way in L2.
+template <bool STREAMED> INLINE void load_box(u32 to, const TensorMap& map, int x, int y, int z, u32 barrier) {
+    if constexpr (STREAMED) asm volatile(FIRST_TO_GO LOAD_BOX ".L2::cache_hint" BOX ", policy;}" ::BOX_OPERANDS : "memory");
+    else asm volatile(LOAD_BOX BOX ";" ::BOX_OPERANDS : "memory");
 }
 
 // Lands at the same address, and counts at the same barrier, in both CTAs of the cluster.
-INLINE void multicast_box(u32 to, const TensorMap& map, int x, int y, int z, u32 barrier, u64 policy) {
-    asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
-                 ".L2::cache_hint [%0], [%1, {%2, %3, %4}], [%5], %6, %7;"
-                 ::"r"(to), "l"(&map), "r"(x), "r"(y), "r"(z), "r"(barrier), "h"(u16(3)), "l"(policy) : "memory");
+INLINE void multicast_box(u32 to, const TensorMap& map, int x, int y, int z, u32 barrier) {
+    asm volatile(LOAD_BOX ".multicast::cluster" BOX ", %6;" ::BOX_OPERANDS, "h"(u16(3)) : "memory");
 }
 
 INLINE void prefetch_box(const TensorMap& map, int x, int y, int z) {

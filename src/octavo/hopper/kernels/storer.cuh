@@ -54,21 +54,16 @@ template <class Loader, class Epilogue, bool BIAS> struct Storer {
             if constexpr (Epilogue::INPUTS > 0)
                 ROLLED for (int i = 0; i < Epilogue::INPUTS && strip.rows > 0; i++) {
                     const Destination from = Epilogue::source(x, strip, i);
-                    load_box(slab(warpgroup, i), from.out.map, from.column, strip.row, from.matrix, ready, cache_policy(true));
+                    load_box<true>(slab(warpgroup, i), from.out.map, from.column, strip.row, from.matrix, ready);
+                }
+            // L2 does the adding, and is slow at it while it waits for memory. Over a long tile it would not keep the sums.
+            if (Epilogue::WRITING == ADD && tile.k_blocks <= 16 && strip.rows > 0)
+                ROLLED for (int i = 0; i < Epilogue::ROUNDS * Epilogue::SLABS; i++) {
+                    const Destination to = Epilogue::destination(x, strip, 0, i);
+                    if (to.column < to.out.columns) prefetch_box(to.out.map, to.column, strip.row, to.matrix);
                 }
         }
         __syncwarp();
-    }
-
-    // L2 does the adding, and is slow at it while it waits for memory. Any warp calls this shortly before the tile ends.
-    INLINE void prefetch_sums(const Tile& tile) const {
-        if constexpr (Epilogue::WRITING == ADD)
-            ROLLED for (int i = 0; i < 2 * Epilogue::ROUNDS * Epilogue::SLABS; i++) {
-                const Strip strip = strip_of(tile, i % 2 * SLAB_ROWS, SLAB_ROWS);
-                const Destination to = Epilogue::destination(x, strip, 0, i / 2);
-                if (strip.rows > 0 && to.column < to.out.columns && elected()) prefetch_box(to.out.map, to.column, strip.row, to.matrix);
-                __syncwarp();
-            }
     }
 
     INLINE void send(const Tile& tile, int warpgroup, int round) const {

@@ -22,9 +22,8 @@ def allocate_forward(
     dtype: torch.dtype,
     grads: Grads,
 ) -> list[Tensor]:
-    y = x.new_empty((x.shape[0], weight.shape[-2]), dtype=dtype)
-    sizes = x.new_empty(1) if group_sizes is None else group_sizes
-    return [y] if grads[1] is None else [y, *allocate_blocked(x, recipe.wgrad[1], sizes)]
+    y = x.new_empty(x.shape[0], weight.shape[-2], dtype=dtype)
+    return [y] if grads[1] is None else [y, *allocate_blocked(x, recipe.wgrad[1], group_sizes)]
 
 
 def allocate_backward(
@@ -37,7 +36,7 @@ def allocate_backward(
 ) -> list[Tensor]:
     """Return empty results of `backward`."""
     shapes = ((dy.shape[0], weight.shape[-1]), weight.shape, weight.shape[:-1])
-    return [dy.new_empty(shape, dtype=dtype) for shape, dtype in zip(shapes, grads, strict=True) if dtype is not None]
+    return [dy.new_empty(*shape, dtype=dtype) for shape, dtype in zip(shapes, grads, strict=True) if dtype is not None]
 
 
 @opaque(allocate_forward)

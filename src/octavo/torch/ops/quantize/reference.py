@@ -25,12 +25,13 @@ def allocate(x: Tensor, format: Format, group_sizes: Tensor | None, both_axes: b
     ]
 
 
-def allocate_blocked(x: Tensor, format: Format, group_sizes: Tensor) -> list[Tensor]:
-    """Return empty results of `quantize_blocked`."""
-    blocks, columns = x.shape[0] // BLOCK + group_sizes.shape[0], x.shape[1]
+def allocate_blocked(x: Tensor, format: Format, group_sizes: Tensor | None) -> list[Tensor]:
+    """Return empty results of `quantize_blocked`. Without sizes, there is one group."""
+    rows, columns = x.shape
+    blocks = rows // BLOCK + (1 if group_sizes is None else group_sizes.shape[0])
     return [
-        x.new_empty((blocks, columns, BLOCK), dtype=E4M3),
-        x.new_empty((blocks, cdiv(columns) if format.tiled else columns), dtype=torch.float32),
+        x.new_empty(blocks, columns, BLOCK, dtype=E4M3),
+        x.new_empty(blocks, cdiv(columns) if format.tiled else columns, dtype=torch.float32),
     ]
 
 
