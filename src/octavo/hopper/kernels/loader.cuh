@@ -36,8 +36,6 @@ template <int PASSES_, int PASS_COLUMNS_, int STAGES, bool GATED_, bool COLUMN_S
     const Arguments& x;
     u32 operands, small;
     Ring<STAGES> ring = {small + STAGES * SCALE_BYTES};
-    // Lanes 0 and 1 release a stage in one CTA each. The shuffle stops the compiler from working this out in the mainloop.
-    u32 first_empty = __shfl_xor_sync(ALL_LANES, in_cta(ring.empty(), threadIdx.x % 2), 2);
 
     // A stage is full after one thread's boxes and a warp's words. Boxes may land in both CTAs, so both release it.
     INLINE void init(u32 math_warps) const { ring.init(1 + 32, 2 * math_warps); }
@@ -118,9 +116,9 @@ template <int PASSES_, int PASS_COLUMNS_, int STAGES, bool GATED_, bool COLUMN_S
         }
     }
 
-    // Called by each math warp when it has read the stage.
+    // Called by each math warp when it has read the stage. Lanes 0 and 1 tell one CTA each.
     INLINE void release() const {
-        if (threadIdx.x % 32 < 2) remote_arrive(first_empty + 8 * ring.slot);
+        if (threadIdx.x % 32 < 2) remote_arrive(in_cta(ring.empty(), threadIdx.x % 2));
         hold_order();
     }
 };

@@ -41,10 +41,8 @@ struct Slabs {
     // Fills the first COUNT slabs from accumulators.
     template <class T, int COUNT> INLINE void put(const float* values) const {
         if constexpr (same<T, f32>) {
-            // The shuffle stops the compiler from keeping all these addresses in registers through the mainloop.
-            const Slabs here{base, __shfl_sync(ALL_LANES, lane, lane)};
             UNROLL for (int i = 0; i < 8 * COUNT; i++)
-                store_shared(here.pair_address<f32>(0, i % 2, i / 2), float2{values[2 * i], values[2 * i + 1]});
+                store_shared(pair_address<f32>(0, i % 2, i / 2), float2{values[2 * i], values[2 * i + 1]});
         } else {
             UNROLL for (int j = 0; j < 4 * COUNT; j++) {
                 u32 pairs[4];
