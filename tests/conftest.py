@@ -57,6 +57,12 @@ def gpu_target(request, monkeypatch):
     return _select(request.param, monkeypatch)
 
 
+@pytest.fixture(params=[param for param in CPU_TARGETS + GPU_TARGETS if param.values[0].backend == "hopper"])
+def hopper_target(request, monkeypatch):
+    """`target`, for tests of the Hopper backend alone."""
+    return _select(request.param, monkeypatch)
+
+
 @pytest.fixture
 def unread_sizes(monkeypatch):
     """Treats group sizes on the CPU as a GPU's are treated: never read on the host, so clamped and not refused."""

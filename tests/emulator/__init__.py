@@ -11,6 +11,7 @@ import struct
 import threading
 
 from octavo.hopper.arrays import ITEM_BYTES
+from tests.hopper.variants import variants
 
 from .compiler import kernel_library
 
@@ -33,6 +34,7 @@ def _require(holds, message):
 
 @functools.cache
 def _entry(kernel):
+    _require(kernel in variants(), f"{kernel.type} is missing from tests/hopper/variants.py")
     _require(1 <= kernel.threads <= 1024, f"{kernel.name} has {kernel.threads} threads")
     _require(kernel.cluster in (1, 2), f"{kernel.name} has clusters of {kernel.cluster}")
     _require(kernel.shared_bytes <= _MAX_SHARED_BYTES, f"{kernel.name} asks for {kernel.shared_bytes} shared bytes")
