@@ -11,7 +11,7 @@ from octavo.hopper.kernel import Kernel, template
 from octavo.hopper.operands import Operand, empty_blocked
 
 # How much of the source may be in use at a time, so that a row gathered many times is read from memory once.
-_PANEL_BYTES = 8 << 20
+_PANEL_BYTES = 2 << 20
 _ARGUMENTS = struct.Struct("8q 12I 4I Q2i 3q" + "3q2I4q" * 3 + "8q 2Q")
 _NO_TARGET = (0,) * 9
 

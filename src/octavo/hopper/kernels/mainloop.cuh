@@ -59,7 +59,7 @@ template <class Loader, int PASSES, bool FAST> struct Reduction {
                 float factor = (r ? rows.y : rows.x) * (pass ? columns.y : columns.x);
                 if constexpr (FAST) {
                     const float unit = fabsf(factor) < 0x1p-126f ? 0x1p-126f : factor;
-                    factor = units[pass][r] * fast_reciprocal(unit);
+                    factor = unit == units[pass][r] ? 1 : units[pass][r] * fast_reciprocal(unit);
                     units[pass][r] = unit;
                 }
                 step.factors[pass][r] = factor;
@@ -103,7 +103,12 @@ template <class Loader, int PASSES, bool FAST> struct Reduction {
     }
 
     INLINE void multiply_total(const float (&factors)[PASSES][2]) const {
-        UNROLL for (int i = 0; i < PASSES * PER_PASS; i++) total[i] *= factors[i / PER_PASS][i / 2 % 2];
+        UNROLL for (int r = 0; r < 2; r++) {
+            // Neighbouring blocks often have one scale.
+            if (!__any_sync(ALL_LANES, factors[0][r] != 1 || factors[PASSES - 1][r] != 1)) continue;
+            UNROLL for (int i = 0; i < PASSES * PER_PASS; i++)
+                if (i / 2 % 2 == r) total[i] *= factors[i / PER_PASS][r];
+        }
     }
 };
 

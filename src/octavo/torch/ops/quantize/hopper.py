@@ -17,7 +17,10 @@ def quantize(x: Tensor, format: Format, group_sizes: Tensor | None, both_axes: b
     data, scales, *across = results = allocate(x, format, group_sizes, both_axes)
     if not format.tiled:
         scales = scales.movedim(0, -1)
-    if x.ndim > 3:
+    if x.ndim > 2 and not format.tiled and x.is_contiguous():
+        # Rows are independent, and short matrices would leave most of each tile empty.
+        x, data, scales = x.flatten(0, -2), data.flatten(0, -2), scales.flatten(0, -2)
+    elif x.ndim > 3:
         # The kernel reads two leading axes of any strides, and writes one.
         last = x.ndim - 3
         x, (data, scales, *across) = x.flatten(0, -4), [buffer.flatten(0, last) for buffer in (data, scales, *across)]
