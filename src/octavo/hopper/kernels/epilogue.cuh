@@ -30,7 +30,9 @@ struct EpilogueBase {
 
     template <int COUNT> INLINE void scale(float (&)[COUNT]) const {}
     INLINE float bias_weight(int) const { return 1; }
-    INLINE void write(const Strip& strip, int slab, const Destination& to) const { slabs.write<false>(slab, strip, to); }
+    INLINE void write(const Strip& strip, int slab, const Destination& to) const {
+        slabs.write<false>(slab, strip, to);
+    }
 };
 
 // out = alpha * total + row weight * bias + beta * out, rounded once.

@@ -83,13 +83,15 @@ template <class Scheduler, class Loader, class Epilogue, bool BIAS, bool FAST> s
             if (!tail) epilogue.scale(total);
             slabs.wait_full();
             // The tail's row weights may hold anything.
-            if constexpr (BIAS) storer.add_bias(total, tail ? 0 : epilogue.bias_weight(0), tail ? 0 : epilogue.bias_weight(1));
+            const float2 weights = tail ? float2{} : float2{epilogue.bias_weight(0), epilogue.bias_weight(1)};
+            if constexpr (BIAS) storer.add_bias(total, weights);
             hand_over<0>(epilogue, slabs, strip, total, Storer::sends(tile, warpgroup));
         }
     }
 
     template <int ROUND>
-    static INLINE void hand_over(const Epilogue& epilogue, Ring<1>& slabs, const Strip& strip, const float* total, bool storer_sends) {
+    static INLINE void hand_over(const Epilogue& epilogue, Ring<1>& slabs, const Strip& strip, const float* total,
+                                 bool storer_sends) {
         if (strip.rows > 0) {
             epilogue.stage(strip, total, ROUND);
             __syncwarp();

@@ -14,11 +14,14 @@ struct Operand {
     int scale_shift;  // 2^scale_shift rows share a scale.
 
     // The map's x and z at a tile's first step, and at the step after.
-    INLINE int2 start(const Tile& tile) const { return {tile.first_k * x_per_k, tile.first_k * z_per_k + tile.group * z_per_group}; }
+    INLINE int2 start(const Tile& tile) const {
+        return {tile.first_k * x_per_k, tile.first_k * z_per_k + tile.group * z_per_group};
+    }
     INLINE int2 next(int2 at) const { return {at.x + x_per_k, at.y + z_per_k}; }
 
     INLINE const float* scales_of(const Tile& tile, int row) const {
-        return scales + tile.group * scale_group_stride + (row >> scale_shift) * scale_row_stride + tile.first_k * scale_k_stride;
+        const i64 start = tile.group * scale_group_stride + tile.first_k * scale_k_stride;
+        return scales + start + (row >> scale_shift) * scale_row_stride;
     }
 };
 
@@ -28,7 +31,8 @@ template <int PASSES_, int PASS_COLUMNS_, int STAGES, bool GATED_, bool COLUMN_S
     static constexpr int PASSES = PASSES_, PASS_COLUMNS = PASS_COLUMNS_, COLUMNS = PASSES * PASS_COLUMNS;
     static constexpr bool GATED = GATED_, COLUMN_SCALES = COLUMN_SCALES_;
     static constexpr int A_BYTES = BLOCK * BLOCK, B_BYTES = COLUMNS * BLOCK, STAGE_BYTES = A_BYTES + B_BYTES;
-    static constexpr int B_SCALES = COLUMN_SCALES ? COLUMNS : PASSES, SCALE_BYTES = 4 * (BLOCK + (B_SCALES + 3) / 4 * 4);
+    static constexpr int B_SCALES = COLUMN_SCALES ? COLUMNS : PASSES;
+    static constexpr int SCALE_BYTES = 4 * (BLOCK + (B_SCALES + 3) / 4 * 4);
     static constexpr int OPERAND_BYTES = STAGES * STAGE_BYTES, SMALL_BYTES = STAGES * SCALE_BYTES + Ring<STAGES>::BYTES;
 
     struct Arguments { Operand a, b; };
@@ -41,10 +45,14 @@ template <int PASSES_, int PASS_COLUMNS_, int STAGES, bool GATED_, bool COLUMN_S
     INLINE void init(u32 math_warps) const { ring.init(1 + 32, 2 * math_warps); }
 
     // As the tensor cores count: in 16 bytes, from the start of this CTA's shared memory.
-    INLINE u32 a_descriptor(int row) const { return (operands & 0x3FFFF) / 16 + row * (BLOCK / 16) + ring.slot * (STAGE_BYTES / 16); }
+    INLINE u32 a_descriptor(int row) const {
+        return (operands & 0x3FFFF) / 16 + row * (BLOCK / 16) + ring.slot * (STAGE_BYTES / 16);
+    }
     INLINE u32 b_descriptor(int row) const { return a_descriptor(BLOCK + row); }
     // The scales of rows r and r + 8 lie side by side, since one thread needs both.
-    INLINE u32 a_scale(int row) const { return small + ring.slot * SCALE_BYTES + 4 * (row / 16 * 16 + row % 8 * 2 + row / 8 % 2); }
+    INLINE u32 a_scale(int row) const {
+        return small + ring.slot * SCALE_BYTES + 4 * (row / 16 * 16 + row % 8 * 2 + row / 8 % 2);
+    }
     INLINE u32 b_scale(int index) const { return small + ring.slot * SCALE_BYTES + 4 * (BLOCK + index); }
 
     // The passes that have columns to work on.
@@ -69,7 +77,8 @@ template <int PASSES_, int PASS_COLUMNS_, int STAGES, bool GATED_, bool COLUMN_S
             if (half < a_halves) fetch<SHARES_A, false>(row, x.a.map, a.x, tile.a_row + row, a.y);
         };
         const auto fetch_b = [&](int half) {
-            const int row = half * (COLUMNS / 2), y = tile.column + (GATED ? 0 : row), z = b.y + (GATED ? half * x.b.z_per_half : 0);
+            const int row = half * (COLUMNS / 2), y = tile.column + (GATED ? 0 : row);
+            const int z = b.y + (GATED ? half * x.b.z_per_half : 0);
             if (half < b_halves) fetch<SHARES_B, STREAMED>(BLOCK + row, x.b.map, b.x, y, z);
         };
         ROLLED for (int k = 0; k < tile.k_blocks; k++, ring.advance(), a = x.a.next(a), b = x.b.next(b)) {
@@ -86,21 +95,25 @@ template <int PASSES_, int PASS_COLUMNS_, int STAGES, bool GATED_, bool COLUMN_S
         __syncwarp();
     }
 
-    template <bool SHARED, bool STREAMED> INLINE void fetch(int stage_row, const TensorMap& map, int x, int y, int z) const {
+    template <bool SHARED, bool STREAMED>
+    INLINE void fetch(int stage_row, const TensorMap& map, int x, int y, int z) const {
         const u32 to = operands + ring.slot * STAGE_BYTES + stage_row * BLOCK;
         if constexpr (SHARED) multicast_box(to, map, x, y, z, ring.full());
         else load_box<STREAMED>(to, map, x, y, z, ring.full());
     }
 
-    // One warp. Word copies take any stride and any first row, which boxes would not. Rows past an edge repeat the last.
+    // One warp. Word copies take any stride and any first row, which boxes would not.
+    // Rows past an edge repeat the last.
     INLINE void load_scales(const Tile& tile) {
         constexpr int B_WORDS = (B_SCALES + 31) / 32;
         const int lane = threadIdx.x % 32;
         const float *a_from[4], *b_from[B_WORDS];
-        UNROLL for (int i = 0; i < 4; i++) a_from[i] = x.a.scales_of(tile, tile.a_row + min(lane + 32 * i, tile.rows - 1));
+        UNROLL for (int i = 0; i < 4; i++)
+            a_from[i] = x.a.scales_of(tile, tile.a_row + min(lane + 32 * i, tile.rows - 1));
         UNROLL for (int i = 0; i < B_WORDS; i++) {
             const int offset = COLUMN_SCALES ? lane + 32 * i : GATED ? 0 : lane % 2 * PASS_COLUMNS;
-            b_from[i] = x.b.scales_of(tile, min(tile.column + offset, x.b.rows - 1)) + (GATED ? lane % 2 * x.b.scale_half_stride : 0);
+            b_from[i] = x.b.scales_of(tile, min(tile.column + offset, x.b.rows - 1));
+            if constexpr (GATED) b_from[i] += lane % 2 * x.b.scale_half_stride;
         }
         ROLLED for (int k = 0; k < tile.k_blocks; k++, ring.advance()) {
             ring.wait_empty();

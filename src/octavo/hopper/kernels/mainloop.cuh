@@ -4,7 +4,7 @@
 // scaled and added to the fp32 total. Meanwhile the other warpgroup has the tensor cores, but only for as long as its
 // own MMAs take. So every branch and every load is placed where this warpgroup's MMAs are in flight.
 //
-// FAST leaves the whole sum in the tensor cores, in units of the current block's scale, and changes units between blocks.
+// FAST leaves the whole sum in the tensor cores, in units of the current block's scale, and converts between blocks.
 #pragma once
 #include "loader.cuh"
 
@@ -56,7 +56,7 @@ template <class Loader, int PASSES, bool FAST> struct Reduction {
         const float2 columns = Loader::COLUMN_SCALES ? float2{1, 1} : load_shared<float2>(loader.b_scale(0));
         UNROLL for (int pass = 0; pass < PASSES; pass++)
             UNROLL for (int r = 0; r < 2; r++) {
-                float factor = (r ? rows.y : rows.x) * (pass ? columns.y : columns.x);
+                float factor = pick(rows, r) * pick(columns, pass);
                 if constexpr (FAST) {
                     const float unit = fabsf(factor) < 0x1p-126f ? 0x1p-126f : factor;
                     factor = unit == units[pass][r] ? 1 : units[pass][r] * fast_reciprocal(unit);
@@ -93,11 +93,11 @@ template <class Loader, int PASSES, bool FAST> struct Reduction {
     INLINE void promote(const Step& step, int pass) const {
         UNROLL for (int j = 0; j < PER_PASS / 4; j++) {
             float2 columns = {1, 1};
-            if constexpr (Loader::COLUMN_SCALES)
-                columns = load_shared<float2>(step.stage.b_scale(pass * Loader::PASS_COLUMNS + 8 * j + threadIdx.x % 4 * 2));
+            const int column = pass * Loader::PASS_COLUMNS + 8 * j + threadIdx.x % 4 * 2;
+            if constexpr (Loader::COLUMN_SCALES) columns = load_shared<float2>(step.stage.b_scale(column));
             UNROLL for (int i = 0; i < 4; i++) {
                 float& sum = total[pass * PER_PASS + 4 * j + i];
-                sum = fmaf(scratch[4 * j + i], step.factors[pass][i / 2] * (i % 2 ? columns.y : columns.x), sum);
+                sum = fmaf(scratch[4 * j + i], step.factors[pass][i / 2] * pick(columns, i % 2), sum);
             }
         }
     }

@@ -4,7 +4,8 @@
 
 struct Scale { float value, inverse; };
 
-// The smallest power of two, from 2^-126 up, that brings amax within E4M3's 448. Zero gives 1; infinity and NaN give NaN.
+// The smallest power of two, from 2^-126 up, that brings amax within E4M3's 448.
+// Zero gives 1; infinity and NaN give NaN.
 INLINE Scale scale_for(float amax) {
     const u32 bits = __float_as_uint(amax), nan = 0x7FC00000;
     // 448 is 1.75 * 2^8, so the sum carries into the exponent just when the mantissa is above 1.75.
@@ -12,6 +13,8 @@ INLINE Scale scale_for(float amax) {
     const bool finite = bits < 0x7F800000;
     return {__uint_as_float(finite ? power : nan), __uint_as_float(finite ? (254u << 23) - power : nan)};
 }
+
+INLINE float pick(float2 pair, int index) { return index ? pair.y : pair.x; }
 
 template <class T> INLINE float widen(T value) {
     if constexpr (same<T, f32>) return value;

@@ -44,7 +44,7 @@ template <class T> struct Patch {
 
     INLINE float at(int row, int column) const {
         if constexpr (same<T, f32>) return __uint_as_float(words[row][column]);
-        else return column % 2 ? unpack<T>(words[row][column / 2]).y : unpack<T>(words[row][column / 2]).x;
+        else return pick(unpack<T>(words[row][column / 2]), column % 2);
     }
 
     // Maxima are taken of two 16-bit keys at a time: here, those of columns 2j and 2j + 1. An fp32 value's key is its
@@ -61,18 +61,25 @@ template <class T> struct Patch {
     using Key = Either<same<T, f16>, f16, bf16>;
     static INLINE u32 larger(u32 a, u32 b) { return larger_magnitudes<Key>(a, b); }
     static INLINE Scale scale_of(u16 key) { return scale_for(fabsf(widen(Key{key}))); }
-    static INLINE u32 with_lane(u32 mine, u32 sent, int step) { return larger(mine, __shfl_xor_sync(ALL_LANES, sent, step)); }
+    static INLINE u32 with_lane(u32 mine, u32 sent, int step) {
+        return larger(mine, __shfl_xor_sync(ALL_LANES, sent, step));
+    }
 
     INLINE Scale kept_row_scale() const {
         u32 rows[8], pairs[4];
-        UNROLL for (int i = 0; i < 8; i++) rows[i] = larger(larger(keys(i, 0), keys(i, 1)), larger(keys(i, 2), keys(i, 3)));
-        UNROLL for (int j = 0; j < 4; j++)
-            pairs[j] = larger(__byte_perm(rows[2 * j], rows[2 * j + 1], 0x5410), __byte_perm(rows[2 * j], rows[2 * j + 1], 0x7632));
+        UNROLL for (int i = 0; i < 8; i++)
+            rows[i] = larger(larger(keys(i, 0), keys(i, 1)), larger(keys(i, 2), keys(i, 3)));
+        UNROLL for (int j = 0; j < 4; j++) {
+            const u32 even = rows[2 * j], odd = rows[2 * j + 1];
+            pairs[j] = larger(__byte_perm(even, odd, 0x5410), __byte_perm(even, odd, 0x7632));
+        }
         // At each step a lane hands over the half of its rows that it does not keep.
         UNROLL for (int count = 2; count; count /= 2) {
             const bool upper = threadIdx.x & 2 * count;
-            UNROLL for (int j = 0; j < count; j++)
-                pairs[j] = with_lane(upper ? pairs[j + count] : pairs[j], upper ? pairs[j] : pairs[j + count], 2 * count);
+            UNROLL for (int j = 0; j < count; j++) {
+                const u32 low = pairs[j], high = pairs[j + count];
+                pairs[j] = with_lane(upper ? high : low, upper ? low : high, 2 * count);
+            }
         }
         pairs[0] = with_lane(pairs[0], pairs[0], 1);
         return scale_of(with_lane(pairs[0], pairs[0], 8) >> threadIdx.x % 2 * 16);
@@ -123,7 +130,8 @@ template <class T> struct Patch {
         Lines lines;
         lines.scale = common.value;
         UNROLL for (int line = 0; line < 8; line++) {
-            const float inverse = SCALING != PER_LINE ? common.inverse : COLUMNS ? inverses[line] : from_keeper(common.inverse, line);
+            float inverse = common.inverse;
+            if constexpr (SCALING == PER_LINE) inverse = COLUMNS ? inverses[line] : from_keeper(inverse, line);
             float v[8];
             UNROLL for (int i = 0; i < 8; i++) v[i] = (COLUMNS ? at(i, line) : at(line, i)) * inverse;
             lines.bytes[line] = {pack_e4m3(v[0], v[1], v[2], v[3]), pack_e4m3(v[4], v[5], v[6], v[7])};

@@ -15,7 +15,7 @@ INLINE void follow_previous_kernel() {
     asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
 }
 
-// True in the same one lane on every call by a whole warp. Unlike a test of the lane's number, it tells the compiler so.
+// True in the same one lane on every call by a whole warp, and the compiler knows that it is only one.
 INLINE bool elected() {
     u32 chosen;
     asm volatile("{.reg .pred p; elect.sync _|p, 0xFFFFFFFF; selp.u32 %0, 1, 0, p;}" : "=r"(chosen));
@@ -103,7 +103,8 @@ INLINE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensorma
 // Tensor maps have three axes, and boxes that are 128 swizzled bytes wide and one deep.
 // A STREAMED box is the first to make way in L2.
 template <bool STREAMED> INLINE void load_box(u32 to, const TensorMap& map, int x, int y, int z, u32 barrier) {
-    if constexpr (STREAMED) asm volatile(FIRST_TO_GO LOAD_BOX ".L2::cache_hint" BOX ", policy;}" ::BOX_OPERANDS : "memory");
+    if constexpr (STREAMED)
+        asm volatile(FIRST_TO_GO LOAD_BOX ".L2::cache_hint" BOX ", policy;}" ::BOX_OPERANDS : "memory");
     else asm volatile(LOAD_BOX BOX ";" ::BOX_OPERANDS : "memory");
 }
 

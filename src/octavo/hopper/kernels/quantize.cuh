@@ -34,7 +34,8 @@ struct Target {
     }
 
     INLINE void put_scale(u32 matrix, u32 line, u32 block, float scale) const {
-        if (scales) scales[matrix * scale_matrix_stride + line * scale_line_stride + block * scale_block_stride] = scale;
+        if (scales)
+            scales[matrix * scale_matrix_stride + line * scale_line_stride + block * scale_block_stride] = scale;
     }
 };
 
@@ -64,7 +65,8 @@ template <class T, Scaling ROWS, Scaling COLUMNS, bool CHAINED, bool SUMS> struc
     RowBlock block;
     bool tail;
     int row = threadIdx.x / 16 * 8, column = threadIdx.x % 16 * 8;  // Of the patch, in the tile.
-    int first_column = column_block * BLOCK, live_rows = tail ? 0 : block.rows - row;  // The patch's other rows read as zero.
+    int first_column = column_block * BLOCK;
+    int live_rows = tail ? 0 : block.rows - row;  // The patch's other rows read as zero.
     int kept = threadIdx.x % 8, kept_row = block.first_row + row + kept;
 
     static INLINE void run(const Arguments& x) {
@@ -82,7 +84,8 @@ template <class T, Scaling ROWS, Scaling COLUMNS, bool CHAINED, bool SUMS> struc
         const u32 source = x.gather && kept < live_rows ? x.gather[kept_row] : kept_row;
         if constexpr (same<T, e4m3>) {
             Lines rows;
-            rows.scale = x.scales && kept < live_rows ? x.scales[source * x.scale_row_stride + column_block * x.scale_block_stride] : 1;
+            const i64 at = source * x.scale_row_stride + column_block * x.scale_block_stride;
+            rows.scale = x.scales && kept < live_rows ? x.scales[at] : 1;
             const Patch<T> patch = read(source);
             UNROLL for (int i = 0; i < 8; i++) rows.bytes[i] = {patch.words[i][0], patch.words[i][1]};
             if constexpr (ROWS != NONE) write_rows(rows);
@@ -125,7 +128,8 @@ template <class T, Scaling ROWS, Scaling COLUMNS, bool CHAINED, bool SUMS> struc
         } else if (count > 0) {
             from += first * x.column_stride;
             UNROLL for (int i = 0; i < 8; i++)
-                if (i < live_rows) read_elements(patch.words[i], from + sources[i] * x.row_stride, x.column_stride, count);
+                if (i < live_rows)
+                    read_elements(patch.words[i], from + sources[i] * x.row_stride, x.column_stride, count);
         }
         return patch;
     }
@@ -160,8 +164,9 @@ template <class T, Scaling ROWS, Scaling COLUMNS, bool CHAINED, bool SUMS> struc
         __shared__ uint2 lines[BLOCK][16];
         const int t = threadIdx.x, down = t / 16, across = t % 16;
         UNROLL for (int i = 0; i < 8; i++) lines[column + i][down ^ across] = columns.bytes[i];
+        const u32 scale_line = COLUMNS == PER_TILE ? column_block : first_column + t;
         if (COLUMNS == PER_TILE ? t == 0 : COLUMNS == PER_LINE && t < min(x.columns - first_column, BLOCK))
-            x.by_columns.put_scale(matrix, COLUMNS == PER_TILE ? column_block : first_column + t, row_block, columns.scale);
+            x.by_columns.put_scale(matrix, scale_line, row_block, columns.scale);
         __syncthreads();
         u8* start = x.by_columns.at(matrix, first_column + row, row_block, column);
         const int count = row_block * BLOCK + column < x.by_columns.length ? x.columns - first_column - row : 0;
@@ -190,8 +195,8 @@ template <class T, Scaling ROWS, Scaling COLUMNS, bool CHAINED, bool SUMS> struc
         }
         if (x.bias_dots) {
             float bias[8];
-            UNROLL for (int c = 0; c < 8; c++)
-                bias[c] = first_column + column + c < x.columns ? x.bias.get(block.group, first_column + column + c) : 0;
+            const int first = first_column + column;
+            UNROLL for (int c = 0; c < 8; c++) bias[c] = first + c < x.columns ? x.bias.get(block.group, first + c) : 0;
             UNROLL for (int i = 0; i < 8; i++) {
                 float dot = 0;
                 UNROLL for (int c = 0; c < 8; c++) dot = fmaf(bias[c], values.at(i, c), dot);

@@ -26,7 +26,8 @@ INLINE int round_to_even(int count) { return (count + 1) & ~1; }
 // Walks bands of row tiles a column at a time, so that a wave of CTAs reads little beyond L2. It turns at each edge,
 // so that neighbours in the order share an operand.
 INLINE int2 walk(int index, int row_tiles, const Work& work) {
-    const int bands = max((row_tiles + work.band / 2) / work.band, 1), usual = round_to_even(ceil_div(row_tiles, bands));
+    const int bands = max((row_tiles + work.band / 2) / work.band, 1);
+    const int usual = round_to_even(ceil_div(row_tiles, bands));
     const int band = index / (usual * work.column_tiles), within = index % (usual * work.column_tiles);
     const int height = min(row_tiles - band * usual, usual), across = within / height, down = within % height;
     return {band * usual + (across % 2 ? height - 1 - down : down),

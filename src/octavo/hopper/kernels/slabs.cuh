@@ -12,7 +12,8 @@ struct Output {
     int columns, item_bytes;
 
     INLINE u8* at(int matrix, int row, int column) const {
-        return static_cast<u8*>(data) + (matrix * matrix_stride + row * row_stride + column * column_stride) * item_bytes;
+        const i64 index = matrix * matrix_stride + row * row_stride + column * column_stride;
+        return static_cast<u8*>(data) + index * item_bytes;
     }
 };
 
@@ -30,7 +31,9 @@ struct Slabs {
     u32 base;
     int lane = threadIdx.x % 32;
 
-    INLINE u32 address(int slab, int row, int byte) const { return base + slab * SLAB_BYTES + row * 128 + (byte ^ row % 8 * 16); }
+    INLINE u32 address(int slab, int row, int byte) const {
+        return base + slab * SLAB_BYTES + row * 128 + (byte ^ row % 8 * 16);
+    }
 
     // Where the thread's pair j of row r belongs, when slabs from `first` on hold consecutive columns of T.
     template <class T> INLINE u32 pair_address(int first, int r, int j) const {
@@ -55,18 +58,22 @@ struct Slabs {
     // Quantises the 128 values that four neighbouring lanes hold of their row r, and returns the scale.
     INLINE float put_quantized(int slab, int r, const float (&values)[32]) const {
         float maxima[4];
-        UNROLL for (int i = 0; i < 32; i++) maxima[i % 4] = i < 4 ? fabsf(values[i]) : max_or_nan(maxima[i % 4], fabsf(values[i]));
+        UNROLL for (int i = 0; i < 32; i++)
+            maxima[i % 4] = i < 4 ? fabsf(values[i]) : max_or_nan(maxima[i % 4], fabsf(values[i]));
         float amax = max_or_nan(max_or_nan(maxima[0], maxima[1]), max_or_nan(maxima[2], maxima[3]));
         UNROLL for (int step = 1; step < 4; step *= 2) amax = max_or_nan(amax, __shfl_xor_sync(ALL_LANES, amax, step));
         const Scale scale = scale_for(amax);
-        UNROLL for (int j = 0; j < 16; j++)
-            store_shared(pair_address<e4m3>(slab, r, j), pack_e4m3(values[2 * j] * scale.inverse, values[2 * j + 1] * scale.inverse));
+        UNROLL for (int j = 0; j < 16; j++) {
+            const u16 pair = pack_e4m3(values[2 * j] * scale.inverse, values[2 * j + 1] * scale.inverse);
+            store_shared(pair_address<e4m3>(slab, r, j), pair);
+        }
         return scale.value;
     }
 
     // Writes, or adds as fp32, the warp's rows of a slab in vectors.
     template <bool ADD> INLINE void write(int slab, const Strip& strip, const Destination& to) const {
-        const int byte = lane % 8 * 16, rows = byte < i64(to.out.columns - to.column) * to.out.item_bytes ? strip.rows : 0;
+        const int byte = lane % 8 * 16;
+        const int rows = byte < i64(to.out.columns - to.column) * to.out.item_bytes ? strip.rows : 0;
         u8* start = to.out.at(to.matrix, strip.row + lane / 8, to.column) + byte;
         UNROLL for (int first = 0; first < WARP_ROWS; first += 4) {
             float4* place = reinterpret_cast<float4*>(start + first * to.out.row_stride * to.out.item_bytes);

@@ -20,7 +20,8 @@ template <class Loader, class Epilogue, bool BIAS> struct Storer {
     INLINE void init() const { UNROLL for (int warpgroup = 0; warpgroup < 2; warpgroup++) ring(warpgroup).init(1, 4); }
 
     static INLINE Strip strip_of(const Tile& tile, int first, int most) {
-        return {tile.group, tile.out_row + first, min((tile.flags & Tile::IDLE ? 0 : tile.rows) - first, most), tile.column};
+        const int rows = tile.flags & Tile::IDLE ? 0 : tile.rows;
+        return {tile.group, tile.out_row + first, min(rows - first, most), tile.column};
     }
 
     // A box would spill into the next group, so the math warps write out a warpgroup's rows if they are fewer.
@@ -32,7 +33,8 @@ template <class Loader, class Epilogue, bool BIAS> struct Storer {
         Ring<1> rings[2] = {ring(0), ring(1)};
         for (Tile tile; queue.pop(tile);) {
             if constexpr (BIAS) load_bias(tile, columns);
-            UNROLL for (int warpgroup = 0; warpgroup < 2; warpgroup++) prepare(tile, warpgroup, rings[warpgroup].full());
+            UNROLL for (int warpgroup = 0; warpgroup < 2; warpgroup++)
+                prepare(tile, warpgroup, rings[warpgroup].full());
             UNROLL for (int round = 0; round < Epilogue::ROUNDS; round++)
                 UNROLL for (int warpgroup = 0; warpgroup < 2; warpgroup++) {
                     rings[warpgroup].advance();
@@ -56,7 +58,8 @@ template <class Loader, class Epilogue, bool BIAS> struct Storer {
                     const Destination from = Epilogue::source(x, strip, i);
                     load_box<true>(slab(warpgroup, i), from.out.map, from.column, strip.row, from.matrix, ready);
                 }
-            // L2 does the adding, and is slow at it while it waits for memory. Over a long tile it would not keep the sums.
+            // L2 does the adding, and is slow at it while it waits for memory.
+            // Over a long tile it would not keep the sums.
             if (Epilogue::WRITING == ADD && tile.k_blocks <= 16 && strip.rows > 0)
                 ROLLED for (int i = 0; i < Epilogue::ROUNDS * Epilogue::SLABS; i++) {
                     const Destination to = Epilogue::destination(x, strip, 0, i);
@@ -71,8 +74,9 @@ template <class Loader, class Epilogue, bool BIAS> struct Storer {
         UNROLL for (int i = 0; i < Epilogue::results(round); i++) {
             const Destination to = Epilogue::destination(x, strip, round, i);
             if (to.column >= to.out.columns) continue;
-            if constexpr (Epilogue::WRITING == ADD) add_box(to.out.map, to.column, strip.row, to.matrix, slab(warpgroup, i));
-            else store_box(to.out.map, to.column, strip.row, to.matrix, slab(warpgroup, i));
+            const u32 from = slab(warpgroup, i);
+            if constexpr (Epilogue::WRITING == ADD) add_box(to.out.map, to.column, strip.row, to.matrix, from);
+            else store_box(to.out.map, to.column, strip.row, to.matrix, from);
             commit_boxes();
             // One box at a time lets the next tile's operands pass between them.
             if (Epilogue::ROUNDS == 1) wait_boxes_read<0>();
@@ -91,11 +95,11 @@ template <class Loader, class Epilogue, bool BIAS> struct Storer {
     }
 
     // Called by a math warp, once its ring is full.
-    template <int COUNT> INLINE void add_bias(float (&total)[COUNT], float upper_weight, float lower_weight) const {
+    template <int COUNT> INLINE void add_bias(float (&total)[COUNT], float2 row_weights) const {
         UNROLL for (int j = 0; j < COUNT / 4; j++) {
             const float2 pair = load_shared<float2>(small + 4 * (8 * j + threadIdx.x % 4 * 2));
             UNROLL for (int i = 0; i < 4; i++)
-                total[4 * j + i] = fmaf(i / 2 ? lower_weight : upper_weight, i % 2 ? pair.y : pair.x, total[4 * j + i]);
+                total[4 * j + i] = fmaf(pick(row_weights, i / 2), pick(pair, i % 2), total[4 * j + i]);
         }
     }
 };

@@ -17,7 +17,8 @@ template <class T> struct Combine {
         follow_previous_kernel();
         const u32 warp = blockIdx.x * (blockDim.x / 32) + threadIdx.x / 32, token = warp / x.warps_per_token;
         if (token >= x.tokens) return;
-        const int first = warp % x.warps_per_token * 32 * VECTORS + threadIdx.x % 32, pitch = ceil_div(x.columns, WIDTH);
+        const int first = warp % x.warps_per_token * 32 * VECTORS + threadIdx.x % 32;
+        const int pitch = ceil_div(x.columns, WIDTH);
 
         float sums[VECTORS][WIDTH] = {};
         for (int start = 0; start < x.top_k; start += DEPTH) {
@@ -27,7 +28,8 @@ template <class T> struct Combine {
                 rows[j] = start + j < x.top_k ? x.row_of_slot[token * x.top_k + start + j] : -1;
             UNROLL for (int j = 0; j < DEPTH; j++)
                 UNROLL for (int v = 0; v < VECTORS; v++)
-                    if (rows[j] >= 0 && first + 32 * v < pitch) loaded[j][v] = x.rows[i64(rows[j]) * pitch + first + 32 * v];
+                    if (rows[j] >= 0 && first + 32 * v < pitch)
+                        loaded[j][v] = x.rows[i64(rows[j]) * pitch + first + 32 * v];
             UNROLL for (int j = 0; j < DEPTH; j++)
                 UNROLL for (int v = 0; v < VECTORS; v++) add(sums[v], loaded[j][v]);
         }
@@ -38,7 +40,8 @@ template <class T> struct Combine {
                 UNROLL for (int i = 0; i < WIDTH; i++)
                     if (column + i < x.columns) to[i] = narrow<T>(sums[v][i]);
             } else if (column < x.columns) {
-                *reinterpret_cast<uint4*>(to) = {word(sums[v], 0), word(sums[v], 1), word(sums[v], 2), word(sums[v], 3)};
+                const auto& sum = sums[v];
+                *reinterpret_cast<uint4*>(to) = {word(sum, 0), word(sum, 1), word(sum, 2), word(sum, 3)};
             }
         }
     }
@@ -77,7 +80,8 @@ struct SumRowPartials {
         if (row >= x.groups.rows) return;
         float sum = 0;
         if (row < x.groups.spans()[x.groups.count].first_row)
-            _Pragma("unroll 16") for (int part = 0; part < x.parts; part++) sum += x.partials[i64(part) * x.groups.rows + row];
+            _Pragma("unroll 16") for (int part = 0; part < x.parts; part++)
+                sum += x.partials[i64(part) * x.groups.rows + row];
         x.out.set(0, x.slot_of_row ? x.slot_of_row[row] : row, sum);
     }
 };

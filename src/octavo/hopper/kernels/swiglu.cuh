@@ -21,7 +21,8 @@ struct SwigluArguments {
 
 // The tile's two passes are gate and up. Writes h rounded to T, and s * a from the rounded values.
 template <class T> struct Swiglu : EpilogueBase {
-    static constexpr int H_SLABS = 4, SLABS = H_SLABS + 1, WIDTH = 128 / sizeof(T), ROUNDS = 2 * BLOCK / WIDTH / H_SLABS;
+    static constexpr int H_SLABS = 4, SLABS = H_SLABS + 1;
+    static constexpr int WIDTH = 128 / sizeof(T), ROUNDS = 2 * BLOCK / WIDTH / H_SLABS;
     using Arguments = SwigluArguments;
     const Arguments& x;
 
@@ -49,7 +50,8 @@ template <class T> struct Swiglu : EpilogueBase {
             scales[r] = slabs.put_quantized(H_SLABS, r, weighted);
         }
         const int r = slabs.lane % 4;
-        if (r < 2 && has_row(strip, r)) x.activation_scales[x.at(strip.column, row(strip, r))] = r ? scales[1] : scales[0];
+        if (r < 2 && has_row(strip, r))
+            x.activation_scales[x.at(strip.column, row(strip, r))] = r ? scales[1] : scales[0];
     }
 };
 
@@ -61,7 +63,9 @@ template <class T> struct SwigluGradient : EpilogueBase {
     const Arguments& x;
 
     static INLINE constexpr int results(int) { return 3; }
-    static INLINE Destination source(const Arguments& x, const Strip& strip, int slab) { return x.in_h(strip, slab * WIDTH); }
+    static INLINE Destination source(const Arguments& x, const Strip& strip, int slab) {
+        return x.in_h(strip, slab * WIDTH);
+    }
 
     static INLINE Destination destination(const Arguments& x, const Strip& strip, int, int slab) {
         return {slab < 2 ? x.gradient : x.activation, 0, slab % 2 * x.half + strip.column};
@@ -80,7 +84,7 @@ template <class T> struct SwigluGradient : EpilogueBase {
             UNROLL for (int j = 0; j < 16; j++) {
                 const float2 gates = read(0, r, j), ups = read(PER_HALF, r, j);
                 UNROLL for (int c = 0; c < 2; c++) {
-                    const float gate = c ? gates.y : gates.x, up = c ? ups.y : ups.x, g = total[4 * j + 2 * r + c];
+                    const float gate = pick(gates, c), up = pick(ups, c), g = total[4 * j + 2 * r + c];
                     const float sig = sigmoid(gate), silu = gate * sig, a = silu * up, d_a = g * weights[r];
                     dots[c] = fmaf(g, a, dots[c]);
                     weighted[2 * j + c] = a * weights[r];
