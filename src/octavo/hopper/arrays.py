@@ -78,7 +78,7 @@ class Context(NamedTuple):
     """If not None, takes the launches in place of the device."""
 
     def inside(self, host: Array | None) -> "Context":
-        """Return a context that allocates in `host`, a contiguous array not yet in use, for as long as there is room."""
+        """Return a context that allocates in `host`, a contiguous array not yet in use, while there is room."""
         if host is None:
             return self
         free, end = host.pointer, host.pointer + math.prod(host.shape) * ITEM_BYTES[host.dtype]

@@ -44,8 +44,8 @@ class Schedule(NamedTuple):
         if self.groups is None:
             return tiles, tiles
         if self.scheduler == "RaggedK":
-            return tiles * self.groups.count, tiles * self.groups.count
-        groups = min(self.groups.count, self.rows)
+            return tiles * self.groups.number, tiles * self.groups.number
+        groups = min(self.groups.number, self.rows)
         return max(tiles + groups // 2, groups), tiles + groups + 1
 
 
@@ -168,7 +168,7 @@ def multiply(
     """Set out = alpha * a b^T + bias_weights * bias + beta * out. `bias` is [N] or [E, N], and its weights [M]."""
     boxes = out.in_vectors() and out.shape[-1] * ITEM_BYTES[out.dtype] % 16 == 0
     writing = "OVERWRITE" if boxes and beta == 0 else "ADD" if boxes and beta == 1 and out.dtype == "f32" else "BLEND"
-    steps = a.k_blocks // schedule.groups.count if schedule.groups and schedule.scheduler == "RaggedK" else a.k_blocks
+    steps = a.k_blocks // schedule.groups.number if schedule.groups and schedule.scheduler == "RaggedK" else a.k_blocks
     tile = tiles.choose(schedule.row_tiles()[0], b.lines, steps, context.device.sm_count, not b.tiled, writing == "ADD")
     arguments = _STORE.pack(
         _output(context, out, writing != "BLEND"), *small(None if bias is None else bias_weights),

@@ -20,16 +20,16 @@ _SORT_ARGUMENTS = struct.Struct("Q2i 8q 5Q 3i")
 
 
 class Groups(NamedTuple):
-    """`count` groups in `rows` rows. groups.cuh describes the table."""
+    """`number` groups in `rows` rows. groups.cuh describes the table."""
 
     table: Array
-    count: int
+    number: int
     rows: int
 
     @property
     def blocks(self) -> int:
         """A bound on the row blocks of all groups."""
-        return self.rows // BLOCK + self.count
+        return self.rows // BLOCK + self.number
 
     @property
     def guard(self) -> int:
@@ -54,7 +54,7 @@ class Routing(NamedTuple):
 
 def fields(groups: Groups | None) -> tuple[int, int, int]:
     """Return the fields of the kernels' `Groups`."""
-    return (0, 0, 0) if groups is None else (groups.table.pointer, groups.count, groups.rows)
+    return (0, 0, 0) if groups is None else (groups.table.pointer, groups.number, groups.rows)
 
 
 def _allocate(context: Context, count: int, rows: int) -> Groups:

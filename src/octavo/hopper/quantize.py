@@ -34,7 +34,10 @@ _NO_SUMS = Sums()
 def kernel(dtype: str, rows: str, columns: str, chained: bool, sums: bool) -> Kernel:
     parts = [name for name, scaling in (("rows", rows), ("columns", columns)) if scaling != "NONE"] + ["sums"] * sums
     name = "_".join(["repack" if dtype == "e4m3" else "quantize", *parts])
-    ctas_per_sm = 2 if dtype == "f32" or sums else 4 if dtype == "e4m3" else 3
+    # As many CTAs as the registers allow, since each waits on memory for most of its life.
+    ctas_per_sm = (
+        2 if dtype == "f32" or sums or (rows == "PER_TILE" and columns != "NONE") else 4 if dtype == "e4m3" else 3
+    )
     return Kernel(name, "quantize.cuh", template("Quantize", dtype, rows, columns, chained, sums), 256, ctas_per_sm)
 
 

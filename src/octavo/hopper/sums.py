@@ -49,5 +49,5 @@ def block_partials(context: Context, partials: Array, groups: Groups | None, out
     arguments = _BLOCK_ARGUMENTS.pack(
         *fields(groups), *small(out), partials.pointer, blocks, sections, columns // sections, pitch // sections
     )
-    ctas = cdiv(columns, 32) * (1 if groups is None else groups.count)
+    ctas = cdiv(columns, 32) * (1 if groups is None else groups.number)
     context.launch(BLOCK_PARTIALS, ctas, arguments)

@@ -74,7 +74,8 @@ def is_eager(*args: object) -> bool:
         if type(arg) is Quantized:
             arg = arg.data
         if type(arg) in _PLAIN:
-            if arg.is_meta:  # type: ignore[attr-defined]
+            # The dispatcher gives memory to a gradient of zeros that has none, and its sign to a lazily negated view.
+            if arg.is_meta or arg.is_neg() or arg._is_zerotensor():  # type: ignore[attr-defined]
                 return False
         elif arg is not None and issubclass(type(arg), Tensor):
             return False

@@ -23,7 +23,7 @@ template <class Loader, int PASSES, bool FAST> struct Reduction {
     int warpgroup, row;  // `row` is the first of the thread's two, in the tile.
     float* total;
     float* scratch;
-    float units[PASSES][2] = {};
+    float units[PASSES][2] = {}, floors[PASSES][2] = {};  // Of FAST.
 
     INLINE void run(int k_blocks) {
         ROLLED for (int k = 0; k < k_blocks;) {
@@ -58,8 +58,10 @@ template <class Loader, int PASSES, bool FAST> struct Reduction {
             UNROLL for (int r = 0; r < 2; r++) {
                 float factor = pick(rows, r) * pick(columns, pass);
                 if constexpr (FAST) {
-                    const float unit = fabsf(factor) < 0x1p-126f ? 0x1p-126f : factor;
-                    factor = unit == units[pass][r] ? 1 : units[pass][r] * fast_reciprocal(unit);
+                    // In much smaller units the sum so far would overflow, and such a block adds nothing to it.
+                    floors[pass][r] = fmaxf(floors[pass][r], fmaxf(fabsf(factor) * 0x1p-80f, 0x1p-149f));
+                    const float unit = fabsf(factor) < floors[pass][r] ? floors[pass][r] : factor;
+                    factor = unit == units[pass][r] ? 1 : fast_divide(units[pass][r], unit);
                     units[pass][r] = unit;
                 }
                 step.factors[pass][r] = factor;

@@ -96,7 +96,6 @@ template <class T, Scaling ROWS, Scaling COLUMNS, bool CHAINED, bool SUMS> struc
             }
         } else {
             const Patch<T> patch = read(source);
-            if constexpr (SUMS) write_sums(patch);
             Scale common = {};
             if constexpr (ROWS == PER_TILE || (COLUMNS == PER_TILE && !CHAINED)) common = patch.tile_scale();
             if constexpr (ROWS != NONE) {
@@ -105,6 +104,7 @@ template <class T, Scaling ROWS, Scaling COLUMNS, bool CHAINED, bool SUMS> struc
                 if constexpr (CHAINED) requantize(dequantize(rows));
             }
             if constexpr (COLUMNS != NONE && !CHAINED) write_columns(patch.template quantize<COLUMNS, true>(common));
+            if constexpr (SUMS) write_sums(patch);
         }
     }
 

@@ -101,6 +101,8 @@ def _run(
         checks.optional("out", out, shape, a.device)
         if out.requires_grad and torch.is_grad_enabled():
             raise ValueError("out must not require a gradient, since none flows through a GEMM")
+        if not torch.compiler.is_compiling() and out.is_neg():
+            raise ValueError("out must not be a lazily negated view; call resolve_neg() first")
         if is_eager(out, a, b):
             _check_overlap(out, a=a, b=b, bias=bias, group_sizes=group_sizes)
             # A kernel that writes through a pointer leaves autograd unaware.

@@ -35,6 +35,8 @@ def quantize(
     axis = checks.axis(axis, x.ndim, format.tiled)
     if both_axes and (not format.tiled or group_sizes is not None):
         raise ValueError("both_axes needs the format fp8_tile and no group_sizes")
+    if group_sizes is not None:
+        checks.tensor("group_sizes", group_sizes, checks.INTEGERS)
     backend = _BACKENDS[backends.choose(x.device, checks.any_empty(x, group_sizes))]
     if x.requires_grad:
         x = x.detach()
