@@ -101,8 +101,7 @@ template <class Scheduler, class Loader, class Epilogue, bool BIAS, bool FAST> s
             }
         }
         fence_for_boxes();
-        __syncwarp();
-        if (threadIdx.x % 32 == 0) barrier_arrive(slabs.empty());
+        barrier_arrive(slabs.empty());
         __syncwarp();
         slabs.advance();
         if constexpr (ROUND + 1 < Epilogue::ROUNDS) {

@@ -61,11 +61,15 @@ template <class Loader, int PASSES, bool FAST> struct Reduction {
                     // In much smaller units the sum so far would overflow, and such a block adds nothing to it.
                     floors[pass][r] = fmaxf(floors[pass][r], fmaxf(fabsf(factor) * 0x1p-80f, 0x1p-149f));
                     const float unit = fabsf(factor) < floors[pass][r] ? floors[pass][r] : factor;
-                    factor = unit == units[pass][r] ? 1 : fast_divide(units[pass][r], unit);
+                    factor = fast_divide(units[pass][r], unit);
                     units[pass][r] = unit;
                 }
                 step.factors[pass][r] = factor;
             }
+        if constexpr (FAST) {
+            UNROLL for (int pass = 0; pass < PASSES; pass++) pin<2>(step.factors[pass]);
+            hold_order();
+        }
         return step;
     }
 
@@ -105,12 +109,7 @@ template <class Loader, int PASSES, bool FAST> struct Reduction {
     }
 
     INLINE void multiply_total(const float (&factors)[PASSES][2]) const {
-        UNROLL for (int r = 0; r < 2; r++) {
-            // Neighbouring blocks often have one scale.
-            if (!__any_sync(ALL_LANES, factors[0][r] != 1 || factors[PASSES - 1][r] != 1)) continue;
-            UNROLL for (int i = 0; i < PASSES * PER_PASS; i++)
-                if (i / 2 % 2 == r) total[i] *= factors[i / PER_PASS][r];
-        }
+        UNROLL for (int i = 0; i < PASSES * PER_PASS; i++) total[i] *= factors[i / PER_PASS][i / 2 % 2];
     }
 };
 

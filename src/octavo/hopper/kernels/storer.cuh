@@ -17,7 +17,7 @@ template <class Loader, class Epilogue, bool BIAS> struct Storer {
 
     INLINE Ring<1> ring(int warpgroup) const { return {small + BIAS_BYTES + warpgroup * Ring<1>::BYTES}; }
     INLINE u32 slab(int warpgroup, int index) const { return slabs + warpgroup * WARPGROUP_BYTES + index * SLAB_BYTES; }
-    INLINE void init() const { UNROLL for (int warpgroup = 0; warpgroup < 2; warpgroup++) ring(warpgroup).init(1, 4); }
+    INLINE void init() const { UNROLL for (int warpgroup = 0; warpgroup < 2; warpgroup++) ring(warpgroup).init(32, 128); }
 
     static INLINE Strip strip_of(const Tile& tile, int first, int most) {
         const int rows = tile.flags & Tile::IDLE ? 0 : tile.rows;
@@ -39,11 +39,9 @@ template <class Loader, class Epilogue, bool BIAS> struct Storer {
                 UNROLL for (int warpgroup = 0; warpgroup < 2; warpgroup++) {
                     rings[warpgroup].advance();
                     rings[warpgroup].wait_empty();
-                    if (elected()) {
-                        if (sends(tile, warpgroup)) send(tile, warpgroup, round);
-                        if (round + 1 < Epilogue::ROUNDS) barrier_arrive(rings[warpgroup].full());
-                    }
+                    if (sends(tile, warpgroup) && elected()) send(tile, warpgroup, round);
                     __syncwarp();
+                    if (round + 1 < Epilogue::ROUNDS) barrier_arrive(rings[warpgroup].full());
                 }
         }
         if (elected()) wait_boxes_written();
@@ -51,7 +49,9 @@ template <class Loader, class Epilogue, bool BIAS> struct Storer {
 
     INLINE void prepare(const Tile& tile, int warpgroup, u32 ready) const {
         const Strip strip = strip_of(tile, warpgroup * SLAB_ROWS, SLAB_ROWS);
-        if (elected()) {
+        if (!elected()) {
+            barrier_arrive(ready);
+        } else {
             barrier_expect(ready, strip.rows > 0 ? Epilogue::INPUTS * SLAB_BYTES : 0);
             if constexpr (Epilogue::INPUTS > 0)
                 ROLLED for (int i = 0; i < Epilogue::INPUTS && strip.rows > 0; i++) {
@@ -91,7 +91,6 @@ template <class Loader, class Epilogue, bool BIAS> struct Storer {
             const bool present = column < columns && !(tile.flags & Tile::TAIL);
             store_shared(small + 4 * i, present ? bias.get(tile.group, i64(half) * columns + column) : 0.f);
         }
-        __syncwarp();
     }
 
     // Called by a math warp, once its ring is full.
