@@ -101,7 +101,8 @@ template <class Scheduler, class Loader, class Epilogue, bool BIAS, bool FAST> s
             }
         }
         fence_for_boxes();
-        barrier_arrive(slabs.empty());
+        __syncwarp();
+        if (threadIdx.x % 32 < Storer::ARRIVING_LANES) barrier_arrive(slabs.empty());
         __syncwarp();
         slabs.advance();
         if constexpr (ROUND + 1 < Epilogue::ROUNDS) {

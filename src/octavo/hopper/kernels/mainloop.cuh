@@ -32,7 +32,8 @@ template <class Loader, int PASSES, bool FAST> struct Reduction {
             start(step, 0);
             // Waiting here for a late stage would keep the current one from the loader, so that ends the inner loop.
             ROLLED while (true) {
-                if constexpr (PASSES == 2 && !FAST) {
+                if constexpr (PASSES == 2) {
+                    change_units(step, 1);
                     finish(step, 0);
                     start(step, 1);
                 }
@@ -47,47 +48,50 @@ template <class Loader, int PASSES, bool FAST> struct Reduction {
             }
             finish(step, PASSES - 1);
         }
-        if constexpr (FAST) multiply_total(units);
+        if constexpr (FAST) UNROLL for (int pass = 0; pass < PASSES; pass++) multiply(pass, units[pass]);
     }
 
     INLINE Step read_step() {
         Step step{loader};
         const float2 rows = load_shared<float2>(loader.a_scale(row));
         const float2 columns = Loader::COLUMN_SCALES ? float2{1, 1} : load_shared<float2>(loader.b_scale(0));
-        UNROLL for (int pass = 0; pass < PASSES; pass++)
-            UNROLL for (int r = 0; r < 2; r++) {
-                float factor = pick(rows, r) * pick(columns, pass);
-                if constexpr (FAST) {
-                    // In much smaller units the sum so far would overflow, and such a block adds nothing to it.
-                    floors[pass][r] = fmaxf(floors[pass][r], fmaxf(fabsf(factor) * 0x1p-80f, 0x1p-149f));
-                    const float unit = fabsf(factor) < floors[pass][r] ? floors[pass][r] : factor;
-                    factor = fast_divide(units[pass][r], unit);
-                    units[pass][r] = unit;
-                }
-                step.factors[pass][r] = factor;
-            }
-        if constexpr (FAST) {
-            UNROLL for (int pass = 0; pass < PASSES; pass++) pin<2>(step.factors[pass]);
-            hold_order();
-        }
+        UNROLL for (int i = 0; i < 2 * PASSES; i++)
+            step.factors[i / 2][i % 2] = pick(rows, i % 2) * pick(columns, i / 2);
+        change_units(step, 0);
         return step;
     }
 
+    // Under FAST, turns a pass's factors into those that convert its sums to the step's units. The second pass is
+    // converted at once, under the MMAs of the first.
+    INLINE void change_units(Step& step, int pass) {
+        if constexpr (FAST) {
+            hold_order();
+            UNROLL for (int r = 0; r < 2; r++) {
+                float &factor = step.factors[pass][r], &floor = floors[pass][r];
+                // In much smaller units the sum so far would overflow, and such a block adds nothing to it.
+                floor = fmaxf(floor, fmaxf(fabsf(factor) * 0x1p-80f, 0x1p-149f));
+                const float unit = fabsf(factor) < floor ? floor : factor;
+                factor = fast_divide(units[pass][r], unit);
+                units[pass][r] = unit;
+            }
+            if (pass == 1) multiply(1, step.factors[pass]);
+        }
+    }
+
+    INLINE float* sums(int pass) const { return FAST ? total + pass * PER_PASS : scratch; }
+
     INLINE void start(const Step& step, int pass) const {
-        constexpr int COLUMNS = (FAST ? PASSES : 1) * Loader::PASS_COLUMNS;
-        const u32 a = step.stage.a_descriptor(64 * warpgroup), b = step.stage.b_descriptor(pass * COLUMNS);
-        float* sums = FAST ? total : scratch;
-        if constexpr (FAST) multiply_total(step.factors);
-        pin<COLUMNS / 2>(sums);
+        const u32 a = step.stage.a_descriptor(64 * warpgroup), b = step.stage.b_descriptor(pass * Loader::PASS_COLUMNS);
+        if (FAST && pass == 0) multiply(0, step.factors[0]);
+        pin<PER_PASS>(sums(pass));
         mma_begin();
-        UNROLL for (int j = 0; j < 4; j++) mma<COLUMNS>(sums, a + 2 * j, b + 2 * j, FAST || j);
+        UNROLL for (int j = 0; j < 4; j++) mma<Loader::PASS_COLUMNS>(sums(pass), a + 2 * j, b + 2 * j, FAST || j);
         mma_commit();
     }
 
     INLINE void finish(const Step& step, int pass) const {
         mma_wait();
-        if constexpr (FAST) pin<PASSES * PER_PASS>(total);
-        else pin<PER_PASS>(scratch);
+        pin<PER_PASS>(sums(pass));
         if (pass == PASSES - 1 && !Loader::COLUMN_SCALES) step.stage.release();
         if constexpr (!FAST) promote(step, pass);
         if (pass == PASSES - 1 && Loader::COLUMN_SCALES) {
@@ -108,8 +112,8 @@ template <class Loader, int PASSES, bool FAST> struct Reduction {
         }
     }
 
-    INLINE void multiply_total(const float (&factors)[PASSES][2]) const {
-        UNROLL for (int i = 0; i < PASSES * PER_PASS; i++) total[i] *= factors[i / PER_PASS][i / 2 % 2];
+    INLINE void multiply(int pass, const float (&factors)[2]) const {
+        UNROLL for (int i = 0; i < PER_PASS; i++) total[pass * PER_PASS + i] *= factors[i / 2 % 2];
     }
 };
 

@@ -192,11 +192,6 @@ template <int COUNT> INLINE void pin(float* d) {
 #define SLOTS_64 SLOTS_32 ", " \
     "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, %49, %50, %51, %52, " \
     "%53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
-#define SLOTS_128 SLOTS_64 ", " \
-    "%64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, %80, %81, %82, %83, %84, " \
-    "%85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95, %96, %97, %98, %99, %100, %101, %102, %103, %104, " \
-    "%105, %106, %107, %108, %109, %110, %111, %112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, " \
-    "%123, %124, %125, %126, %127"
 #define TIE_4(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])
 #define TIE_16(i) TIE_4(i), TIE_4(i + 4), TIE_4(i + 8), TIE_4(i + 12)
 #define TIE_32(i) TIE_16(i), TIE_16(i + 16)
@@ -210,10 +205,9 @@ template <int COUNT> INLINE void pin(float* d) {
 // d[64, N] = A[64, 32] B[N, 32]^T, plus d if `keep`, by one warpgroup. `a` and `b` are addresses / 16.
 // Lane l of warp w holds, in d[4j + 2r + c], row 16w + 8r + l / 4 and column 8j + 2 (l % 4) + c.
 template <int N> INLINE void mma(float* d, u32 a, u32 b, bool keep) {
-    static_assert(N == 64 || N == 128 || N == 256);
+    static_assert(N == 64 || N == 128);
     if constexpr (N == 64) MMA("m64n64k32", SLOTS_32, "%32", "%33", "%34", TIE_32(0));
-    else if constexpr (N == 128) MMA("m64n128k32", SLOTS_64, "%64", "%65", "%66", TIE_32(0), TIE_32(32));
-    else MMA("m64n256k32", SLOTS_128, "%128", "%129", "%130", TIE_32(0), TIE_32(32), TIE_32(64), TIE_32(96));
+    else MMA("m64n128k32", SLOTS_64, "%64", "%65", "%66", TIE_32(0), TIE_32(32));
 }
 
 // Arithmetic. In a packed pair, the first value has the low bits. All rounding is to nearest even.

@@ -10,6 +10,8 @@
 template <class Loader, class Epilogue, bool BIAS> struct Storer {
     static constexpr int WARPGROUP_BYTES = Epilogue::SLABS * SLAB_BYTES, BIAS_BYTES = BIAS ? 4 * Loader::COLUMNS : 0;
     static constexpr int SMALL_BYTES = BIAS_BYTES + 2 * Ring<1>::BYTES;
+    // Of each math warp. One is quicker, but each lane that has read the bias answers for itself.
+    static constexpr int ARRIVING_LANES = BIAS ? 32 : 1;
 
     const typename Epilogue::Arguments& x;
     const Floats& bias;  // [groups, columns]; gated, [groups, 2 * columns]
@@ -17,7 +19,10 @@ template <class Loader, class Epilogue, bool BIAS> struct Storer {
 
     INLINE Ring<1> ring(int warpgroup) const { return {small + BIAS_BYTES + warpgroup * Ring<1>::BYTES}; }
     INLINE u32 slab(int warpgroup, int index) const { return slabs + warpgroup * WARPGROUP_BYTES + index * SLAB_BYTES; }
-    INLINE void init() const { UNROLL for (int warpgroup = 0; warpgroup < 2; warpgroup++) ring(warpgroup).init(32, 128); }
+
+    INLINE void init() const {
+        UNROLL for (int warpgroup = 0; warpgroup < 2; warpgroup++) ring(warpgroup).init(32, 4 * ARRIVING_LANES);
+    }
 
     static INLINE Strip strip_of(const Tile& tile, int first, int most) {
         const int rows = tile.flags & Tile::IDLE ? 0 : tile.rows;
