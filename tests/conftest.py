@@ -51,6 +51,12 @@ def target(request, monkeypatch):
     return _select(request.param, monkeypatch)
 
 
+@pytest.fixture(params=[CPU_TARGETS[0], GPU_TARGETS[0]])
+def reference_target(request, monkeypatch):
+    """`target`, for what only the reference serves."""
+    return _select(request.param, monkeypatch)
+
+
 @pytest.fixture(params=GPU_TARGETS)
 def gpu_target(request, monkeypatch):
     """`target`, for tests that are too large for a CPU or mean nothing there."""

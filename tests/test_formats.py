@@ -22,7 +22,13 @@ def test_formats_and_recipes_are_frozen_values():
 
 
 @pytest.mark.parametrize(
-    "change", [{"fast_accumulation": True}, {"batch_invariant": True}, {"wgrad": (Format(), Format())}]
+    "change",
+    [
+        {"fast_accumulation": True},
+        {"batch_invariant": True},
+        {"wgrad": (Format(), Format())},
+        {"dgrad": ("fp8_tensor", "nvfp4")},
+    ],
 )
 def test_key_holds_the_whole_recipe(change):
     recipe = dataclasses.replace(Recipe.named("fp8_block"), **change)
@@ -40,6 +46,9 @@ def test_key_holds_the_whole_recipe(change):
         (lambda: Recipe.named(Format()), TypeError, "recipe.*got Format"),
         (lambda: Recipe(fprop=Format()), TypeError, "pair"),
         (lambda: Recipe(fprop=("fp8_tile", "fp8_tile")), ValueError, "each token"),
+        (lambda: Format(block=(16, 32)), ValueError, "block"),
+        (lambda: Format(scale="e5m2"), ValueError, "scale"),
+        (lambda: Recipe(fprop=("fp8_tensor", "fp8_tensor"), batch_invariant=True), ValueError, "batch_invariant"),
         (lambda: Recipe(batch_invariant="no"), TypeError, "batch_invariant"),
     ],
 )

@@ -1,8 +1,8 @@
 """Training recipes, as data."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
-from octavo.formats import FP8_BLOCK, FP8_TILE, Format
+from octavo.formats import FORMATS, FP8_BLOCK, FP8_TILE, Format
 
 
 @dataclass(frozen=True)
@@ -25,6 +25,8 @@ class Recipe:
     # As `Format.key`: for the six formats, and for the whole value.
     formats_key: str = field(init=False, repr=False, compare=False)
     key: str = field(init=False, repr=False, compare=False)
+    # Whether every format is fp8_block or fp8_tile, for which the experts' fused path is defined.
+    fused: bool = field(default=True, init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         for name in ("fprop", "dgrad", "wgrad"):
@@ -35,16 +37,21 @@ class Recipe:
         for name in ("fast_accumulation", "batch_invariant"):
             if not isinstance(getattr(self, name), bool):
                 raise TypeError(f"{name} must be a bool, got {getattr(self, name)!r}")
-        if self.fprop[0].tiled or self.dgrad[0].tiled:
-            raise ValueError("the first format of fprop and of dgrad must scale each token on its own, got tiles")
-        formats = ",".join([format.key for format in (*self.fprop, *self.dgrad, *self.wgrad)])
+        if any(format.tiled and format.block[0] is not None for format in (self.fprop[0], self.dgrad[0])):
+            raise ValueError("the first format of fprop and of dgrad must scale each token or the tensor, got tiles")
+        keys = [format.key for format in (*self.fprop, *self.dgrad, *self.wgrad)]
+        basic = [key in (FP8_BLOCK.key, FP8_TILE.key) for key in keys]
+        if self.batch_invariant and not all(basic[:4]):
+            raise ValueError(f"batch_invariant needs fprop and dgrad in fp8_block and fp8_tile, got {self}")
+        formats = ",".join(keys)
+        object.__setattr__(self, "fused", all(basic))
         object.__setattr__(self, "formats_key", formats)
         object.__setattr__(self, "key", f"{formats},{self.fast_accumulation},{self.batch_invariant}")
 
     @property
     def tiled_weights(self) -> bool:
         """Whether one quantised copy of a weight serves both forward and backward."""
-        return self.fprop[1].tiled and self.dgrad[1].tiled
+        return self.fprop[1].tiled and self.fprop[1].key == self.dgrad[1].key
 
     @staticmethod
     def named(recipe: "str | Recipe") -> "Recipe":
@@ -65,4 +72,11 @@ class Recipe:
 
 
 DEFAULT = Recipe()
-RECIPES = {"fp8_block": DEFAULT}
+_TENSOR, _ROW, _MX = FORMATS["fp8_tensor"], FORMATS["fp8_row"], FORMATS["mxfp8"]
+_GRADIENT = replace(_TENSOR, element="e5m2")
+RECIPES = {
+    "fp8_block": DEFAULT,
+    "fp8_tensor": Recipe((_TENSOR, _TENSOR), (_GRADIENT, _TENSOR), (_GRADIENT, _TENSOR)),
+    "fp8_row": Recipe((_ROW, _ROW), (_ROW, _ROW), (_ROW, _ROW)),
+    "mxfp8": Recipe((_MX, _MX), (_MX, _MX), (_MX, _MX)),
+}

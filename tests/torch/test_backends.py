@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import octavo.torch as ot
-from octavo import Recipe
+from octavo import Format, Recipe
 from octavo.torch import backends, bridge
 
 CUDA = torch.device("cuda", 0)
@@ -16,6 +16,42 @@ def test_hopper_serves_the_default_formats_where_it_runs(monkeypatch):
     backend, why = backends.explain(Recipe(wgrad=("fp8_block", "fp8_block")), CUDA)
     assert backend == "reference" and "formats" in why
     assert backends.explain(None, CUDA)[0] == "torch"
+
+
+X = torch.ones(4, 32)
+FP32_TILE, E5M2_TILE = Format(block=(128, 128), scale="fp32"), Format("e5m2", (128, 128))
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda: ot.quantize(X, FP32_TILE),
+        lambda: ot.gemm(ot.quantize(X, "mxfp8"), ot.quantize(X, "fp8_row").mT),
+        lambda: ot.linear(X, X, recipe="fp8_tensor"),
+    ],
+)
+def test_other_formats_go_to_the_reference(monkeypatch, call):
+    monkeypatch.setattr(bridge, "refusal", lambda device: None)
+    call()
+    monkeypatch.setenv("OCTAVO_BACKEND", "hopper")
+    with pytest.raises(RuntimeError, match="quantise only"):
+        call()
+
+
+def test_ready_operands_count_in_the_choice(monkeypatch):
+    rows, mx, tiles = ot.quantize(X), ot.quantize(X, "mxfp8"), ot.quantize(X, E5M2_TILE)
+    down = ot.quantize(X.mT[None, :, :2], E5M2_TILE)
+    assert not backends.foreign(X, None, rows, ot.quantize(X, FP32_TILE))
+    monkeypatch.setattr(bridge, "refusal", lambda device: None)
+    monkeypatch.setenv("OCTAVO_BACKEND", "hopper")
+    for call in (
+        lambda: ot.gemm(rows, tiles.mT),
+        lambda: ot.linear(X, tiles),
+        lambda: ot.linear(X, X, quantized_x=mx),
+        lambda: ot.grouped_mlp(X, torch.tensor([4]), X[None], down, quantized_x=mx),
+    ):
+        with pytest.raises(RuntimeError, match="multiply only"):
+            call()
 
 
 def test_a_fall_to_the_reference_on_a_gpu_warns_once_with_the_reason(monkeypatch):

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from octavo.formats import Format
+
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 INTEGERS = (torch.int64, torch.int32)
 MAX_GROUPS = 4096
@@ -62,13 +64,15 @@ def at_most(name: str, value: int, limit: int) -> None:
         raise ValueError(f"{name} must be at most {limit}, got {value}")
 
 
-def axis(value: int, ndim: int, tiled: bool) -> int:
+def axis(value: int, ndim: int, format: Format) -> int:
     """Return the quantised axis, counted from the end."""
     if not isinstance(value, int):
         raise TypeError(f"axis must be an int, got {type(value).__name__}")
     if not -ndim <= value < ndim:
         raise ValueError(f"axis must be in [{-ndim}, {ndim - 1}] for {ndim} dimensions, got {value}")
     from_end = value - ndim if value >= 0 else value
-    if tiled and (ndim < 2 or from_end < -2):
-        raise ValueError(f"axis must be one of a trailing matrix's two for tiles, got {value} of {ndim} dimensions")
+    if (from_end < -2 and not format.per_line) or (ndim < 2 and format.block[0] not in (1, None)):
+        raise ValueError(
+            f"axis must be one of a trailing matrix's two for tiles or a tensor scale, got {value} of {ndim} dimensions"
+        )
     return from_end

@@ -35,6 +35,14 @@ def per_row(values: Tensor, group_sizes: Tensor, rows: int) -> Tensor:
     return F.pad(values, (0, 0, 0, 1)).index_select(0, row_groups(group_sizes, rows))
 
 
+def maxima(group: Tensor, count: int, values: Tensor) -> Tensor:
+    """Return `values` [N, ...], none negative or NaN, as the largest in each one's `group` [N], from 0 to `count`."""
+    index = group.view(-1, *[1] * (values.ndim - 1)).expand_as(values)
+    return (
+        values.new_zeros(count + 1, *values.shape[1:]).scatter_reduce_(0, index, values, "amax").index_select(0, group)
+    )
+
+
 class Blocks(NamedTuple):
     """T rows laid out in T // 128 + E blocks of 128, with each group starting a new block."""
 

@@ -34,15 +34,17 @@ class _Codec(NamedTuple):
 
 def _encode_operand(q: Tensor | Quantized | None) -> tuple[Any, ...]:
     if isinstance(q, Quantized):
-        return q.data, q.scales, q.group_sizes, q.across, q.format.key, q.axis, q.dtype, q.rows
-    return q, None, None, None, "", 0, None, None
+        return q.data, q.scales, q.group_sizes, q.across, q.format.key, q.axis, q.dtype, q.rows, q.odd, q.tensor_scale
+    return q, None, None, None, "", 0, None, None, False, None
 
 
 def _decode_operand(data: Any, scales: Any, sizes: Any, across: Any, key: str, *rest: Any) -> Any:
     return assemble(data, scales, sizes, across, _format(key), *rest) if key else data
 
 
-_OPERAND = _Codec(("Tensor?",) * 4 + ("str", "int", "ScalarType?", "SymInt?"), _encode_operand, _decode_operand)
+_OPERAND = _Codec(
+    ("Tensor?",) * 4 + ("str", "int", "ScalarType?", "SymInt?", "bool", "Tensor?"), _encode_operand, _decode_operand
+)
 _CODECS: dict[Any, _Codec] = {
     Tensor: _Codec(("Tensor",)),
     Tensor | None: _Codec(("Tensor?",)),

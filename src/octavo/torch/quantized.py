@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.utils import _pytree
 
 from octavo.formats import BLOCK, Format, cdiv
-from octavo.torch import checks, groups
+from octavo.torch import checks, codes, groups
 
 
 class Quantized:
@@ -17,8 +17,10 @@ class Quantized:
     `quantize` makes one, and so does this constructor, from data and scales with any strides.
 
     Attributes:
-        data: the E4M3 elements, in the shape of the values.
-        scales: one fp32 multiplier a block, in the same orientation. Any values, not only powers of two.
+        data: the elements, in the shape of the values. E2M1 is uint8, two to a byte along `axis`, low half first.
+        scales: one multiplier a block, in the same orientation: any fp32, E8M0 in uint8, or E4M3, as the format says.
+        tensor_scale: with two levels of scales, a further fp32 multiplier for each matrix, [..., 1, 1]; else None.
+        odd: whether the last byte of E2M1 data along `axis` holds only one element.
         format: the element type and block shape.
         axis: the axis that blocks lie along, counted from the end.
         dtype: the dtype that the values came from, and a GEMM's default for its output.
@@ -26,7 +28,7 @@ class Quantized:
 
     For backends:
         rows: None in the plain layout above. In the blocked layout it is T, the length of `axis`; `data` is then
-            [T // 128 + E, C, 128] and `scales` [blocks, C] or [blocks, ceil(C / 128)], whatever the orientation.
+            [T // 128 + E, C, 128 elements], whatever the orientation. `quantize_blocked` describes it.
         across: None, or a second copy of tiled data for a reduction over the matrix axis that is not `axis`. With
             R the length of that axis and C that of `axis`, it is [..., ceil(R / 128), C, 128].
     """
@@ -39,28 +41,50 @@ class Quantized:
     group_sizes: Tensor | None
     across: Tensor | None
     rows: int | None
+    tensor_scale: Tensor | None = None
+    odd: bool = False
 
     def __init__(
-        self, data: Tensor, scales: Tensor, format: str | Format, axis: int = -1, dtype: torch.dtype = torch.bfloat16
+        self,
+        data: Tensor,
+        scales: Tensor,
+        format: str | Format,
+        axis: int = -1,
+        dtype: torch.dtype = torch.bfloat16,
+        *,
+        tensor_scale: Tensor | None = None,
+        odd: bool = False,
     ) -> None:
         format = Format.named(format)
-        checks.tensor("data", data, (torch.float8_e4m3fn,))
-        checks.tensor("scales", scales, (torch.float32,))
+        checks.tensor("data", data, (codes.DATA_DTYPES[format.element],))
+        checks.tensor("scales", scales, (codes.SCALE_DTYPES[format.scale],))
         checks.dimensions("data", data.shape, "[..., C]", 1)
-        axis = checks.axis(axis, data.ndim, format.tiled)
+        axis = checks.axis(axis, data.ndim, format)
         if dtype not in checks.FLOATS:
             raise TypeError(f"dtype must be one of {list(checks.FLOATS)}, got {dtype}")
-        blocks = list(data.shape)
-        for dim in (-2, -1) if format.tiled else (axis,):
-            blocks[dim] = cdiv(blocks[dim])
-        checks.like("scales", scales, tuple(blocks), data.device)
+        if odd and not (format.packed and data.shape[axis]):
+            raise ValueError(f"odd needs some E2M1 data, got {format.element} of shape {list(data.shape)}")
+        if format.scale == "two_level":
+            checks.tensor("tensor_scale", tensor_scale, (torch.float32,))
+            checks.like("tensor_scale", tensor_scale, (*data.shape[:-2], 1, 1)[: data.ndim], data.device)
+        elif tensor_scale is not None:
+            raise ValueError(f"tensor_scale needs the scale rule 'two_level', got {format.scale!r}")
         self.data, self.scales, self.group_sizes, self.across = data.detach(), scales.detach(), None, None
         self.format, self.axis, self.dtype, self.rows = format, axis, dtype, None
+        self.tensor_scale, self.odd = None if tensor_scale is None else tensor_scale.detach(), bool(odd)
+        blocks = list(self.shape)
+        for dim in (-2, -1)[-data.ndim :] if format.tiled else (axis,):
+            blocks[dim] = cdiv(blocks[dim], format.block[1])
+        checks.like("scales", scales, tuple(blocks), data.device)
 
     @property
     def shape(self) -> torch.Size:
         if self.rows is None:
-            return self.data.shape
+            if not self.format.packed:
+                return self.data.shape
+            shape = list(self.data.shape)
+            shape[self.axis] = 2 * shape[self.axis] - int(self.odd)
+            return torch.Size(shape)
         channels = self.data.shape[1]
         return torch.Size((self.rows, channels) if self.axis == -2 else (channels, self.rows))
 
@@ -77,31 +101,36 @@ class Quantized:
         """A view with the last two axes swapped."""
         if self.ndim < 2:
             raise ValueError(f"mT needs at least two dimensions, got shape {list(self.shape)}")
-        data, scales = (self.data.mT, self.scales.mT) if self.rows is None else (self.data, self.scales)
+        data, scales, outer = self.data, self.scales, self.tensor_scale
+        if self.rows is None:
+            data, scales, outer = data.mT, scales.mT, None if outer is None else outer.mT
         axis = self.axis if self.axis < -2 else -3 - self.axis
-        return assemble(data, scales, self.group_sizes, self.across, self.format, axis, self.dtype, self.rows)
+        sizes, across = self.group_sizes, self.across
+        return assemble(data, scales, sizes, across, self.format, axis, self.dtype, self.rows, self.odd, outer)
 
     def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
         """Return data times scales as a contiguous tensor of `dtype`, by default the one the values came from."""
         dtype = self.dtype if dtype is None else dtype
         if not isinstance(dtype, torch.dtype) or not dtype.is_floating_point:
             raise TypeError(f"dtype must be a floating-point dtype, got {dtype}")
-        data, scales = self.data.to(torch.float64 if dtype == torch.float64 else torch.float32), self.scales
         if self.group_sizes is None or self.rows is None:
-            for dim in (-2, -1) if self.format.tiled else (self.axis,):
-                scales = _spread(scales, dim, data.shape[dim])
-            return (data * scales).to(dtype).contiguous()
-        if self.format.tiled:
-            scales = _spread(scales, 1, data.shape[1])
-        values = groups.blocks(self.group_sizes, self.rows).scatter((data * scales[..., None]).mT)
+            return self._values(self.scales, self.axis, self.shape[self.axis], dtype).to(dtype).contiguous()
+        across, along = self.format.block
+        scales = self.scales.unflatten(1, (cdiv(self.data.shape[1], across), cdiv(BLOCK, along)))
+        values = groups.blocks(self.group_sizes, self.rows).scatter(self._values(scales, -1, BLOCK, dtype).mT)
         return (values if self.axis == -2 else values.mT).to(dtype).contiguous()
+
+    def _values(self, scales: Tensor, axis: int, size: int, dtype: torch.dtype) -> Tensor:
+        """Return the data, with `size` elements along `axis`, times the scales, in fp32 or a wider `dtype`."""
+        data, scales = codes.elements(self.data, self.format, axis, size), codes.multipliers(scales, self.tensor_scale)
+        length = self.format.block[1]
+        if length is not None:
+            for dim in (-2, -1) if self.format.tiled else (axis,):
+                scales = scales.repeat_interleave(length, dim).narrow(dim, 0, data.shape[dim])
+        return (data.double() if dtype == torch.float64 else data) * scales
 
     def __repr__(self) -> str:
         return f"Quantized(shape={list(self.shape)}, format={self.format}, axis={self.axis}, device={self.device})"
-
-
-def _spread(scales: Tensor, dim: int, size: int) -> Tensor:
-    return scales.repeat_interleave(BLOCK, dim).narrow(dim, 0, size)
 
 
 def assemble(
@@ -113,41 +142,49 @@ def assemble(
     axis: int,
     dtype: torch.dtype,
     rows: int | None = None,
+    odd: bool = False,
+    tensor_scale: Tensor | None = None,
 ) -> Quantized:
     """Build a `Quantized` from parts that are known to fit."""
     q = object.__new__(Quantized)
     q.data, q.scales, q.group_sizes, q.across = data, scales, group_sizes, across
     q.format, q.axis, q.dtype, q.rows = format, axis, dtype, rows
+    q.odd, q.tensor_scale = odd, tensor_scale
     return q
 
 
 def restack(q: Quantized, change: Callable[[Tensor], Tensor]) -> Quantized:
     """Apply to each buffer of `q`, which has the plain layout, one change of the leading dimensions."""
     across = None if q.across is None else change(q.across)
-    return assemble(change(q.data), change(q.scales), q.group_sizes, across, q.format, q.axis, q.dtype)
+    outer = None if q.tensor_scale is None else change(q.tensor_scale)
+    data, scales = change(q.data), change(q.scales)
+    return assemble(data, scales, q.group_sizes, across, q.format, q.axis, q.dtype, None, q.odd, outer)
 
 
 def take_apart(operand: Tensor | Quantized | None) -> tuple[tuple[Tensor | None, ...], tuple[Any, ...] | None]:
-    """Split an operand into four tensors or Nones, fit for `save_for_backward`, and the rest."""
+    """Split an operand into five tensors or Nones, fit for `save_for_backward`, and the rest."""
     if isinstance(operand, Quantized):
-        tensors = (operand.data, operand.scales, operand.group_sizes, operand.across)
-        return tensors, (operand.format, operand.axis, operand.dtype, operand.rows)
-    return (operand, None, None, None), None
+        tensors = (operand.data, operand.scales, operand.group_sizes, operand.across, operand.tensor_scale)
+        return tensors, (operand.format, operand.axis, operand.dtype, operand.rows, operand.odd)
+    return (operand, None, None, None, None), None
 
 
 def put_together(tensors: Iterable[Any], rest: tuple[Any, ...] | None) -> Any:
     """Undo `take_apart`."""
-    data, scales, group_sizes, across = tensors
-    return data if rest is None else assemble(data, scales, group_sizes, across, *rest)
+    data, scales, group_sizes, across, tensor_scale = tensors
+    if rest is None:
+        return data
+    format, axis, dtype, rows, odd = rest
+    return assemble(data, scales, group_sizes, across, format, axis, dtype, rows, odd, tensor_scale)
 
 
-_BUFFERS = ("data", "scales", "group_sizes", "across")
+_BUFFERS = ("data", "scales", "group_sizes", "across", "tensor_scale")
 
 
 def _flatten(q: Quantized) -> tuple[list[Tensor], tuple[Any, ...]]:
     # Absent buffers stay out of the leaves, so that a tree_map sees only tensors.
     names = tuple(name for name in _BUFFERS if getattr(q, name) is not None)
-    return [getattr(q, name) for name in names], (names, q.format, q.axis, q.dtype, q.rows)
+    return [getattr(q, name) for name in names], (names, q.format, q.axis, q.dtype, q.rows, q.odd)
 
 
 def _flatten_with_keys(q: Quantized) -> tuple[list[tuple[Any, Tensor]], tuple[Any, ...]]:

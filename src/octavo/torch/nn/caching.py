@@ -9,10 +9,11 @@ import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from octavo.formats import FP8_TILE, Format
 from octavo.recipes import Recipe
 from octavo.torch.library import opaque
 from octavo.torch.ops.quantize.api import quantize
-from octavo.torch.quantized import Quantized, assemble
+from octavo.torch.quantized import Quantized, put_together, take_apart
 
 
 @dataclass
@@ -38,13 +39,15 @@ class QuantizedModule(nn.Module):
         return {"weight": cast(Tensor, self.weight)}
 
     def _copy_of(self, name: str) -> Quantized | None:
-        if self._copies is None or not _cacheable(self.recipe):
+        format = None if self._copies is None else _cached_format(self.recipe)
+        if self._copies is None or format is None or format.key != self._copies[name].format.key:
             return None
         q, weight = self._copies[name], getattr(self, name)
         if not torch.compiler.is_compiling():
             _check_fresh(q.scales, weight)
             return q
-        return assemble(q.data, _fresh(q.scales, weight.detach()), None, q.across, q.format, q.axis, q.dtype)
+        (data, _, *others), rest = take_apart(q)
+        return cast(Quantized, put_together((data, _fresh(q.scales, weight.detach()), *others), rest))
 
     def __getstate__(self) -> dict[str, Any]:
         return {key: value for key, value in super().__getstate__().items() if key != "_copies"}
@@ -54,18 +57,22 @@ class QuantizedModule(nn.Module):
 def cached_weights(model: nn.Module) -> Iterator[None]:
     """Quantise the weights of every Octavo module in `model` on entry, use those copies inside, and free them on exit.
 
-    Put it around the microbatches of one optimiser step. The copies take two bytes a weight. Using a module after its
-    weight has changed inside the block raises. In a nested block, modules keep the outer block's copies.
+    Put it around the microbatches of one optimiser step. The copies take up to two bytes a weight. Using a module after
+    its weight has changed inside the block raises. In a nested block, modules keep the outer block's copies.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
     with contextlib.ExitStack() as cleanup:
         cleanup.enter_context(register_optimizer_step_post_hook(_after_step))
         for module in model.modules():
-            if isinstance(module, QuantizedModule) and module._copies is None and _cacheable(module.recipe):
+            if (
+                isinstance(module, QuantizedModule)
+                and module._copies is None
+                and (format := _cached_format(module.recipe))
+            ):
                 copies = {}
                 for name, view in module._weights_to_cache().items():
-                    copies[name] = q = quantize(view, "fp8_tile", both_axes=True)
+                    copies[name] = q = quantize(view, format, both_axes=format == FP8_TILE)
                     weight = getattr(module, name)
                     _SOURCES[id(q.scales)] = _Source(weight, _state(weight))
                     cleanup.callback(_SOURCES.pop, id(q.scales))
@@ -74,8 +81,10 @@ def cached_weights(model: nn.Module) -> Iterator[None]:
         yield
 
 
-def _cacheable(recipe: str | Recipe | None) -> bool:
-    return recipe is not None and Recipe.named(recipe).tiled_weights
+def _cached_format(recipe: str | Recipe | None) -> Format | None:
+    """Return the format of the one copy that serves forward and backward, if there is one."""
+    named = None if recipe is None else Recipe.named(recipe)
+    return named.fprop[1] if named is not None and named.tiled_weights else None
 
 
 def _state(weight: Tensor) -> tuple[int, int]:

@@ -59,7 +59,7 @@ class Experts(QuantizedModule):
 
     def _weights_to_cache(self) -> dict[str, Tensor]:
         gate_up = self.gate_up_proj.detach()
-        if not callable(self.activation):
+        if not callable(self.activation) and self.recipe is not None and Recipe.named(self.recipe).fused:
             gate_up = gate_up.unflatten(1, (2, gate_up.shape[1] // 2))
         return {"gate_up_proj": gate_up, "down_proj": self.down_proj}
 

@@ -63,17 +63,23 @@ def weight(name: str, value: Tensor | Quantized, ready: Quantized | None, recipe
         value = ready
     if isinstance(value, Quantized) and recipe is not None:
         if not value.format.tiled or value.group_sizes is not None:
-            raise ValueError(f"{name} must be fp8_tile without group_sizes, to serve backward too, got {value}")
+            raise ValueError(
+                f"{name} must be fp8_tile or another two-dimensional format, with no group_sizes, got {value}"
+            )
         if not recipe.tiled_weights:
-            raise ValueError(f"{name} can be a Quantized only if the recipe's weights are fp8_tile, got {recipe}")
+            raise ValueError(
+                f"{name} can be a Quantized only if the recipe's weights have one tiled format, got {recipe}"
+            )
     return value
 
 
 def ready_x(quantized_x: Quantized, x: Tensor, recipe: Recipe | None, grouped: bool) -> None:
     _ready_copy("quantized_x", quantized_x, recipe)
     checks.like("quantized_x", quantized_x, x.shape, x.device)
-    if quantized_x.format.tiled or quantized_x.axis != -1 or quantized_x.rows is not None:
-        raise ValueError(f"quantized_x must be fp8_block along the last axis, got {quantized_x}")
+    if not quantized_x.format.per_line or quantized_x.axis != -1 or quantized_x.rows is not None:
+        raise ValueError(
+            f"quantized_x must be fp8_block or another format that scales each token alone, got {quantized_x}"
+        )
     if quantized_x.group_sizes is not None and not grouped:
         raise ValueError("quantized_x must carry no group_sizes in an op that takes none")
 

@@ -95,8 +95,11 @@ def _run(
             raise TypeError(f"{name} must be a Python number, got {type(factor).__name__}")
     if out_dtype is not None and out_dtype not in checks.FLOATS:
         raise TypeError(f"out_dtype must be one of {list(checks.FLOATS)}, got {out_dtype}")
-    quantised = isinstance(a, Quantized) and isinstance(b, Quantized)
-    backend = _BACKENDS[backends.choose(a.device, checks.any_empty(a, b, group_sizes))] if quantised else reference
+    backend = _BACKENDS["reference"]
+    if isinstance(a, Quantized) and isinstance(b, Quantized):
+        backend = _BACKENDS[
+            backends.choose(a.device, checks.any_empty(a, b, group_sizes), None, backends.foreign(a, b))
+        ]
     if out is not None:
         checks.optional("out", out, shape, a.device)
         if out.requires_grad and torch.is_grad_enabled():
@@ -130,7 +133,7 @@ def _check_grouping(name: str, q: Tensor | Quantized, ragged: int) -> None:
     if not isinstance(q, Quantized):
         return
     if q.group_sizes is None:
-        if q.format.tiled or q.axis == ragged:
+        if not q.format.per_line or q.axis == ragged:
             raise ValueError(f"{name}'s blocks must not cross groups; quantise it with group_sizes")
     elif (q.axis == ragged) != (q.rows is not None):
         raise ValueError(f"{name} must have been quantised with its groups along axis {ragged}, got the other axis")

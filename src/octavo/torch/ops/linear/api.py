@@ -29,8 +29,8 @@ def linear(
         x: [..., K].
         weight: [N, K]. A `Quantized` weight is frozen.
         bias: [N].
-        quantized_x: a ready fp8_block copy of x for the forward GEMM. The gradient goes to x.
-        quantized_weight: a ready fp8_tile copy of the weight. The gradient goes to the weight.
+        quantized_x: a ready copy of x, scaled by token, for the forward GEMM. The gradient goes to x.
+        quantized_weight: a ready tiled copy of the weight. The gradient goes to the weight.
     """
     checks.tensor("x", x)
     shape = x.shape
@@ -92,7 +92,9 @@ def _linear(
     if recipe is None:
         values = operand.dequantize(dtype) if isinstance(operand, Quantized) else operand
         return unquantized.linear(x, values, bias, group_sizes, dtype)
-    backend = backends.choose(device, checks.any_empty(x, weight), recipe.formats_key)
+    backend = backends.choose(
+        device, checks.any_empty(x, weight), recipe.formats_key, backends.foreign(quantized_x, operand)
+    )
     trained = None if isinstance(weight, Quantized) else weight
     grads = arguments.grads(x, trained, bias)
     y: Tensor
@@ -124,6 +126,6 @@ class _Linear(torch.autograd.Function):
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         rest, backend, recipe, grads = ctx.options
         tensors = ctx.saved_tensors
-        weight, (group_sizes, *saved) = put_together(tensors[:4], rest), tensors[4:]
+        weight, (group_sizes, *saved) = put_together(tensors[:5], rest), tensors[5:]
         gradients = _BACKENDS[backend].backward(dy, saved, weight, group_sizes, recipe, grads)
         return *arguments.spread(gradients, grads), None, None

@@ -52,11 +52,11 @@ def forward(
 ) -> list[Tensor]:
     """Return [y, *saved]: y [T, N] in `dtype`, contiguous and no view, then what this backend's `backward` wants.
 
-    x is [T, K]. Weight and bias are [N, K] and [N], or with `group_sizes` [E, N, K] and [E, N]. `quantized_x`, in
-    1x128 blocks, stands in for x in this product only; a `Quantized` weight is tiled. `grads` is for (x, weight, bias).
+    x is [T, K]. Weight and bias are [N, K] and [N], or with `group_sizes` [E, N, K] and [E, N]. `quantized_x`, scaled
+    by token, stands in for x in this product only; a `Quantized` weight is tiled. `grads` is for (x, weight, bias).
     Every tensor may have any strides, and any size may be zero.
     """
-    rows = operand(x if quantized_x is None else quantized_x, recipe.fprop[0])
+    rows = operand(x if quantized_x is None else quantized_x, recipe.fprop[0], -1, group_sizes)
     y = product(rows, operand(weight, recipe.fprop[1]).mT, group_sizes, recipe.batch_invariant)
     if bias is not None:
         y += broadcast(bias, group_sizes, y)
@@ -79,11 +79,12 @@ def backward(
     dx_dtype, dweight_dtype, dbias_dtype = grads
     results = []
     if dx_dtype is not None:
-        left, right = emulate(dy, recipe.dgrad[0]), operand(weight, recipe.dgrad[1], -2)
+        left, right = emulate(dy, recipe.dgrad[0], -1, group_sizes), operand(weight, recipe.dgrad[1], -2)
         results.append(rounded(product(left, right, group_sizes, recipe.batch_invariant), dx_dtype))
     if dweight_dtype is not None:
         sizes = _or_one_group(group_sizes, dy)
-        x = assemble(saved[0], saved[1], sizes, None, recipe.wgrad[1], -2, torch.float32, len(dy)).dequantize()
+        data, scales, *outer = saved
+        x = assemble(data, scales, sizes, None, recipe.wgrad[1], -2, torch.float32, len(dy), False, *outer).dequantize()
         left = emulate(dy, recipe.wgrad[0], -2, group_sizes)
         results.append(rounded(product(left.mT, x, group_sizes), dweight_dtype))
     if dbias_dtype is not None:
@@ -91,9 +92,9 @@ def backward(
     return results
 
 
-def operand(x: Tensor | Quantized, format: Format, axis: int = -1) -> Tensor:
+def operand(x: Tensor | Quantized, format: Format, axis: int = -1, group_sizes: Tensor | None = None) -> Tensor:
     """Return the fp32 values that a GEMM multiplies: a ready copy's own, or those of x quantised."""
-    return x.dequantize(torch.float32) if isinstance(x, Quantized) else emulate(x, format, axis)
+    return x.dequantize(torch.float32) if isinstance(x, Quantized) else emulate(x, format, axis, group_sizes)
 
 
 def rounded(x: Tensor, dtype: torch.dtype) -> Tensor:

@@ -44,7 +44,7 @@ def moe(
         activation: "swiglu", or a callable from [rows, 2I] to [rows, I], which runs unfused.
         gate_up_bias: [E, 2I].
         down_bias: [E, H].
-        quantized_x, quantized_gate_up, quantized_down: ready copies, fp8_block for x and fp8_tile for the weights.
+        quantized_x, quantized_gate_up, quantized_down: ready copies, scaled by token for x and tiled for the weights.
             Gradients go to the ordinary tensors.
     """
     checks.tensor("x", x)
@@ -139,7 +139,7 @@ def _experts(
     q1, q2 = (w if isinstance(w, Quantized) else None for w in (first, second))
     # A tile that straddles the gate and up halves cannot be split without changing its values' scales.
     straddles = q1 is not None and q1.ndim == 3 and width % BLOCK != 0
-    if recipe is None or callable(activation) or straddles:
+    if recipe is None or not recipe.fused or callable(activation) or straddles or backends.foreign(qx, q1, q2):
         order = routing.order(ids, sizes, tokens, experts)
         function = activation if callable(activation) else unfused.swiglu
         layers = (w1, q1, gate_up_bias), (w2, q2, down_bias)
@@ -189,7 +189,7 @@ class _Experts(torch.autograd.Function):
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         first_rest, second_rest, backend, recipe, grads = ctx.options
         tensors = ctx.saved_tensors
-        gate_up, down = put_together(tensors[:4], first_rest), put_together(tensors[4:8], second_rest)
-        ids, sizes, weights, down_bias, *saved = tensors[8:]
+        gate_up, down = put_together(tensors[:5], first_rest), put_together(tensors[5:10], second_rest)
+        ids, sizes, weights, down_bias, *saved = tensors[10:]
         gradients = _BACKENDS[backend].backward(dy, saved, ids, sizes, weights, gate_up, down, down_bias, recipe, grads)
         return *arguments.spread(gradients, grads), None, None, None

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from octavo.formats import Format
+from octavo.formats import FP8_TILE, Format, cdiv
 from octavo.torch import backends, checks
 from octavo.torch.ops import arguments
 from octavo.torch.ops.quantize import hopper, reference
@@ -24,20 +24,20 @@ def quantize(
 
     Args:
         x: BF16, FP16 or FP32, of any shape and strides. Each trailing matrix is quantised on its own.
-        format: "fp8_block", "fp8_tile" or a `Format`.
+        format: "fp8_block", "fp8_tile", "fp8_tensor", "fp8_row", "mxfp8", "mxfp4", "nvfp4" or a `Format`.
         axis: for tiles, one of the last two; it picks the layout in memory, and either can be reduced.
         group_sizes: [E], for x [T, C]. Blocks restart at each group of rows, and rows past the last become zeros.
-        both_axes: for tiles, keeps a second copy of the data, so that a GEMM over either axis needs no transpose.
+        both_axes: for fp8_tile, keeps a second copy of the data, so that a GEMM over either axis needs no transpose.
     """
     format = Format.named(format)
     checks.tensor("x", x)
     checks.dimensions("x", x.shape, "[..., C]", 1)
-    axis = checks.axis(axis, x.ndim, format.tiled)
-    if both_axes and (not format.tiled or group_sizes is not None):
+    axis = checks.axis(axis, x.ndim, format)
+    if both_axes and (format.key != FP8_TILE.key or group_sizes is not None):
         raise ValueError("both_axes needs the format fp8_tile and no group_sizes")
     if group_sizes is not None:
         checks.tensor("group_sizes", group_sizes, checks.INTEGERS)
-    backend = _BACKENDS[backends.choose(x.device, checks.any_empty(x, group_sizes))]
+    backend = _BACKENDS[backends.choose(x.device, checks.any_empty(x, group_sizes), format.key)]
     if x.requires_grad:
         x = x.detach()
 
@@ -47,16 +47,22 @@ def quantize(
         group_sizes = arguments.sizes(group_sizes, None, x.shape[0], x.device)
         group_sizes = group_sizes.clone(memory_format=torch.contiguous_format)
         if format.tiled or axis == -2:
-            data, scales = backend.quantize_blocked(x, format, group_sizes)
-            return assemble(data, scales, group_sizes, None, format, -2, x.dtype, x.shape[0])
+            data, scales, *outer = backend.quantize_blocked(x, format, group_sizes)
+            return assemble(data, scales, group_sizes, None, format, -2, x.dtype, x.shape[0], False, *outer)
 
     matrices = x[None] if x.ndim == 1 else x if axis == -1 else x.movedim(axis, -1)
-    data, scales, *across = backend.quantize(matrices, format, group_sizes, bool(both_axes))
-    data = data[..., : matrices.shape[-1]]
+    data, scales, *extra = backend.quantize(matrices, format, group_sizes, bool(both_axes))
+    across, extra = (extra[0], []) if both_axes else (None, extra)
+    length, odd = matrices.shape[-1], False
+    if format.packed and length % 2:
+        odd = True
+    data = data[..., : cdiv(length, 2) if format.packed else length]
     if not format.tiled:
         scales = scales.movedim(0, -1)
+    buffers = [data, scales, *extra]
     if x.ndim == 1:
-        data, scales = data[0], scales[0]
+        buffers = [buffer[0] for buffer in buffers]
     elif axis != -1:
-        data, scales = data.movedim(-1, axis), scales.movedim(-1, axis)
-    return assemble(data, scales, group_sizes, across[0] if both_axes else None, format, axis, x.dtype)
+        buffers = [buffer.movedim(-1, axis) for buffer in buffers]
+    data, scales, *outer = buffers
+    return assemble(data, scales, group_sizes, across, format, axis, x.dtype, None, odd, *outer)
