@@ -61,8 +61,7 @@ template <class Loader, int PASSES, bool FAST> struct Reduction {
         return step;
     }
 
-    // Under FAST, turns a pass's factors into those that convert its sums to the step's units. The second pass is
-    // converted at once, under the MMAs of the first.
+    // Under FAST, turns a pass's factors into those that convert its sums to the step's units.
     INLINE void change_units(Step& step, int pass) {
         if constexpr (FAST) {
             hold_order();
@@ -74,7 +73,6 @@ template <class Loader, int PASSES, bool FAST> struct Reduction {
                 factor = fast_divide(units[pass][r], unit);
                 units[pass][r] = unit;
             }
-            if (pass == 1) multiply(1, step.factors[pass]);
         }
     }
 
@@ -82,7 +80,7 @@ template <class Loader, int PASSES, bool FAST> struct Reduction {
 
     INLINE void start(const Step& step, int pass) const {
         const u32 a = step.stage.a_descriptor(64 * warpgroup), b = step.stage.b_descriptor(pass * Loader::PASS_COLUMNS);
-        if (FAST && pass == 0) multiply(0, step.factors[0]);
+        if constexpr (FAST) multiply(pass, step.factors[pass]);
         pin<PER_PASS>(sums(pass));
         mma_begin();
         UNROLL for (int j = 0; j < 4; j++) mma<Loader::PASS_COLUMNS>(sums(pass), a + 2 * j, b + 2 * j, FAST || j);

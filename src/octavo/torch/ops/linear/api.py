@@ -122,7 +122,7 @@ class _Linear(torch.autograd.Function):
         return y
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
+    @arguments.first_order
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         rest, backend, recipe, grads = ctx.options
         tensors = ctx.saved_tensors

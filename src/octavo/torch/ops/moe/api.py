@@ -185,7 +185,7 @@ class _Experts(torch.autograd.Function):
         return y
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
+    @arguments.first_order
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         first_rest, second_rest, backend, recipe, grads = ctx.options
         tensors = ctx.saved_tensors
