@@ -17,7 +17,7 @@ from .compiler import kernel_library
 
 __all__ = ["EmulatedDevice", "KernelFault"]
 
-_MAP_TYPES = ("e4m3", "bf16", "f16", "f32")
+_MAP_TYPES = ("e4m3", "bf16", "f16", "f32", "e5m2", "u8")
 _MAP_MAGIC = 0x70616D726F736E65
 _MAX_SHARED_BYTES = 227 * 1024
 _ONE_LAUNCH = threading.Lock()

@@ -1,7 +1,9 @@
 """Every kernel that the launch code can ask for. The emulator refuses any other, so the list cannot fall behind."""
 
 import functools
+import importlib
 import itertools
+from pathlib import Path
 
 from octavo.hopper import gemm, groups, quantize, sums, tiles
 
@@ -38,7 +40,12 @@ def _quantizers():
     yield from (quantize.kernel("e4m3", "NONE", columns, False, True) for columns in ("NONE", "PER_LINE"))
 
 
+def _further():
+    for path in sorted(Path(__file__).parent.glob("variants_*.py")):
+        yield from importlib.import_module(f"tests.hopper.{path.stem}").variants()
+
+
 @functools.cache
 def variants():
     small = groups.PLAN, groups.COUNT, groups.PLACE, sums.ROW_PARTIALS, sums.BLOCK_PARTIALS, *sums.COMBINE.values()
-    return (*_gemms(), *_quantizers(), *small)
+    return tuple(dict.fromkeys((*_gemms(), *_quantizers(), *small, *_further())))

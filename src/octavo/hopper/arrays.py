@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from octavo.hopper.driver import Device, Launch
 from octavo.hopper.kernel import Kernel
 
-ITEM_BYTES = {"e4m3": 1, "bf16": 2, "f16": 2, "f32": 4, "i32": 4, "i64": 8}
+ITEM_BYTES = {"e4m3": 1, "e5m2": 1, "u8": 1, "bf16": 2, "f16": 2, "f32": 4, "i32": 4, "i64": 8}
 _FLOAT_CODES = {"bf16": 0, "f16": 1, "f32": 2}
 
 

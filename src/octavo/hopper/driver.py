@@ -8,7 +8,7 @@ from typing import Any
 from octavo.hopper import compiler
 from octavo.hopper.kernel import Kernel
 
-_MAP_TYPES = {"e4m3": ("UINT8", 1), "bf16": ("BFLOAT16", 2), "f16": ("FLOAT16", 2), "f32": ("FLOAT32", 4)}
+_MAP_TYPES = {"bf16": ("BFLOAT16", 2), "f16": ("FLOAT16", 2), "f32": ("FLOAT32", 4)}
 _ARGUMENT_ALIGNMENT = 64
 
 Launch = tuple[Kernel, int, bytes]
@@ -46,7 +46,7 @@ class Device:
 
     def _encode(self, pointer: int, dtype: str, shape: tuple[int, ...], strides: tuple[int, ...], rows: int) -> bytes:
         """Describe a [z, y, x] array, given the strides of z and y in elements, in boxes of `rows` by 128 bytes."""
-        cuda, (kind, size) = self._cuda, _MAP_TYPES[dtype]
+        cuda, (kind, size) = self._cuda, _MAP_TYPES.get(dtype, ("UINT8", 1))
         with self:
             encoded = cuda.cuTensorMapEncodeTiled(
                 getattr(cuda.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{kind}"),

@@ -12,59 +12,59 @@ from octavo.recipes import DEFAULT, Recipe
 from octavo.torch import bridge
 from octavo.torch.quantized import Quantized
 
-BACKENDS = ("hopper", "reference")
-# The keys of what the Hopper kernels quantise to, and of what they multiply.
-_QUANTIZED = {None, DEFAULT.formats_key, FP8_BLOCK.key, FP8_TILE.key}
+BACKENDS = ("hopper", "triton", "reference")
 _MULTIPLIED = tuple(replace(format, scale=rule).key for format in (FP8_BLOCK, FP8_TILE) for rule in ("pow2", "fp32"))
 
 
 def foreign(*operands: object) -> bool:
-    """Whether one of `operands` is a `Quantized` that the Hopper kernels cannot multiply."""
+    """Whether one of `operands` is a `Quantized` that the default recipe's launch sequences cannot take."""
     for q in operands:  # noqa: SIM110 (a generator costs each step more host time)
         if isinstance(q, Quantized) and q.format.key not in _MULTIPLIED:
             return True
     return False
 
 
+def unserved(formats_key: str | None, foreign: bool = False) -> str | None:
+    if formats_key not in (None, DEFAULT.formats_key, FP8_BLOCK.key, FP8_TILE.key):
+        return "the Hopper kernels quantise only to the formats of the recipe fp8_block"
+    return "the Hopper kernels multiply only E4M3 formats with 1x128 or 128x128 blocks" if foreign else None
+
+
 def explain(recipe: str | Recipe | None, device: torch.device | str) -> tuple[str, str]:
     """Return the backend that serves layers of `recipe` on `device`, and why."""
     if recipe is None:
         return "torch", "unquantised layers use PyTorch's own matmuls"
-    return _decide(torch.device(device), Recipe.named(recipe).formats_key)
+    return _decide(torch.device(device), unserved(Recipe.named(recipe).formats_key), None, False)
 
 
 @torch.compiler.assume_constant_result
-def choose(device: torch.device, empty: bool, formats_key: str | None = None, foreign: bool = False) -> str:
-    """Return the backend for a call on `device`.
-
-    `formats_key` is what the call quantises to: a recipe's `formats_key` or a format's `key`. `foreign` is what that
-    function says of its operands.
+def choose(
+    device: torch.device, empty: bool, hopper: str | None = None, triton: str | None = None, plain: bool = False
+) -> str:
+    """Return the backend for a call on `device`. `hopper` and `triton` say why that one cannot take its arguments.
 
     A call with an `empty` operand has nothing to multiply, and TMA cannot describe it, so the reference serves it.
+    A `plain` call has no quantised operand: PyTorch's own matmuls serve it well, so it neither warns nor raises.
     A compiled graph keeps the choice made when it was traced.
     """
     if empty:
         return "reference"
-    backend, why = _decide(device, formats_key, foreign)
-    if backend == "reference" and device.type == "cuda" and not os.environ.get("OCTAVO_BACKEND"):
+    backend, why = _decide(device, hopper, triton, plain)
+    if backend == "reference" and not plain and device.type == "cuda" and not os.environ.get("OCTAVO_BACKEND"):
         _warn_once(why)
     return backend
 
 
-def _decide(device: torch.device, formats_key: str | None, foreign: bool = False) -> tuple[str, str]:
+def _decide(device: torch.device, hopper: str | None, triton: str | None, plain: bool) -> tuple[str, str]:
     forced = os.environ.get("OCTAVO_BACKEND", "").strip().lower()
     if forced and forced not in BACKENDS:
         raise ValueError(f"OCTAVO_BACKEND must be one of {list(BACKENDS)} or unset, got {forced!r}")
     if forced == "reference":
         return "reference", "OCTAVO_BACKEND asks for it"
-    refusal = bridge.refusal(device)
-    if refusal is None and formats_key not in _QUANTIZED:
-        refusal = "the Hopper kernels quantise only to the formats of the recipe fp8_block"
-    if refusal is None and foreign:
-        refusal = "the Hopper kernels multiply only E4M3 formats with 1x128 or 128x128 blocks and fp32 scales"
+    refusal = bridge.refusal(device) or hopper
     if refusal is None:
         return "hopper", "the Hopper kernels serve this device and these formats"
-    if forced and device.type != "meta":
+    if forced and not plain and device.type != "meta":
         raise RuntimeError(f"OCTAVO_BACKEND={forced} cannot serve this call: {refusal}")
     return "reference", refusal
 

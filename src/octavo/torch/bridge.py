@@ -15,6 +15,8 @@ from octavo.torch.quantized import Quantized, take_apart
 
 _DTYPES = {
     "e4m3": torch.float8_e4m3fn,
+    "e5m2": torch.float8_e5m2,
+    "u8": torch.uint8,
     "bf16": torch.bfloat16,
     "f16": torch.float16,
     "f32": torch.float32,

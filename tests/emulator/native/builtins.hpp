@@ -100,6 +100,12 @@ template <class T, class U> inline T atomicAdd(T* to, U step) {
     return old;
 }
 
+inline u32 atomicMax(u32* to, u32 value) {
+    const u32 old = *to;
+    *to = old > value ? old : value;
+    return old;
+}
+
 inline u32 atomicInc(u32* to, u32 last) {
     const u32 old = *to;
     *to = old >= last ? 0 : old + 1;

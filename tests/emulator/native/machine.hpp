@@ -18,6 +18,8 @@
 #include <vector>
 
 #include "ptx.cuh"
+#include "ptx_mma.cuh"
+#include "ptx_numbers.cuh"
 
 namespace emulator {
 

@@ -46,6 +46,14 @@ using namespace emulator;
 
 u16 pack_e4m3(float low, float high) { return to_e4m3(low) | to_e4m3(high) << 8; }
 u32 pack_e4m3(float a, float b, float c, float d) { return pack_e4m3(a, b) | u32(pack_e4m3(c, d)) << 16; }
+
+u32 pack_e5m2(float a, float b, float c, float d) {
+    const auto code = [](float v) {
+        return std::isnan(v) ? 0x7F : std::signbit(v) << 7 | min(emulator::narrow<2, 15>(v), 0x7B);
+    };
+    return code(a) | code(b) << 8 | code(c) << 16 | code(d) << 24;
+}
+
 float2 unpack_e4m3(u16 pair) { return {from_e4m3(pair), from_e4m3(pair >> 8)}; }
 
 float max_or_nan(float a, float b) {

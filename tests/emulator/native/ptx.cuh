@@ -7,9 +7,6 @@ void set_registers(int count, bool more, Site);
 void wait_boxes_read(u32 pending, Site);
 void read_shared(u32 address, void* to, u32 bytes, Site);
 void write_shared(u32 address, const void* from, u32 bytes, Site);
-void mma(int n, float* d, u32 a, u32 b, bool keep, Site);
-u32 to_bf16(float), to_f16(float), to_e4m3(float);
-float from_f16(u16), from_e4m3(u8);
 }  // namespace emulator
 
 u32 dynamic_shared();
@@ -60,37 +57,3 @@ inline void store_shared(u32 address, u16 v, CALLER) { emulator::write_shared(ad
 inline void store_shared(u32 address, float v, CALLER) { emulator::write_shared(address, &v, sizeof v, site); }
 inline void store_shared(u32 address, float2 v, CALLER) { emulator::write_shared(address, &v, sizeof v, site); }
 void store_matrices(u32 address, const u32 (&v)[4], CALLER);
-
-void mma_begin(CALLER);
-void mma_commit();
-void mma_wait(CALLER);
-template <int COUNT> inline void pin(float*) {}
-
-template <int N> inline void mma(float* d, u32 a, u32 b, bool keep, CALLER) {
-    static_assert(N == 64 || N == 128 || N == 256);
-    emulator::mma(N, d, a, b, keep, site);
-}
-
-template <class T> inline u32 pack(float low, float high) {
-    if constexpr (same<T, bf16>) return emulator::to_bf16(low) | emulator::to_bf16(high) << 16;
-    else return emulator::to_f16(low) | emulator::to_f16(high) << 16;
-}
-
-template <class T> inline float2 unpack(u32 pair) {
-    if constexpr (same<T, bf16>) return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xFFFF0000)};
-    else return {emulator::from_f16(pair), emulator::from_f16(pair >> 16)};
-}
-
-u16 pack_e4m3(float low, float high);
-u32 pack_e4m3(float a, float b, float c, float d);
-float2 unpack_e4m3(u16 pair);
-float max_or_nan(float a, float b);
-
-// Magnitudes order as integers, with NaN on top.
-template <class T> inline u32 larger_magnitudes(u32 a, u32 b) {
-    return max(a & 0x7FFF, b & 0x7FFF) | max(a & 0x7FFF0000, b & 0x7FFF0000) | ((a ^ b) & 0x80008000);
-}
-
-float fast_exp2(float x);
-float fast_reciprocal(float x);
-inline float fast_divide(float a, float b) { return a / b; }

@@ -7,6 +7,7 @@
 // FAST leaves the whole sum in the tensor cores, in units of the current block's scale, and converts between blocks.
 #pragma once
 #include "loader.cuh"
+#include "ptx_mma.cuh"
 
 // Works on the first PASSES passes of the tile.
 template <class Loader, int PASSES, bool FAST> struct Reduction {

@@ -1,6 +1,7 @@
 // The scale rule, and access to arrays of floats.
 #pragma once
 #include "ptx.cuh"
+#include "ptx_numbers.cuh"
 
 struct Scale { float value, inverse; };
 

@@ -11,6 +11,7 @@ struct bf16 { u16 bits; };
 struct f16 { u16 bits; };
 using f32 = float;
 struct e4m3 { u8 bits; };
+struct e5m2 { u8 bits; };
 
 struct alignas(64) TensorMap { u64 opaque[16]; };
 

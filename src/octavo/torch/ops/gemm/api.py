@@ -98,7 +98,9 @@ def _run(
     backend = _BACKENDS["reference"]
     if isinstance(a, Quantized) and isinstance(b, Quantized):
         backend = _BACKENDS[
-            backends.choose(a.device, checks.any_empty(a, b, group_sizes), None, backends.foreign(a, b))
+            backends.choose(
+                a.device, checks.any_empty(a, b, group_sizes), backends.unserved(None, backends.foreign(a, b))
+            )
         ]
     if out is not None:
         checks.optional("out", out, shape, a.device)

@@ -93,7 +93,9 @@ def _linear(
         values = operand.dequantize(dtype) if isinstance(operand, Quantized) else operand
         return unquantized.linear(x, values, bias, group_sizes, dtype)
     backend = backends.choose(
-        device, checks.any_empty(x, weight), recipe.formats_key, backends.foreign(quantized_x, operand)
+        device,
+        checks.any_empty(x, weight),
+        backends.unserved(recipe.formats_key, backends.foreign(quantized_x, operand)),
     )
     trained = None if isinstance(weight, Quantized) else weight
     grads = arguments.grads(x, trained, bias)

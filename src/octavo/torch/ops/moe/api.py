@@ -147,7 +147,7 @@ def _experts(
 
     if q1 is not None and q1.ndim == 3:
         first = q1 = restack(q1, lambda buffer: buffer.unflatten(1, (2, buffer.shape[1] // 2)))
-    backend = backends.choose(device, checks.any_empty(x, ids, down), recipe.formats_key)
+    backend = backends.choose(device, checks.any_empty(x, ids, down), backends.unserved(recipe.formats_key))
     grads = arguments.grads(x, weights, w1, w2, gate_up_bias, down_bias)
     y: Tensor
     if grads is None:

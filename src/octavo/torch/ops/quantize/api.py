@@ -37,7 +37,7 @@ def quantize(
         raise ValueError("both_axes needs the format fp8_tile and no group_sizes")
     if group_sizes is not None:
         checks.tensor("group_sizes", group_sizes, checks.INTEGERS)
-    backend = _BACKENDS[backends.choose(x.device, checks.any_empty(x, group_sizes), format.key)]
+    backend = _BACKENDS[backends.choose(x.device, checks.any_empty(x, group_sizes), backends.unserved(format.key))]
     if x.requires_grad:
         x = x.detach()
 
