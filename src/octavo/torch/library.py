@@ -4,7 +4,7 @@ import functools
 import inspect
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import Any, NamedTuple, TypeVar, cast, get_type_hints
 
 import torch
 from torch import Tensor
@@ -17,6 +17,8 @@ from octavo.torch.quantized import Quantized, assemble
 Function = TypeVar("Function", bound=Callable[..., Any])
 # For each differentiable input of a layer: the dtype of its gradient, or None if nobody needs one.
 Grads = tuple[torch.dtype | None, ...]
+# A list is not empty, and its members agree in all but their buffers. They have the plain layout, with no group sizes.
+Operands = Tensor | Quantized | list[Tensor] | list[Quantized]
 
 _PLAIN = (Tensor, torch.nn.Parameter)
 _GRAD_DTYPES = (None, *FLOATS)
@@ -45,12 +47,37 @@ def _decode_operand(data: Any, scales: Any, sizes: Any, across: Any, key: str, *
 _OPERAND = _Codec(
     ("Tensor?",) * 4 + ("str", "int", "ScalarType?", "SymInt?", "bool", "Tensor?"), _encode_operand, _decode_operand
 )
+
+
+def _encode_operands(value: Operands) -> tuple[Any, ...]:
+    if not isinstance(value, list):
+        return *_encode_operand(value), [], [], [], []
+    members = [_encode_operand(member) for member in value]
+    # Data, scales, the second copy and the tensor scale, each if every member has it.
+    buffers = [[member[index] for member in members] for index in (0, 1, 3, 9)]
+    return None, None, None, None, *members[0][4:9], None, *[[] if any(t is None for t in b) else b for b in buffers]
+
+
+def _decode_operands(*flat: Any) -> Any:
+    if flat[0] is not None:
+        return _decode_operand(*flat[:10])
+    members = itertools.zip_longest(*flat[10:])
+    return [_decode_operand(data, scales, None, across, *flat[4:9], outer) for data, scales, across, outer in members]
+
+
 _CODECS: dict[Any, _Codec] = {
     Tensor: _Codec(("Tensor",)),
     Tensor | None: _Codec(("Tensor?",)),
     list[Tensor]: _Codec(("Tensor[]",)),
+    Tensor | list[Tensor]: _Codec(
+        ("Tensor[]", "bool"),
+        lambda value: (value, True) if isinstance(value, list) else ([value], False),
+        lambda tensors, listed: list(tensors) if listed else tensors[0],
+    ),
     bool: _Codec(("bool",)),
     int: _Codec(("SymInt",)),
+    int | None: _Codec(("SymInt?",)),
+    list[int]: _Codec(("SymInt[]",)),
     float: _Codec(("float",)),
     str: _Codec(("str",)),
     torch.dtype: _Codec(("ScalarType",)),
@@ -64,8 +91,30 @@ _CODECS: dict[Any, _Codec] = {
     Quantized: _OPERAND,
     Quantized | None: _OPERAND,
     Tensor | Quantized: _OPERAND,
+    Tensor | Quantized | None: _OPERAND,
+    Operands: _Codec(_OPERAND.types + ("Tensor[]",) * 4, _encode_operands, _decode_operands),
 }
 _RETURNS: dict[Any, str] = {None: "()", Tensor: "Tensor", list[Tensor]: "Tensor[]"}
+
+
+def _codec(annotation: Any) -> _Codec:
+    if annotation in _CODECS:
+        return _CODECS[annotation]
+    fields = [_codec(field) for field in get_type_hints(annotation).values()]
+    return _Codec(
+        tuple(kind for field in fields for kind in field.types),
+        lambda value: tuple(_encode(fields, value)),
+        lambda *flat: annotation(*_decode(fields, flat)),
+    )
+
+
+def _encode(codecs: Sequence[_Codec], args: Sequence[Any]) -> list[Any]:
+    return [value for codec, arg in zip(codecs, args, strict=True) for value in codec.encode(arg)]
+
+
+def _decode(codecs: Sequence[_Codec], flat: Sequence[Any]) -> list[Any]:
+    values = iter(flat)
+    return [codec.decode(*itertools.islice(values, len(codec.types))) for codec in codecs]
 
 
 def is_eager(*args: object) -> bool:
@@ -79,48 +128,45 @@ def is_eager(*args: object) -> bool:
             # The dispatcher gives memory to a gradient of zeros that has none, and its sign to a lazily negated view.
             if arg.is_meta or arg.is_neg() or arg._is_zerotensor():  # type: ignore[attr-defined]
                 return False
-        elif arg is not None and issubclass(type(arg), Tensor):
+        elif arg is not None and (not is_eager(*arg) if type(arg) is list else issubclass(type(arg), Tensor)):
             return False
     return True
 
 
-def opaque(fake: Callable[..., Any], mutates: str | None = None) -> Callable[[Function], Function]:
+def opaque(fake: Callable[..., Any], mutates: str | tuple[str, ...] = ()) -> Callable[[Function], Function]:
     """Register a function as a custom op. Plain eager calls skip the dispatcher, which costs tens of microseconds.
 
-    The function is called with positional arguments, annotated with the keys of `_CODECS`. It returns None, a tensor
-    or a list of tensors, none of which aliases an argument or another result. `fake` takes the same arguments and
-    allocates results with the same strides. `mutates` names a tensor argument that is written to.
+    The function is called with positional arguments, annotated with the keys of `_CODECS` or with a NamedTuple of
+    those that hold no tensor. It returns None, a tensor or a list of tensors, none of which aliases an argument or
+    another result. `fake` takes the same arguments and allocates results with the same strides. `mutates` names the
+    arguments that are written to: tensors, optional ones or lists.
     """
+    mutated = (mutates,) if isinstance(mutates, str) else mutates
 
     def register(function: Function) -> Function:
         signature = inspect.signature(function, eval_str=True)
-        codecs = [_CODECS[parameter.annotation] for parameter in signature.parameters.values()]
-        declared = [
-            f"Tensor(a!) {name}" if name == mutates else f"{kind} {name}{index or ''}"
-            for name, codec in zip(signature.parameters, codecs, strict=True)
-            for index, kind in enumerate(codec.types)
-        ]
+        codecs = [_codec(parameter.annotation) for parameter in signature.parameters.values()]
+        declared = []
+        for name, codec in zip(signature.parameters, codecs, strict=True):
+            first, *others = codec.types
+            if name in mutated:
+                first = first.replace("Tensor", f"Tensor(a{mutated.index(name)}!)")
+            declared += [f"{first} {name}", *[f"{kind} {name}{index}" for index, kind in enumerate(others, 1)]]
 
         def decoding(target: Callable[..., Any]) -> Callable[..., Any]:
-            def call(*flat: Any) -> Any:
-                values = iter(flat)
-                return target(*[codec.decode(*itertools.islice(values, len(codec.types))) for codec in codecs])
-
-            return call
+            return lambda *flat: target(*_decode(codecs, flat))
 
         name = "_".join([*function.__module__.split(".")[-2:], function.__name__.strip("_")])
         schema = f"({', '.join(declared)}) -> {_RETURNS[signature.return_annotation]}"
-        mutated: Sequence[str] = [mutates] if mutates else []
         definition = torch.library.custom_op(f"octavo::{name}", decoding(function), mutates_args=mutated, schema=schema)
         definition.register_fake(decoding(fake))
         op = getattr(torch.ops.octavo, name).default
-        encoders = tuple(codec.encode for codec in codecs)
 
         @functools.wraps(function)
         def call(*args: Any) -> Any:
             if is_eager(*args):
                 return function(*args)
-            return op(*[value for encode, arg in zip(encoders, args, strict=True) for value in encode(arg)])
+            return op(*_encode(codecs, args))
 
         return cast(Function, call)
 

@@ -95,13 +95,6 @@ def _run(
             raise TypeError(f"{name} must be a Python number, got {type(factor).__name__}")
     if out_dtype is not None and out_dtype not in checks.FLOATS:
         raise TypeError(f"out_dtype must be one of {list(checks.FLOATS)}, got {out_dtype}")
-    backend = _BACKENDS["reference"]
-    if isinstance(a, Quantized) and isinstance(b, Quantized):
-        backend = _BACKENDS[
-            backends.choose(
-                a.device, checks.any_empty(a, b, group_sizes), backends.unserved(None, backends.foreign(a, b))
-            )
-        ]
     if out is not None:
         checks.optional("out", out, shape, a.device)
         if out.requires_grad and torch.is_grad_enabled():
@@ -116,8 +109,12 @@ def _run(
         raise ValueError(f"beta must be 0 when there is no out, got {beta}")
     else:
         out = (a.data if isinstance(a, Quantized) else a).new_empty(shape, dtype=out_dtype or a.dtype)
+    options = reference.Options(float(alpha), float(beta), bool(fast_accumulation))
+    call = a, b, group_sizes, bias, out, None, None, None, None, options
+    plain = not isinstance(a, Quantized) and not isinstance(b, Quantized)
+    backend = backends.choose(a.device, checks.any_empty(a, b, group_sizes), hopper.refusal(*call), None, plain)
     with torch.no_grad():
-        backend.gemm(a, b, group_sizes, bias, out, float(alpha), float(beta), bool(fast_accumulation))
+        _BACKENDS[backend].gemm(*call)
     return out
 
 

@@ -6,22 +6,47 @@ from torch import Tensor
 from octavo.formats import BLOCK, FP8_BLOCK
 from octavo.hopper import gemm as kernels
 from octavo.hopper.arrays import Context
-from octavo.torch import bridge, groups
-from octavo.torch.library import opaque
+from octavo.torch import backends, bridge, groups
+from octavo.torch.library import Operands
+from octavo.torch.ops.gemm.reference import Options, gemm_op
 from octavo.torch.quantized import Quantized, assemble, restack
 
 
-@opaque(lambda *_: None, mutates="out")
-def gemm(
-    a: Quantized,
-    b: Quantized,
+def refusal(
+    a: Tensor | Quantized,
+    b: Operands,
     group_sizes: Tensor | None,
     bias: Tensor | None,
-    out: Tensor,
-    alpha: float,
-    beta: float,
-    fast_accumulation: bool,
+    out: Tensor | list[Tensor],
+    pre_activation: Tensor | None,
+    gelu_input: Tensor | None,
+    alphas: Tensor | None,
+    betas: Tensor | None,
+    options: Options,
+) -> str | None:
+    if isinstance(b, list) or isinstance(out, list):
+        return "the Hopper kernels take no lists"
+    if not isinstance(a, Quantized) or not isinstance(b, Quantized):
+        return "the Hopper kernels multiply only quantised operands"
+    if options.gelu != "none" or options.max_sms is not None or alphas is not None or betas is not None:
+        return "the Hopper kernels have no GELU, limit on SMs, or alpha and beta for each group"
+    return backends.unserved(None, backends.foreign(a, b))
+
+
+@gemm_op
+def gemm(
+    a: Tensor | Quantized,
+    b: Operands,
+    group_sizes: Tensor | None,
+    bias: Tensor | None,
+    out: Tensor | list[Tensor],
+    pre_activation: Tensor | None,
+    gelu_input: Tensor | None,
+    alphas: Tensor | None,
+    betas: Tensor | None,
+    options: Options,
 ) -> None:
+    assert isinstance(a, Quantized) and isinstance(b, Quantized) and isinstance(out, Tensor)
     target = out
     if group_sizes is not None:
         a, b = (_contiguous(a), _contiguous(b)) if b.ndim == 2 else (_by_rows(a), b)
@@ -30,7 +55,7 @@ def gemm(
         last = a.ndim - (2 if b.ndim == 2 and not a.format.tiled else 3)
         a, target = restack(a, lambda buffer: buffer.flatten(0, last)), out.flatten(0, last)
         b = b if b.ndim == 2 else restack(b, lambda buffer: buffer.flatten(0, last))
-    bridge.launch(_gemm, target, a, b, group_sizes, bias, alpha, beta, fast_accumulation)
+    bridge.launch(_gemm, target, a, b, group_sizes, bias, options.alpha, options.beta, options.fast_accumulation)
     # Flattening copies where strides cannot express it.
     if target.data_ptr() != out.data_ptr():
         out.copy_(target.view(out.shape))

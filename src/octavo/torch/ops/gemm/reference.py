@@ -1,52 +1,141 @@
 """The definition of a GEMM. It also serves unquantised operands, with PyTorch's own kernels where they fit."""
 
 import math
+from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from octavo.torch import groups
-from octavo.torch.library import opaque
+from octavo.torch.library import Operands, opaque
 from octavo.torch.ops.gemm.products import product
 from octavo.torch.quantized import Quantized
 
 
-@opaque(lambda *_: None, mutates="out")
+class Options(NamedTuple):
+    """What a GEMM takes besides tensors. `gemm` gives the meanings."""
+
+    alpha: float = 1.0
+    beta: float = 0.0
+    fast_accumulation: bool = False
+    gelu: str = "none"  # or "forward" or "gradient"
+    max_sms: int | None = None
+
+
+# Registers a backend's `gemm`.
+gemm_op = opaque(lambda *_: None, mutates=("out", "pre_activation"))
+
+
+@gemm_op
 def gemm(
     a: Tensor | Quantized,
-    b: Tensor | Quantized,
+    b: Operands,
     group_sizes: Tensor | None,
     bias: Tensor | None,
-    out: Tensor,
-    alpha: float,
-    beta: float,
-    fast_accumulation: bool,
+    out: Tensor | list[Tensor],
+    pre_activation: Tensor | None,
+    gelu_input: Tensor | None,
+    alphas: Tensor | None,
+    betas: Tensor | None,
+    options: Options,
 ) -> None:
-    """Set out = alpha * a @ b + beta * out + bias in fp32, rounded once. If beta is 0, `out` is not read.
+    """Set out = f(alpha * a @ b + bias) + beta * out in fp32, rounded once. Where beta is 0, `out` is not read.
+
+    The kinds of product:
 
     - Dense, without `group_sizes`: [..., M, K] @ [K, N] or [..., K, N], with bias [N].
-    - Ragged M: [T, K] @ [E, K, N], with bias [E, N]. Rows past the last group get beta * out alone. `a` has the
-      blocked layout if it is tiled.
-    - Ragged K: [M, T] @ [T, N] -> [E, M, N], with bias [E, N]. Quantised operands have the blocked layout.
+    - Ragged M: [T, K] @ [E, K, N] -> [T, N], with bias [E, N]. `a` has the blocked layout if it is tiled. Rows past the
+      last group get options.beta * out alone and zeros in `pre_activation`; those of `a` and `gelu_input` may be NaN.
+    - Ragged K: [M, T] @ [T, N] -> [E, M, N], with bias [E, N]. Quantised operands have the blocked layout. An empty
+      group's product is zero, and the rest of the formula holds for it.
 
-    Every tensor may have any strides, and any size may be zero. If an operand carries other sizes than `group_sizes`,
-    the result is NaN. Other backends get only two `Quantized` operands.
+    f is chosen by options.gelu, with the tanh form of GELU:
+
+    - "none": f(z) = z.
+    - "forward": f(z) = gelu(z), of the fp32 z. `pre_activation`, if given, receives z.
+    - "gradient": f(z) = z * gelu'(gelu_input).
+
+    `pre_activation` and `gelu_input` never come together; they are two arguments because a compiler must know which is
+    written. Each is one tensor in the shape of the packed result, of any float dtype, even if `out` is a list.
+
+    Only with `group_sizes`:
+
+    - `b` may be a list of E matrices [K, N], which means ragged M. They have one format, axis and dtype, the plain
+      layout and no group sizes. Strides, alignment and whether there is an `across` may differ.
+    - `out` may be a list of E matrices of one dtype, with strides of their own: [M, N] for ragged K, and [height, N]
+      for ragged M. Heights sum to at most T, and may be 0. If they are not the clamped sizes, all members get NaN.
+    - `alphas` and `betas` are fp32 [E], and take the place of options.alpha and options.beta in each group. Beside
+      them the option is 1, so with `betas` the rows past the last group stay as they are.
+
+    Each operand has any format, or is BF16, FP16 or FP32, whatever the other is. Every tensor may have any strides,
+    zero among them for inputs. If an operand carries other sizes than `group_sizes`, the result is NaN.
+    options.max_sms, at least 1, bounds the SMs that the product occupies, and changes no bit; PyTorch's own kernels
+    take no such bound, so the reference ignores it.
+
+    Another backend has this function and `refusal`, which takes the same arguments and returns why it cannot serve
+    them, or None. That is traced by torch.compile, so it looks at types, formats, dtypes and options, and at no address
+    or token count. Only the reference gets an operand or `group_sizes` with an axis of size zero.
     """
-    if isinstance(a, Tensor) and isinstance(b, Tensor) and bias is None and alpha == 1 and beta == 0:
-        native = _native(a, b, group_sizes) if a.is_cuda and a.dtype == b.dtype == out.dtype else None
+    alpha, beta = options.alpha, options.beta
+    if isinstance(a, Tensor) and isinstance(b, Tensor) and isinstance(out, Tensor) and a.is_cuda:
+        bare = bias is None and alphas is None and alpha == 1 and beta == 0 and options.gelu == "none"
+        native = _native(a, b, group_sizes) if bare and a.dtype == b.dtype == out.dtype else None
         if native is not None:
             out.copy_(native)
             return
-    result = product(values(a), values(b), group_sizes)
-    if alpha != 1:
-        result *= alpha
-    if beta != 0:
-        result += beta * out.float()
+    right = torch.stack([values(member) for member in b]) if isinstance(b, list) else values(b)
+    result = product(values(a), right, group_sizes)
+    ragged_m = group_sizes is not None and right.ndim == 3
+    if alphas is not None or alpha != 1:
+        result *= _factors(alpha, alphas, 0, group_sizes, result)
     if bias is not None:
         result += broadcast(bias, group_sizes, result)
     if group_sizes is not None:
-        result = spoil_if_regrouped(result, group_sizes, a.shape[1 if b.ndim == 2 else 0], a, b)
-    out.copy_(result)
+        spoil_if_regrouped(result, group_sizes, a.shape[0 if ragged_m else 1], a, None if isinstance(b, list) else b)
+        if ragged_m and isinstance(out, list):
+            sizes = groups.offsets(group_sizes, len(result)).diff()
+            differs = torch.stack([size != len(member) for size, member in zip(sizes, out, strict=True)])
+            result.masked_fill_(differs.any(), math.nan)
+        if ragged_m and gelu_input is not None:
+            gelu_input = groups.live(gelu_input, group_sizes)
+
+    if pre_activation is not None:
+        pre_activation.copy_(result)
+    if options.gelu == "forward":
+        result = F.gelu(result, approximate="tanh")
+    elif gelu_input is not None:
+        result = torch.ops.aten.gelu_backward(result, gelu_input.float(), approximate="tanh")
+
+    if beta != 0:
+        factors = _factors(beta, betas, beta, group_sizes, result)
+        scaled = factors * _packed(out, result).float()
+        result += scaled if betas is None else scaled.masked_fill_(factors == 0, 0)
+    if isinstance(out, Tensor):
+        out.copy_(result)
+    else:
+        heights = [len(member) for member in out]
+        for member, part in zip(out, result[: sum(heights)].split(heights) if ragged_m else result, strict=True):
+            member.copy_(part)
+
+
+def _factors(common: float, each: Tensor | None, tail: float, group_sizes: Tensor | None, result: Tensor) -> Tensor:
+    """Return `each` group's factor, or else the `common` one, in a shape that multiplies `result`."""
+    if group_sizes is None:
+        return result.new_full((), common)
+    each = result.new_full(group_sizes.shape, common) if each is None else each
+    if result.ndim == 3:
+        return each[:, None, None]
+    return F.pad(each, (0, 1), value=tail).index_select(0, groups.row_groups(group_sizes, len(result)))[:, None]
+
+
+def _packed(out: Tensor | list[Tensor], result: Tensor) -> Tensor:
+    if isinstance(out, Tensor):
+        return out
+    if result.ndim == 3:
+        return torch.stack(out)
+    rows = torch.cat(out)
+    return F.pad(rows, (0, 0, 0, len(result) - len(rows)))
 
 
 def values(operand: Tensor | Quantized) -> Tensor:

@@ -42,7 +42,7 @@ def _allocate(a: Tensor, b: Tensor, group_sizes: Tensor, bias: Tensor | None) ->
 @opaque(_allocate)
 def _product(a: Tensor, b: Tensor, group_sizes: Tensor, bias: Tensor | None) -> Tensor:
     out = _allocate(a, b, group_sizes, bias)
-    reference.gemm(a, b, group_sizes, bias, out, 1.0, 0.0, False)
+    reference.gemm(a, b, group_sizes, bias, out, None, None, None, None, reference.Options())
     return out
 
 
