@@ -54,6 +54,11 @@ class Format:
         return self.block[0] == 1 and self.scale != "two_level"
 
     @property
+    def per_tensor(self) -> bool:
+        """Whether one block is a whole matrix, or a whole group of rows."""
+        return self.block[0] is None
+
+    @property
     def packed(self) -> bool:
         """Whether a byte holds two elements."""
         return self.element == "e2m1"

@@ -19,6 +19,10 @@ def quantize(
     group_sizes: Tensor | None = None,
     *,
     both_axes: bool = False,
+    factor: Tensor | None = None,
+    stochastic: bool = False,
+    generator: torch.Generator | None = None,
+    seed: Tensor | None = None,
 ) -> Quantized:
     """Quantise `x` in blocks along `axis`, which should be the one that a GEMM will reduce. No gradient flows.
 
@@ -28,6 +32,10 @@ def quantize(
         axis: for tiles, one of the last two; it picks the layout in memory, and either can be reduced.
         group_sizes: [E], for x [T, C]. Blocks restart at each group of rows, and rows past the last become zeros.
         both_axes: for fp8_tile, keeps a second copy of the data, so that a GEMM over either axis needs no transpose.
+        factor: for a per-tensor FP8 format with fp32 scales, the fp32 multiplier to use in place of the scale rule's:
+            one, or one for each matrix or group. Values saturate, and those that are not finite become NaN.
+        stochastic: rounds each element up or down at random, without bias, by a seed that is drawn from `generator`.
+        seed: int64 [1] on x's device. Rounds stochastically by this seed, and draws none.
     """
     format = Format.named(format)
     checks.tensor("x", x)
@@ -36,22 +44,25 @@ def quantize(
     if both_axes and (format.key != FP8_TILE.key or group_sizes is not None):
         raise ValueError("both_axes needs the format fp8_tile and no group_sizes")
     if group_sizes is not None:
-        checks.tensor("group_sizes", group_sizes, checks.INTEGERS)
-    backend = _BACKENDS[backends.choose(x.device, checks.any_empty(x, group_sizes), backends.unserved(format.key))]
+        group_sizes = _sizes(group_sizes, x)
+    if factor is not None:
+        factor = _factors(factor, format, x, group_sizes)
+    if stochastic or generator is not None or seed is not None:
+        seed = _seed(stochastic, generator, seed, x.device)
+    refusal = hopper.refusal(format, seed is not None)
+    backend = _BACKENDS[backends.choose(x.device, checks.any_empty(x, group_sizes), refusal)]
     if x.requires_grad:
         x = x.detach()
 
     if group_sizes is not None:
-        checks.dimensions("x", x.shape, "[T, C] with group_sizes", 2, 2)
         # A copy, because the layout stays what it is when the caller reuses the buffer.
-        group_sizes = arguments.sizes(group_sizes, None, x.shape[0], x.device)
         group_sizes = group_sizes.clone(memory_format=torch.contiguous_format)
         if format.tiled or axis == -2:
-            data, scales, *outer = backend.quantize_blocked(x, format, group_sizes)
+            data, scales, *outer = backend.quantize_blocked(x, format, group_sizes, factor, seed)
             return assemble(data, scales, group_sizes, None, format, -2, x.dtype, x.shape[0], False, *outer)
 
     matrices = x[None] if x.ndim == 1 else x if axis == -1 else x.movedim(axis, -1)
-    data, scales, *extra = backend.quantize(matrices, format, group_sizes, bool(both_axes))
+    data, scales, *extra = backend.quantize(matrices, format, group_sizes, bool(both_axes), factor, seed)
     across, extra = (extra[0], []) if both_axes else (None, extra)
     length, odd = matrices.shape[-1], False
     if format.packed and length % 2:
@@ -66,3 +77,53 @@ def quantize(
         buffers = [buffer.movedim(-1, axis) for buffer in buffers]
     data, scales, *outer = buffers
     return assemble(data, scales, group_sizes, across, format, axis, x.dtype, None, odd, *outer)
+
+
+def amax(x: Tensor, group_sizes: Tensor | None = None) -> Tensor:
+    """Return in fp32 the largest magnitude of each trailing matrix of x, [...], or of each group of its rows, [E].
+
+    It is NaN where one element is, and zero where there are none. Rows past the last group do not count.
+    """
+    checks.tensor("x", x)
+    checks.dimensions("x", x.shape, "[..., C]", 1)
+    if group_sizes is not None:
+        group_sizes = _sizes(group_sizes, x)
+    return reference.amax(x.detach() if x.ndim > 1 else x.detach()[None], group_sizes)
+
+
+def draw_seed(generator: torch.Generator | None, device: torch.device) -> Tensor:
+    """Return a new seed for stochastic rounding. It is drawn on the device, so a graph's replay draws again."""
+    if generator is None:
+        return torch.randint(2**62, (1,), device=device)
+    if not isinstance(generator, torch.Generator):
+        raise TypeError(f"generator must be a torch.Generator, got {type(generator).__name__}")
+    if generator.device.type != device.type:
+        raise ValueError(f"generator must be on {device.type} like the other arguments, got {generator.device}")
+    return torch.randint(2**62, (1,), generator=generator, device=device)
+
+
+def _sizes(group_sizes: Tensor, x: Tensor) -> Tensor:
+    checks.tensor("group_sizes", group_sizes, checks.INTEGERS)
+    checks.dimensions("x", x.shape, "[T, C] with group_sizes", 2, 2)
+    return arguments.sizes(group_sizes, None, x.shape[0], x.device)
+
+
+def _factors(factor: Tensor, format: Format, x: Tensor, group_sizes: Tensor | None) -> Tensor:
+    """Return one factor for each matrix or group."""
+    if not format.per_tensor or format.scale != "fp32" or format.packed:
+        raise ValueError(f"factor needs an FP8 format with one fp32 scale for the tensor, got {format}")
+    checks.tensor("factor", factor, (torch.float32,))
+    shape = x.shape[:-2] if group_sizes is None else group_sizes.shape
+    factor = factor.detach().reshape(()).expand(shape) if factor.numel() == 1 else factor.detach()
+    checks.like("factor", factor, shape, x.device)
+    return factor
+
+
+def _seed(stochastic: bool, generator: torch.Generator | None, seed: Tensor | None, device: torch.device) -> Tensor:
+    if generator is not None and (seed is not None or not stochastic):
+        raise ValueError("generator needs stochastic=True and no seed")
+    if seed is None:
+        return draw_seed(generator, device)
+    checks.tensor("seed", seed, (torch.int64,))
+    checks.like("seed", seed, (1,), device)
+    return seed

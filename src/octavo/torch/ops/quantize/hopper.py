@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from octavo.formats import Format
+from octavo.formats import FP8_BLOCK, FP8_TILE, Format
 from octavo.hopper import operands
 from octavo.hopper import quantize as passes
 from octavo.hopper.arrays import Context
@@ -12,8 +12,16 @@ from octavo.torch.library import opaque
 from octavo.torch.ops.quantize.reference import allocate, allocate_blocked
 
 
+def refusal(format: Format, stochastic: bool) -> str | None:
+    if stochastic or format.key not in (FP8_BLOCK.key, FP8_TILE.key):
+        return "the Hopper kernels quantise only to fp8_block and fp8_tile, to nearest"
+    return None
+
+
 @opaque(allocate)
-def quantize(x: Tensor, format: Format, group_sizes: Tensor | None, both_axes: bool) -> list[Tensor]:
+def quantize(
+    x: Tensor, format: Format, group_sizes: Tensor | None, both_axes: bool, factor: Tensor | None, seed: Tensor | None
+) -> list[Tensor]:
     data, scales, *across = results = allocate(x, format, group_sizes, both_axes)
     if not format.tiled:
         scales = scales.movedim(0, -1)
@@ -44,7 +52,9 @@ def _quantize(
 
 
 @opaque(allocate_blocked)
-def quantize_blocked(x: Tensor, format: Format, group_sizes: Tensor) -> list[Tensor]:
+def quantize_blocked(
+    x: Tensor, format: Format, group_sizes: Tensor, factor: Tensor | None, seed: Tensor | None
+) -> list[Tensor]:
     results = allocate_blocked(x, format, group_sizes)
     bridge.launch(_quantize_blocked, x, format.tiled, group_sizes, *results)
     return results

@@ -22,20 +22,31 @@ class Scaled(NamedTuple):
     tensor_scale: Tensor | None  # [..., 1, 1, 1, 1]
 
 
-def scale(x: Tensor, format: Format, axis: int = -1, share: Callable[[Tensor], Tensor] = lambda amax: amax) -> Scaled:
+def scale(
+    x: Tensor,
+    format: Format,
+    axis: int = -1,
+    share: Callable[[Tensor], Tensor] = lambda amax: amax,
+    factor: Tensor | None = None,
+) -> Scaled:
     """Scale x [..., R, C], padded to whole blocks, along axis -1 or -2.
 
     Where several matrices are the rows of one group, `share` turns the maxima of each into those of its group.
+    A `factor` [...] takes the place of the rule, and then only the elements that are not finite become NaN.
     """
     (rows, columns), (height, width) = x.shape[-2:], format.block if axis == -1 else format.block[::-1]
     shape = cdiv(rows, height), height or max(rows, 1), cdiv(columns, width), width or max(columns, 1)
     padding = 0, shape[2] * shape[3] - columns, 0, shape[0] * shape[1] - rows
     x = (F.pad(x, padding) if any(padding) else x).float().reshape(*x.shape[:-2], *shape)
+    largest, tensor_scale = ELEMENTS[format.element].largest, None
+    if factor is not None:
+        factors = factor[..., None, None, None, None]
+        values = (x * factors).clamp_(-largest, largest).masked_fill_(x.isinf(), math.nan)
+        return Scaled(values, factors.reciprocal(), None)
+
     amax = x.abs().amax((-3, -1), keepdim=True).nan_to_num_(math.inf, math.inf)
     if height is None:
         amax = share(amax)
-
-    largest, tensor_scale = ELEMENTS[format.element].largest, None
     if format.scale == "fp32":
         factors = _stretch(amax, largest)
         scales = factors.reciprocal()
