@@ -5,7 +5,7 @@ import importlib
 import itertools
 from pathlib import Path
 
-from octavo.hopper import gemm, groups, quantize, sums, tiles
+from octavo.hopper import gemm, groups, maxima, quantize, sums, tiles
 
 TILES = {name: tile for name, tile in vars(tiles).items() if isinstance(tile, tiles.Tile)}
 _FLOATS = ("bf16", "f16", "f32")
@@ -48,4 +48,4 @@ def _further():
 @functools.cache
 def variants():
     small = groups.PLAN, groups.COUNT, groups.PLACE, sums.ROW_PARTIALS, sums.BLOCK_PARTIALS, *sums.COMBINE.values()
-    return tuple(dict.fromkeys((*_gemms(), *_quantizers(), *small, *_further())))
+    return tuple(dict.fromkeys((*_gemms(), *_quantizers(), *small, maxima.CLEAR, *maxima.FIND.values(), *_further())))

@@ -105,7 +105,7 @@ def _map(context: Context, array: Array, box_rows: int) -> bytes:
 
 
 def _operand(context: Context, operand: Operand, box_rows: int, matrices_per_group: int) -> bytes:
-    data, scales, tiled = operand
+    data, scales, tiled, _ = operand
     stacked = matrices_per_group * (data.shape[0] > 1)
     x_per_k, z_per_k, z_per_matrix = BLOCK, 0, int(data.strides[0] != 0)
     if len(data.shape) == 4:

@@ -16,6 +16,7 @@ class Operand(NamedTuple):
     data: Array
     scales: Array
     tiled: bool
+    outer: bool = False
 
     @property
     def lines(self) -> int:

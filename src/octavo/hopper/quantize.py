@@ -5,15 +5,16 @@ import struct
 from typing import NamedTuple
 
 from octavo.formats import BLOCK, cdiv
-from octavo.hopper.arrays import ITEM_BYTES, Array, Context, pointer, round_up, small
-from octavo.hopper.groups import Groups, Order, fields
+from octavo.hopper.arrays import Array, Context, pointer, round_up, small
+from octavo.hopper.groups import Groups, Order
 from octavo.hopper.kernel import Kernel, template
 from octavo.hopper.operands import Operand, empty_blocked
+from octavo.hopper.source import describe, divisor
 
-# How much of the source may be in use at a time, so that a row gathered many times is read from memory once.
-_PANEL_BYTES = 2 << 20
-_ARGUMENTS = struct.Struct("8q 12I 4I Q2i 3q" + "3q2I4q" * 3 + "8q 2Q")
-_NO_TARGET = (0,) * 9
+__all__ = ["divisor"]
+
+_ARGUMENTS = struct.Struct("3q 2q" + "3q2I4qQ" * 3 + "8q 3Q")
+_NO_TARGET = (0,) * 10
 
 
 class Sums(NamedTuple):
@@ -31,35 +32,33 @@ _NO_SUMS = Sums()
 
 
 @functools.cache
-def kernel(dtype: str, rows: str, columns: str, chained: bool, sums: bool) -> Kernel:
+def kernel(dtype: str, rows: str, columns: str, chained: bool, sums: bool, element: str = "e4m3") -> Kernel:
     parts = [name for name, scaling in (("rows", rows), ("columns", columns)) if scaling != "NONE"] + ["sums"] * sums
     name = "_".join(["repack" if dtype == "e4m3" else "quantize", *parts])
     # As many CTAs as the registers allow, since each waits on memory for most of its life.
     ctas_per_sm = (
         2 if dtype == "f32" or sums or (rows == "PER_TILE" and columns != "NONE") else 4 if dtype == "e4m3" else 3
     )
-    return Kernel(name, "quantize.cuh", template("Quantize", dtype, rows, columns, chained, sums), 256, ctas_per_sm)
+    return Kernel(
+        name, "quantize.cuh", template("Quantize", dtype, rows, columns, chained, sums, element), 256, ctas_per_sm
+    )
 
 
-def divisor(value: int) -> tuple[int, int, int]:
-    """Return the fields of the kernel's `Divisor`."""
-    shift = 31 + (value - 1).bit_length()
-    return value, cdiv(1 << shift, value), shift
-
-
-def _target(operand: Operand | None) -> tuple[int, ...]:
+def _target(operand: Operand | None, given: Array | None = None) -> tuple[int, ...]:
     if operand is None:
         return _NO_TARGET
-    data, scales, _ = operand
+    data, scales = operand.data, operand.scales
     if len(data.shape) == 4:
         layout = data.strides[0], data.strides[1], BLOCK, data.shape[1] * BLOCK
     else:
         layout = data.strides[0], BLOCK, data.strides[1], round_up(data.shape[2], 16)
-    return data.pointer, *layout, scales.pointer, *scales.strides
+    return data.pointer, *layout, scales.pointer, *scales.strides, pointer(given)
 
 
 def _scaling(operand: Operand | None, unchanged: bool) -> str:
-    return "NONE" if operand is None else "UNCHANGED" if unchanged else "PER_TILE" if operand.tiled else "PER_LINE"
+    if operand is None:
+        return "NONE"
+    return "UNCHANGED" if unchanged else "GIVEN" if operand.outer else "PER_TILE" if operand.tiled else "PER_LINE"
 
 
 def quantize(
@@ -75,6 +74,8 @@ def quantize(
     scatter: tuple[Order, Operand] | None = None,
     chained: bool = False,
     sums: Sums = _NO_SUMS,
+    given: tuple[Array | None, Array | None] = (None, None),
+    amax: Array | None = None,
 ) -> None:
     """Quantise `source` [R, C], with up to two leading axes, into `rows` [G, R, C] and `columns` [G, C, R].
 
@@ -86,35 +87,28 @@ def quantize(
         gather: take each row from its token's.
         scatter: also put each token's row in all its places in this operand.
         chained: make `columns` from the values in `rows`.
+        given: for `rows` and `columns` with outer scales, the amax that each scale comes from, in the same layout.
+        amax: take `given` as the factors themselves, and raise this cleared array to each matrix's or group's amax.
     """
     has_sums = sums.column_sums is not None or sums.bias_dots is not None
     symmetric = scales is None and groups is None and scatter is None and not has_sums and not chained
     if symmetric and source.strides[-2] == 1 and source.strides[-1] != 1:
-        source, rows, columns = source.mT, columns, rows
-    outer, inner, height, width = (1, 1, *source.shape)[-4:]
-    row_blocks, column_blocks = cdiv(height), cdiv(width)
-    panel = column_blocks
-    if gather is not None:
-        most = max(_PANEL_BYTES // (height * BLOCK * ITEM_BYTES[source.dtype]), 1)
-        panel = next(size for size in range(min(most, panel), 0, -1) if column_blocks % size == 0)
-    if groups is not None:
-        # Rows in the tail may need one block more than the groups' bound.
-        height, row_blocks = groups.rows, groups.blocks + (fill_tail and columns is None)
+        source, rows, columns, given = source.mT, columns, rows, given[::-1]
+    # Rows in the tail may need one block more than the groups' bound.
+    ctas, described = describe(source, groups, gather, fill_tail, fill_tail and columns is None)
     order, scattered = scatter or (None, None)
-    encoded, row_bytes = source.dtype == "e4m3", source.strides[-2] * ITEM_BYTES[source.dtype]
     arguments = _ARGUMENTS.pack(
-        source.pointer, *(0, 0, *source.strides)[-4:],
         *((0, 0, 0) if scales is None else (scales.pointer, *scales.strides[-2:])),
-        *divisor(panel), *divisor(row_blocks), *divisor(column_blocks // panel), *divisor(inner),
-        height, width, row_bytes if row_bytes < 2**32 and source.in_vectors() else 0, fill_tail, *fields(groups),
-        0 if gather is None else gather.token_of_row.pointer,
         *((0, 0) if order is None else (order.row_of_slot.pointer, order.top_k)),
-        *_target(rows), *_target(scattered), *_target(columns),
-        *small(sums.row_weights), *small(sums.bias), pointer(sums.column_sums), pointer(sums.bias_dots),
+        *_target(rows, given[0]), *_target(scattered), *_target(columns, given[1]),
+        *small(sums.row_weights), *small(sums.bias), pointer(sums.column_sums), pointer(sums.bias_dots), pointer(amax),
     )  # fmt: skip
+    # Bytes that are only moved may be of either FP8 type.
+    encoded, target = source.dtype in ("e4m3", "e5m2"), rows or columns
     by_rows, by_columns = _scaling(rows or scattered, encoded), _scaling(columns, encoded and scales is None)
-    chosen = kernel(source.dtype, by_rows, by_columns, chained and columns is not None, has_sums)
-    context.launch(chosen, outer * inner * row_blocks * column_blocks, arguments)
+    dtype, element = ("e4m3", "e4m3") if encoded else (source.dtype, target.data.dtype if target else "e4m3")
+    chosen = kernel(dtype, by_rows, by_columns, chained and columns is not None, has_sums, element)
+    context.launch(chosen, ctas, described + arguments)
 
 
 def without_scales(operand: Operand) -> Operand:

@@ -15,6 +15,15 @@ INLINE Scale scale_for(float amax) {
     return {__uint_as_float(finite ? power : nan), __uint_as_float(finite ? (254u << 23) - power : nan)};
 }
 
+// The factor that takes amax to the largest value of E. Zero gives 1; infinity and NaN give NaN.
+template <class E> INLINE float stretch(float amax) {
+    return amax == 0 ? 1 : fminf((same<E, e5m2> ? 57344 : 448) / amax, 0x1.fffffep127f) + amax * 0;
+}
+
+template <class E> INLINE u32 pack_fp8(const float* v) {
+    return same<E, e5m2> ? pack_e5m2(v[0], v[1], v[2], v[3]) : pack_e4m3(v[0], v[1], v[2], v[3]);
+}
+
 INLINE float pick(float2 pair, int index) { return index ? pair.y : pair.x; }
 
 template <class T> INLINE float widen(T value) {

@@ -6,7 +6,7 @@
 #pragma once
 #include "numbers.cuh"
 
-enum Scaling { NONE, PER_LINE, PER_TILE, UNCHANGED };
+enum Scaling { NONE, PER_LINE, PER_TILE, UNCHANGED, GIVEN };
 
 template <class T> INLINE T from_keeper(T value, int row) { return __shfl_sync(ALL_LANES, value, row, 16); }
 
@@ -135,6 +135,18 @@ template <class T> struct Patch {
             float v[8];
             UNROLL for (int i = 0; i < 8; i++) v[i] = (COLUMNS ? at(i, line) : at(line, i)) * inverse;
             lines.bytes[line] = {pack_e4m3(v[0], v[1], v[2], v[3]), pack_e4m3(v[4], v[5], v[6], v[7])};
+        }
+        return lines;
+    }
+
+    // Multiplies line i by factors[i] + poison, which is zero or NaN.
+    template <class E, bool COLUMNS> INLINE Lines cast(const float* factors, float poison) const {
+        Lines lines = {};
+        UNROLL for (int line = 0; line < 8; line++) {
+            const float factor = factors[line] + poison;
+            float v[8];
+            UNROLL for (int i = 0; i < 8; i++) v[i] = (COLUMNS ? at(i, line) : at(line, i)) * factor;
+            lines.bytes[line] = {pack_fp8<E>(v), pack_fp8<E>(v + 4)};
         }
         return lines;
     }

@@ -1,21 +1,8 @@
 // The pass between GEMMs. A CTA reads one 128x128 tile once, and writes whatever the next GEMMs need of it:
-//   its rows in E4M3, also scattered to the token's experts; its columns in E4M3; the partial sums that biases need.
-// The source is of any float type, or rows in E4M3. With groups, a tile is a row block, whose rows may be gathered.
+//   its rows in FP8, also scattered to the token's experts; its columns in FP8; the partial sums that biases need.
+// The source is of any float type, or rows in E4M3.
 #pragma once
-#include "groups.cuh"
-#include "patch.cuh"
-
-// Divides numbers below 2^31 by multiplying.
-struct Divisor {
-    u32 value, multiplier, shift;
-
-    // Returns the remainder, and leaves the quotient.
-    INLINE u32 take(u32& number) const {
-        const u32 before = number;
-        number = u64(number) * multiplier >> shift;
-        return before - number * value;
-    }
-};
+#include "maxima.cuh"
 
 // Where quantised lines go. A line is a row or a column, and a block is 128 of its elements.
 struct Target {
@@ -24,6 +11,7 @@ struct Target {
     u32 line_stride, length;  // A line's length counts its padding.
     float* scales;            // May be null. Under PER_TILE, 128 lines count as one.
     i64 scale_matrix_stride, scale_line_stride, scale_block_stride;
+    const float* given;  // Under GIVEN, each line's amax, with the scales' strides.
 
     INLINE u8* at(u32 matrix, u32 line, u32 block, u32 offset) const {
         return data + matrix * matrix_stride + block * block_stride + (u64(line) * line_stride + offset);
@@ -40,53 +28,34 @@ struct Target {
 };
 
 struct QuantizeArguments {
-    const void* source;  // [outer, inner, rows, columns]
-    i64 outer_stride, inner_stride, row_stride, column_stride;
+    Source source;
     const float* scales;  // Of an E4M3 source's rows; null counts as 1.
     i64 scale_row_stride, scale_block_stride;
-    // The axes of the grid, fastest first. A panel is some column blocks, few enough that gathered rows stay in L2.
-    Divisor panel, row_blocks, panels, inner;
-    int rows, columns;
-    u32 row_bytes;  // Zero unless rows can be read in vectors.
-    int fill_tail;  // Whether to write zeros for the rows past the last group.
-    Groups groups;
-    const int *gather /* [rows] */, *scatter /* [rows, copies] */;
+    const int* scatter;  // [rows, copies]
     i64 copies;
     Target by_rows, scattered, by_columns;
     Floats row_weights, bias;
     float *column_sums /* [row blocks, columns], weighted */, *bias_dots /* [column blocks, rows] */;
+    u32* amax;  // If not null, what is given are factors, and this takes each member's amax.
 };
 
-// With CHAINED, the columns are made from the quantised rows.
-template <class T, Scaling ROWS, Scaling COLUMNS, bool CHAINED, bool SUMS> struct Quantize {
+// With CHAINED, the columns are made from the quantised rows. Only GIVEN scales take an element type E other than E4M3.
+template <class T, Scaling ROWS, Scaling COLUMNS, bool CHAINED, bool SUMS, class E> struct Quantize : Place {
     using Arguments = QuantizeArguments;
     const Arguments& x;
-    u32 matrix, row_block, column_block;
-    RowBlock block;
-    bool tail;
-    int row = threadIdx.x / 16 * 8, column = threadIdx.x % 16 * 8;  // Of the patch, in the tile.
-    int first_column = column_block * BLOCK;
-    int live_rows = tail ? 0 : block.rows - row;  // The patch's other rows read as zero.
-    int kept = threadIdx.x % 8, kept_row = block.first_row + row + kept;
 
     static INLINE void run(const Arguments& x) {
-        u32 index = blockIdx.x;
-        const u32 in_panel = x.panel.take(index), row_block = x.row_blocks.take(index), panel = x.panels.take(index);
-        follow_previous_kernel();
-        RowBlock block = {0, int(row_block * BLOCK), min(int(x.rows - row_block * BLOCK), BLOCK)};
-        if (x.groups.table) block = x.groups.blocks()[row_block];
-        const bool tail = x.groups.table && block.group == x.groups.count;
-        if (tail && !x.fill_tail) return;
-        Quantize{x, index, row_block, panel * x.panel.value + in_panel, block, tail}.convert();
+        const Place place = of(x.source, blockIdx.x);
+        if (!place.tail || x.source.fill_tail) Quantize{place, x}.convert();
     }
 
     INLINE void convert() const {
-        const u32 source = x.gather && kept < live_rows ? x.gather[kept_row] : kept_row;
+        const u32 source = kept_source();
         if constexpr (same<T, e4m3>) {
             Lines rows;
             const i64 at = source * x.scale_row_stride + column_block * x.scale_block_stride;
             rows.scale = x.scales && kept < live_rows ? x.scales[at] : 1;
-            const Patch<T> patch = read(source);
+            const Patch<T> patch = read<T>(source);
             UNROLL for (int i = 0; i < 8; i++) rows.bytes[i] = {patch.words[i][0], patch.words[i][1]};
             if constexpr (ROWS != NONE) write_rows(rows);
             if constexpr (SUMS || COLUMNS != NONE) {
@@ -94,8 +63,10 @@ template <class T, Scaling ROWS, Scaling COLUMNS, bool CHAINED, bool SUMS> struc
                 if constexpr (SUMS) write_sums(values);
                 requantize(values);
             }
+        } else if constexpr (ROWS == GIVEN || COLUMNS == GIVEN) {
+            cast(read<T>(source));
         } else {
-            const Patch<T> patch = read(source);
+            const Patch<T> patch = read<T>(source);
             Scale common = {};
             if constexpr (ROWS == PER_TILE || (COLUMNS == PER_TILE && !CHAINED)) common = patch.tile_scale();
             if constexpr (ROWS != NONE) {
@@ -114,24 +85,38 @@ template <class T, Scaling ROWS, Scaling COLUMNS, bool CHAINED, bool SUMS> struc
         if constexpr (COLUMNS != NONE) write_columns(values.quantize<COLUMNS, true>(common));
     }
 
-    INLINE Patch<T> read(u32 kept_source) const {
-        u32 sources[8], outer = matrix;
-        UNROLL for (int i = 0; i < 8; i++) sources[i] = from_keeper(kept_source, i);
-        const u32 inner = x.inner.take(outer), first = first_column + column;
-        const int count = x.columns - first;
-        const T* from = static_cast<const T*>(x.source) + outer * x.outer_stride + inner * x.inner_stride;
-        Patch<T> patch;
-        if (x.row_bytes && count >= 8) {
-            const u8* start = reinterpret_cast<const u8*>(from + first);
-            UNROLL for (int i = 0; i < 8; i++)
-                if (i < live_rows) read_vector<T>(patch.words[i], start + u64(sources[i]) * x.row_bytes);
-        } else if (count > 0) {
-            from += first * x.column_stride;
-            UNROLL for (int i = 0; i < 8; i++)
-                if (i < live_rows)
-                    read_elements(patch.words[i], from + sources[i] * x.row_stride, x.column_stride, count);
+    INLINE void cast(const Patch<T>& patch) const {
+        alignas(16) __shared__ float factors[2][BLOCK];
+        // The first 128 threads work out the factors of the rows, and the others those of the columns.
+        const int t = threadIdx.x % BLOCK;
+        if (threadIdx.x < BLOCK) {
+            if constexpr (ROWS == GIVEN)
+                factors[0][t] = t < block.rows ? factor_of(x.by_rows, block.first_row + t, column_block == 0) : 0;
+        } else if constexpr (COLUMNS == GIVEN) {
+            const bool first = row_block == 0 || from.groups.table;
+            factors[1][t] = first_column + t < from.columns ? factor_of(x.by_columns, first_column + t, first) : 0;
         }
-        return patch;
+        float poison = 0;
+        if (x.amax) {
+            Tops<T> tops;
+            tops.add(patch);
+            const u32 top = tops.own();
+            // Under an old factor an infinity would saturate, and so hide.
+            poison = __uint_as_float(top) * 0;
+            Tops<T>::publish_whole(x.amax + member(), top);
+        }
+        __syncthreads();
+        if constexpr (ROWS == GIVEN) write_rows(patch.template cast<E, false>(factors[0] + row, poison));
+        if constexpr (COLUMNS == GIVEN) write_columns(patch.template cast<E, true>(factors[1] + column, poison));
+        if constexpr (SUMS) write_sums(patch);
+    }
+
+    // Returns what a line is multiplied by. If the tile `writes`, this also stores the line's scale.
+    INLINE float factor_of(const Target& to, int line, bool writes) const {
+        const i64 at = member() * to.scale_matrix_stride + line * to.scale_line_stride;
+        const float factor = x.amax ? to.given[at] : stretch<E>(to.given[at]);
+        if (writes && (to.scale_line_stride || threadIdx.x % BLOCK == 0)) to.scales[at] = 1 / factor;
+        return factor;
     }
 
     INLINE void write_rows(const Lines& rows) const {
@@ -142,10 +127,10 @@ template <class T, Scaling ROWS, Scaling COLUMNS, bool CHAINED, bool SUMS> struc
             const int lines = first_column + column < x.by_rows.length ? count : 0;
             UNROLL for (int i = 0; i < 8; i++)
                 if (i < lines) x.by_rows.put(start, i, rows.bytes[i]);
-            if (ROWS == PER_TILE ? threadIdx.x == 0 : keeper)
+            if (ROWS == PER_TILE ? threadIdx.x == 0 : ROWS != GIVEN && keeper)
                 x.by_rows.put_scale(matrix, ROWS == PER_TILE ? row_block : kept_row, column_block, rows.scale);
         }
-        if (ROWS == PER_TILE || !x.copies) return;
+        if (ROWS == PER_TILE || ROWS == GIVEN || !x.copies) return;
         u8* start = x.scattered.at(0, 0, column_block, column);
         const int* destinations = x.scatter + kept_row * x.copies;
         const bool inside = first_column + column < x.scattered.length;
@@ -165,11 +150,11 @@ template <class T, Scaling ROWS, Scaling COLUMNS, bool CHAINED, bool SUMS> struc
         const int t = threadIdx.x, down = t / 16, across = t % 16;
         UNROLL for (int i = 0; i < 8; i++) lines[column + i][down ^ across] = columns.bytes[i];
         const u32 scale_line = COLUMNS == PER_TILE ? column_block : first_column + t;
-        if (COLUMNS == PER_TILE ? t == 0 : COLUMNS == PER_LINE && t < min(x.columns - first_column, BLOCK))
+        if (COLUMNS == PER_TILE ? t == 0 : COLUMNS == PER_LINE && t < min(from.columns - first_column, BLOCK))
             x.by_columns.put_scale(matrix, scale_line, row_block, columns.scale);
         __syncthreads();
         u8* start = x.by_columns.at(matrix, first_column + row, row_block, column);
-        const int count = row_block * BLOCK + column < x.by_columns.length ? x.columns - first_column - row : 0;
+        const int count = row_block * BLOCK + column < x.by_columns.length ? from.columns - first_column - row : 0;
         UNROLL for (int i = 0; i < 8; i++) {
             const uint2 bytes = lines[row + i][across ^ down];
             if (i < count) x.by_columns.put(start, i, bytes);
@@ -187,21 +172,21 @@ template <class T, Scaling ROWS, Scaling COLUMNS, bool CHAINED, bool SUMS> struc
             }
             UNROLL for (int c = 0; c < 8; c++) of_patch[row / 8][column + c] = sums[c];
             __syncthreads();
-            if (threadIdx.x < min(x.columns - first_column, BLOCK)) {
+            if (threadIdx.x < min(from.columns - first_column, BLOCK)) {
                 float sum = 0;
                 UNROLL for (int i = 0; i < 16; i++) sum += of_patch[i][threadIdx.x];
-                x.column_sums[i64(row_block) * x.columns + first_column + threadIdx.x] = sum;
+                x.column_sums[i64(row_block) * from.columns + first_column + threadIdx.x] = sum;
             }
         }
         if (x.bias_dots) {
             float bias[8];
             const int first = first_column + column;
-            UNROLL for (int c = 0; c < 8; c++) bias[c] = first + c < x.columns ? x.bias.get(block.group, first + c) : 0;
+            UNROLL for (int c = 0; c < 8; c++) bias[c] = first + c < from.columns ? x.bias.get(block.group, first + c) : 0;
             UNROLL for (int i = 0; i < 8; i++) {
                 float dot = 0;
                 UNROLL for (int c = 0; c < 8; c++) dot = fmaf(bias[c], values.at(i, c), dot);
                 UNROLL for (int step = 1; step < 16; step *= 2) dot += __shfl_xor_sync(ALL_LANES, dot, step);
-                if (threadIdx.x % 16 == i && i < live_rows) x.bias_dots[i64(column_block) * x.rows + kept_row] = dot;
+                if (threadIdx.x % 16 == i && i < live_rows) x.bias_dots[i64(column_block) * from.rows + kept_row] = dot;
             }
         }
     }
