@@ -1,8 +1,14 @@
-"""What any format must give, worked out in NumPy from tables of values, with no code shared with Octavo."""
+"""What any format must give, worked out in NumPy from tables of values, with no arithmetic shared with Octavo."""
+
+import itertools
+import random
 
 import numpy as np
 import torch
+from torch.utils import _pytree
 
+from octavo import Format
+from tests.support import views
 from tests.support.oracle import slices
 
 F32 = np.float32
@@ -14,6 +20,29 @@ TABLES = {
     "e2m1": np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6]),
 }
 _POWERS = 2.0 ** np.arange(-127, 128)
+RULES = ["pow2", "fp32", "e8m0", "e8m0_floor", "two_level"]
+BLOCKS = [block for length in (16, 32, 64, 128, None) for block in ((1, length), (length, length))]
+
+
+def sample(target, count):
+    """Return every format; or for the emulator `count` of them, which take each element, block and rule in turn."""
+    if target != ("hopper", "cpu"):
+        return list(itertools.starmap(Format, itertools.product(TABLES, BLOCKS, RULES)))
+    blocks, elements = random.Random(0).sample(BLOCKS, len(BLOCKS)), list(TABLES)
+    return [Format(elements[i % 3], blocks[i % 10], RULES[(i + i // 10) % 5]) for i in range(count)]
+
+
+def layouts(q):
+    """Return q with its buffers transposed in memory, spaced out, and at odd addresses."""
+
+    parts, structure = _pytree.tree_flatten(q)
+    moved = [[view.view(part.dtype) for view in views(stored(part))] for part in parts]
+    return [_pytree.tree_unflatten(buffers, structure) for buffers in zip(*moved, strict=True)]
+
+
+def stored(buffer):
+    """Return FP8 as its bytes."""
+    return buffer.view(torch.uint8) if buffer.element_size() == 1 else buffer
 
 
 def _nearest(sizes, table):

@@ -38,10 +38,28 @@ INLINE u32 pack_e5m2(float a, float b, float c, float d) {
     return four;
 }
 
-INLINE float2 unpack_e4m3(u16 pair) {
+INLINE u32 e4m3_to_halves(u16 pair) {
     u32 halves;
     asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(pair));
-    return unpack<f16>(halves);
+    return halves;
+}
+
+INLINE float2 unpack_e4m3(u16 pair) { return unpack<f16>(e4m3_to_halves(pair)); }
+
+// Two pairs of FP16 values, each times `factors` in FP16. Saturates; a NaN becomes 0x7F.
+INLINE u32 products_to_e4m3(u32 low, u32 high, u32 factors) {
+    u32 four;
+    asm("{.reg .b32 a, b; .reg .b16 l, h; mul.rn.f16x2 a, %1, %3; mul.rn.f16x2 b, %2, %3;"
+        " cvt.rn.satfinite.e4m3x2.f16x2 l, a; cvt.rn.satfinite.e4m3x2.f16x2 h, b; mov.b32 %0, {l, h};}"
+        : "=r"(four) : "r"(low), "r"(high), "r"(factors));
+    return four;
+}
+
+// a * b + c, clamped to [0, 1]. A NaN becomes 0.
+INLINE float saturated_fma(float a, float b, float c) {
+    float v;
+    asm("fma.rn.sat.f32 %0, %1, %2, %3;" : "=f"(v) : "f"(a), "f"(b), "f"(c));
+    return v;
 }
 
 // Unlike fmaxf, gives NaN if either side is.
