@@ -76,3 +76,8 @@ def axis(value: int, ndim: int, format: Format) -> int:
             f"axis must be one of a trailing matrix's two for tiles or a tensor scale, got {value} of {ndim} dimensions"
         )
     return from_end
+
+
+def dtype(name: str, value: torch.dtype | None) -> None:
+    if value is not None and value not in FLOATS:
+        raise TypeError(f"{name} must be one of {list(FLOATS)}, got {value}")

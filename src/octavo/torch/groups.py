@@ -1,5 +1,7 @@
-"""Where ragged groups of rows lie. Nothing here reads a device value on the host."""
+"""Where ragged groups of rows lie. Only `on_host` reads a device value on the host."""
 
+import os
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -14,9 +16,33 @@ def readable(group_sizes: Tensor) -> bool:
     return group_sizes.device.type == "cpu"
 
 
+def checked(group_sizes: Tensor) -> bool:
+    """Whether bad sizes raise, and are not clamped."""
+    return readable(group_sizes) or _always_check()
+
+
+@torch.compiler.assume_constant_result
+def _always_check() -> bool:
+    return os.environ.get("OCTAVO_CHECK", "").strip().lower() not in ("", "0", "false", "no", "off")
+
+
 def offsets(group_sizes: Tensor, rows: int) -> Tensor:
     """Return the E + 1 bounds of the groups. Negative sizes count as zero, and no bound passes `rows`."""
     return F.pad(group_sizes.long().clamp(0, rows).cumsum(0).clamp(max=rows), (1, 0))
+
+
+def on_host(group_sizes: Tensor, rows: int, known: Sequence[int] | None = None) -> list[int]:
+    """Return the clamped sizes. If they are `known`, no device is waited for."""
+    if known is None:
+        return offsets(group_sizes, rows).diff().tolist()
+    if not isinstance(known, (list, tuple)) or not all(isinstance(size, int) for size in known):
+        raise TypeError(f"sizes must be a list of ints, got {known!r}")
+    sizes = list(known)
+    if len(sizes) != len(group_sizes) or any(size < 0 for size in sizes) or sum(sizes) > rows:
+        raise ValueError(f"sizes must be {len(group_sizes)} counts that sum to at most {rows}, got {sizes}")
+    if readable(group_sizes) and not torch.compiler.is_compiling() and sizes != on_host(group_sizes, rows):
+        raise ValueError(f"sizes must be those that were quantised with, {group_sizes.tolist()}, got {sizes}")
+    return sizes
 
 
 def row_groups(group_sizes: Tensor, rows: int) -> Tensor:

@@ -1,6 +1,8 @@
 """The container for a quantised tensor."""
 
-from collections.abc import Callable, Iterable
+import itertools
+import operator
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -120,6 +122,27 @@ class Quantized:
         values = groups.blocks(self.group_sizes, self.rows).scatter(self._values(scales, -1, BLOCK, dtype).mT)
         return (values if self.axis == -2 else values.mT).to(dtype).contiguous()
 
+    def split(self, sizes: Sequence[int] | None = None) -> list["Quantized"]:
+        """Return views of the groups, or of a stack along its first axis.
+
+        The group sizes are read on the host, which waits for a GPU. Giving them as `sizes` saves the wait; they must
+        be those that this was quantised with, which only a CPU checks.
+        """
+        if self.group_sizes is None:
+            if self.ndim < 3 or self.axis == -self.ndim or sizes is not None:
+                raise ValueError(
+                    f"split needs group sizes from quantize, or a stack of matrices and no sizes, got {self}"
+                )
+            return [restack(self, operator.itemgetter(index)) for index in range(self.shape[0])]
+        ragged = self.axis if self.rows is not None else -3 - self.axis
+        sizes = groups.on_host(self.group_sizes, self.shape[ragged], sizes)
+        if self.rows is None:
+            return [
+                _rows(self, ragged, *group) for group in zip([0, *itertools.accumulate(sizes)], sizes, strict=False)
+            ]
+        firsts = [0, *itertools.accumulate([cdiv(size) for size in sizes])]
+        return [_blocks(self, self.group_sizes[g : g + 1], firsts[g], size) for g, size in enumerate(sizes)]
+
     def _values(self, scales: Tensor, axis: int, size: int, dtype: torch.dtype) -> Tensor:
         """Return the data, with `size` elements along `axis`, times the scales, in fp32 or a wider `dtype`."""
         data, scales = codes.elements(self.data, self.format, axis, size), codes.multipliers(scales, self.tensor_scale)
@@ -159,6 +182,37 @@ def restack(q: Quantized, change: Callable[[Tensor], Tensor]) -> Quantized:
     outer = None if q.tensor_scale is None else change(q.tensor_scale)
     data, scales = change(q.data), change(q.scales)
     return assemble(data, scales, q.group_sizes, across, q.format, q.axis, q.dtype, None, q.odd, outer)
+
+
+def _rows(q: Quantized, ragged: int, start: int, size: int) -> Quantized:
+    data, scales, outer = q.data.narrow(ragged, start, size), q.scales.narrow(ragged, start, size), q.tensor_scale
+    if outer is not None:
+        outer = outer.narrow(ragged, start, 1) if size else outer.new_ones(1, 1)
+    return assemble(data, scales, None, None, q.format, q.axis, q.dtype, None, q.odd, outer)
+
+
+def _blocks(q: Quantized, group_sizes: Tensor, first: int, size: int) -> Quantized:
+    # The layout of one group may end in a spare block. Here it is the next group's first, and nothing reads it.
+    blocks = slice(first, first + size // BLOCK + 1)
+    outer = None if q.tensor_scale is None else q.tensor_scale[blocks]
+    return assemble(q.data[blocks], q.scales[blocks], group_sizes, None, q.format, q.axis, q.dtype, size, False, outer)
+
+
+def scales_by_line(q: Quantized) -> Tensor:
+    """Return the scales of the blocked layout as [blocks across C, blocks along all runs]."""
+    across, along = q.format.block
+    return q.scales.unflatten(1, (cdiv(q.data.shape[1], across), cdiv(BLOCK, along))).movedim(0, 1).flatten(1)
+
+
+def unblock(q: Quantized, rows: int) -> Quantized:
+    """Return a copy in the plain layout of `q`, which has one group in a blocked layout of `rows`."""
+    data = q.data.movedim(0, 1).flatten(1)[:, : cdiv(rows, 2) if q.format.packed else rows]
+    scales, odd = scales_by_line(q)[:, : cdiv(rows, q.format.block[1])], False
+    if q.format.packed and rows % 2:
+        odd = True
+    outer = None if q.tensor_scale is None else q.tensor_scale[0]
+    plain = assemble(data, scales, None, None, q.format, -1, q.dtype, None, odd, outer)
+    return plain if q.axis == -1 else plain.mT
 
 
 def take_apart(operand: Tensor | Quantized | None) -> tuple[tuple[Tensor | None, ...], tuple[Any, ...] | None]:

@@ -1,15 +1,31 @@
 """The public GEMMs."""
 
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
 import torch
 from torch import Tensor
 
-from octavo.torch import backends, checks
-from octavo.torch.library import is_eager
+from octavo.formats import Format
+from octavo.torch import backends, checks, outputs
+from octavo.torch.library import Operands
 from octavo.torch.ops import arguments
-from octavo.torch.ops.gemm import hopper, reference
-from octavo.torch.quantized import Quantized, take_apart
+from octavo.torch.ops.bias_gradient.api import sum_rows
+from octavo.torch.ops.gemm import hopper, operands, reference
+from octavo.torch.ops.gemm.reference import Options
+from octavo.torch.ops.quantize.api import quantize
+from octavo.torch.quantized import Quantized
 
 _BACKENDS = {"hopper": hopper, "reference": reference}
+
+
+class _Target(NamedTuple):
+    """How a result is to be quantised."""
+
+    format: Format
+    axis: int
+    group_sizes: Tensor | None
+    factor: Tensor | None
 
 
 def gemm(
@@ -22,8 +38,16 @@ def gemm(
     beta: float = 0.0,
     out_dtype: torch.dtype | None = None,
     fast_accumulation: bool = False,
-) -> Tensor:
-    """Return alpha * a @ b + beta * out + bias, summed in fp32 and rounded once. No gradient flows.
+    gelu: bool = False,
+    pre_activation: Tensor | None = None,
+    gelu_gradient: Tensor | None = None,
+    bias_gradient: Tensor | None = None,
+    out_format: str | Format | None = None,
+    out_axis: int = -1,
+    out_factor: Tensor | None = None,
+    max_sms: int | None = None,
+) -> Any:
+    """Return f(alpha * a @ b + bias) + beta * out, worked out in fp32 and rounded once. No gradient flows.
 
     Args:
         a: [..., M, K]. One-dimensional blocks must lie along K.
@@ -32,129 +56,196 @@ def gemm(
         out: [..., M, N], which receives the result. If beta is 0, it is not read.
         out_dtype: the result's dtype if there is no `out`; by default, the dtype that `a` came from.
         fast_accumulation: lets a backend promote FP8 partial sums to fp32 less often.
+        gelu: makes f GELU, in its tanh form. Without this or `gelu_gradient`, f(z) = z.
+        pre_activation: [..., M, N], which with `gelu` receives the argument of f.
+        gelu_gradient: a saved pre-activation h [..., M, N]. It makes f(z) = z * gelu'(h).
+        bias_gradient: [M], which receives the sums of a matrix `a` along K: for dy.mT @ x, the gradient of the bias.
+        out_format: returns a `Quantized`, that of `quantize(result, out_format, out_axis, factor=out_factor)`.
+        max_sms: the most SMs that the product may occupy. The reference backend cannot limit them.
     """
-    _check_operands(a, b)
+    operands.check(a, b)
     if b.ndim > 2 and a.shape[:-2] != b.shape[:-2]:
         raise ValueError(f"b must be one matrix or a stack equal to a's, {list(a.shape[:-2])}, got {list(b.shape)}")
-    for name, q in (("a", a), ("b", b)):
-        if isinstance(q, Quantized) and q.rows is not None:
-            raise ValueError(f"{name} must have no blocks that restart at groups in gemm; use grouped_gemm")
-    checks.optional("bias", bias, (b.shape[-1],), a.device)
-    return _run(a, b, None, bias, out, (*a.shape[:-1], b.shape[-1]), alpha, beta, out_dtype, fast_accumulation)
+    a, b, shape = operands.ungrouped("a", a), operands.ungrouped("b", b), (*a.shape[:-1], b.shape[-1])
+    checks.optional("bias", bias, shape[-1:], a.device)
+    checks.optional("out", out, shape, a.device)
+    if bias_gradient is not None:
+        checks.dimensions("a", a.shape, "[M, K] with bias_gradient", 2, 2)
+    options = _options(alpha, beta, fast_accumulation, gelu, pre_activation, gelu_gradient, max_sms)
+    target = _target(out_format, out_axis, out_factor, shape, None, a.device)
+    buffers = pre_activation, gelu_gradient, bias_gradient
+    return _run(a, b, None, bias, out, shape, out_dtype, buffers, None, None, options, target)
 
 
 def grouped_gemm(
     a: Tensor | Quantized,
-    b: Tensor | Quantized,
+    b: Tensor | Quantized | Sequence[Tensor] | Sequence[Quantized],
     group_sizes: Tensor,
     *,
     bias: Tensor | None = None,
-    out: Tensor | None = None,
-    alpha: float = 1.0,
-    beta: float = 0.0,
+    out: Tensor | Sequence[Tensor] | None = None,
+    alpha: float | Tensor = 1.0,
+    beta: float | Tensor = 0.0,
     out_dtype: torch.dtype | None = None,
     fast_accumulation: bool = False,
-) -> Tensor:
+    gelu: bool = False,
+    pre_activation: Tensor | None = None,
+    gelu_gradient: Tensor | None = None,
+    bias_gradient: Tensor | None = None,
+    out_format: str | Format | None = None,
+    out_axis: int = -1,
+    out_factor: Tensor | None = None,
+    max_sms: int | None = None,
+) -> Any:
     """`gemm` over groups of T: [T, K] @ [E, K, N] -> [T, N], or [M, T] @ [T, N] -> [E, M, N].
 
-    `group_sizes` [E] stays on the device. An operand whose blocks run along T must have been quantised with the same
-    sizes. `bias` is [E, N] or [N]. Rows past the last group are never read, and their output is beta * out.
+    Rows past the last group are never read. Their output is beta * out, and their pre-activation is zero.
+
+    Args:
+        b: in the first form, it may be a list of E matrices [K, N] of one format and dtype.
+        group_sizes: [E], which stays on the device. An operand whose blocks run along T must have been quantised with
+            the same sizes.
+        bias: [E, N] or [N].
+        out: it may be a list of E matrices of one dtype, [group's size, N] or [M, N], which is then returned.
+        alpha: a number, or fp32 [E].
+        beta: likewise. With one for each group, the rows past the last stay as they are.
+        pre_activation: like `gelu_gradient`, one tensor in the packed result's shape, even if `out` is a list.
+        bias_gradient: [E, M], in the second form.
     """
-    _check_operands(a, b)
+    right: Any = operands.weights(a, b) if isinstance(b, (list, tuple)) else b
+    if isinstance(right, list):
+        stack, columns = len(right), right[0].shape[1]
+    else:
+        operands.check(a, right)
+        checks.dimensions("b", right.shape, "[E, K, N] or [T, N]", 2, 3)
+        stack, columns = right.shape[0] if right.ndim == 3 else None, right.shape[-1]
     checks.dimensions("a", a.shape, "[T, K] or [M, T]", 2, 2)
-    checks.dimensions("b", b.shape, "[E, K, N] or [T, N]", 2, 3)
-    ragged_k = b.ndim == 2
-    _check_grouping("a", a, -1 if ragged_k else -2)
-    if ragged_k:
-        _check_grouping("b", b, -2)
-    count, rows = (None, a.shape[1]) if ragged_k else (b.shape[0], a.shape[0])
-    group_sizes = arguments.sizes(group_sizes, count, rows, a.device, a, b)
-    count, columns = group_sizes.shape[0], b.shape[-1]
+    if stack is None:
+        operands.check_grouping("a", a, -1)
+        operands.check_grouping("b", right, -2)
+        group_sizes = arguments.sizes(group_sizes, None, a.shape[1], a.device, a, right)
+        shape: tuple[int, ...] = (group_sizes.shape[0], a.shape[0], columns)
+    else:
+        operands.check_grouping("a", a, -2)
+        group_sizes, shape = arguments.sizes(group_sizes, stack, a.shape[0], a.device, a), (a.shape[0], columns)
+        if bias_gradient is not None:
+            raise ValueError("bias_gradient needs the weight gradient's form, [M, T] @ [T, N], got a b for each group")
     if bias is not None:
         checks.tensor("bias", bias)
-        checks.like("bias", bias, (columns,) if bias.ndim == 1 else (count, columns), a.device)
-        bias = bias.expand(count, columns)
-    shape = (count, a.shape[0], columns) if ragged_k else (rows, columns)
-    return _run(a, b, group_sizes, bias, out, shape, alpha, beta, out_dtype, fast_accumulation)
+        checks.like("bias", bias, (columns,) if bias.ndim == 1 else (group_sizes.shape[0], columns), a.device)
+        bias = bias.expand(group_sizes.shape[0], columns)
+    results: Any = list(out) if isinstance(out, tuple) else out
+    if isinstance(results, list):
+        if out_format is not None:
+            raise ValueError("out_format needs a packed result, got a list for out; split what it returns")
+        group_sizes = operands.results(results, shape, group_sizes)
+    else:
+        checks.optional("out", results, shape, a.device)
+    (alpha, alphas), (beta, betas) = _per_group("alpha", alpha, group_sizes), _per_group("beta", beta, group_sizes)
+    options = _options(alpha, beta, fast_accumulation, gelu, pre_activation, gelu_gradient, max_sms)
+    target = _target(out_format, out_axis, out_factor, shape, None if stack is None else group_sizes, a.device)
+    buffers = pre_activation, gelu_gradient, bias_gradient
+    return _run(a, right, group_sizes, bias, results, shape, out_dtype, buffers, alphas, betas, options, target)
+
+
+def _per_group(name: str, factor: float | Tensor, group_sizes: Tensor) -> tuple[float, Tensor | None]:
+    if type(factor) is float or not isinstance(factor, Tensor):
+        return factor, None
+    checks.tensor(name, factor, (torch.float32,))
+    checks.like(name, factor, group_sizes.shape, group_sizes.device)
+    return 1.0, factor
+
+
+def _options(
+    alpha: float,
+    beta: float,
+    fast_accumulation: bool,
+    gelu: bool,
+    pre_activation: Tensor | None,
+    gelu_gradient: Tensor | None,
+    max_sms: int | None,
+) -> Options:
+    for name, factor in (("alpha", alpha), ("beta", beta)):
+        if not isinstance(factor, (int, float)):
+            raise TypeError(f"{name} must be a Python number, got {type(factor).__name__}")
+    if not isinstance(gelu, bool):
+        raise TypeError(f"gelu must be True or False, got {type(gelu).__name__}")
+    if gelu and gelu_gradient is not None:
+        raise ValueError("gelu_gradient must not come with gelu=True: a GEMM applies GELU or its gradient")
+    if pre_activation is not None and not gelu:
+        raise ValueError("pre_activation is written, and needs gelu=True; for the gradient, give it as gelu_gradient")
+    if max_sms is not None:
+        if not isinstance(max_sms, int) or isinstance(max_sms, bool):
+            raise TypeError(f"max_sms must be an int or None, got {type(max_sms).__name__}")
+        if max_sms < 1:
+            raise ValueError(f"max_sms must be at least 1, got {max_sms}")
+    mode = "forward" if gelu else "none" if gelu_gradient is None else "gradient"
+    return Options(float(alpha), float(beta), bool(fast_accumulation), mode, max_sms)
+
+
+def _target(
+    format: str | Format | None,
+    axis: int,
+    factor: Tensor | None,
+    shape: tuple[int, ...],
+    group_sizes: Tensor | None,
+    device: torch.device,
+) -> _Target | None:
+    """Check now what `quantize` would refuse only after buffers have been written."""
+    if format is None:
+        if axis != -1 or factor is not None:
+            raise ValueError("out_axis and out_factor need out_format")
+        return None
+    format = Format.named(format)
+    axis = checks.axis(axis, len(shape), format)
+    if format.per_line and axis == -1:
+        group_sizes = None
+    if factor is not None:
+        if not format.per_tensor or format.scale != "fp32" or format.packed:
+            raise ValueError(f"out_factor needs an FP8 format with one fp32 scale for the tensor, got {format}")
+        checks.tensor("out_factor", factor, (torch.float32,))
+        each = shape[:-2] if group_sizes is None else group_sizes.shape
+        checks.like("out_factor", factor, factor.shape if factor.numel() == 1 else each, device)
+    return _Target(format, axis, group_sizes, factor)
 
 
 def _run(
     a: Tensor | Quantized,
-    b: Tensor | Quantized,
+    b: Operands,
     group_sizes: Tensor | None,
     bias: Tensor | None,
-    out: Tensor | None,
+    out: Tensor | list[Tensor] | None,
     shape: tuple[int, ...],
-    alpha: float,
-    beta: float,
     out_dtype: torch.dtype | None,
-    fast_accumulation: bool,
-) -> Tensor:
-    for name, factor in (("alpha", alpha), ("beta", beta)):
-        if not isinstance(factor, (int, float)):
-            raise TypeError(f"{name} must be a Python number, got {type(factor).__name__}")
-    if out_dtype is not None and out_dtype not in checks.FLOATS:
-        raise TypeError(f"out_dtype must be one of {list(checks.FLOATS)}, got {out_dtype}")
-    if out is not None:
-        checks.optional("out", out, shape, a.device)
-        if out.requires_grad and torch.is_grad_enabled():
-            raise ValueError("out must not require a gradient, since none flows through a GEMM")
-        if not torch.compiler.is_compiling() and out.is_neg():
-            raise ValueError("out must not be a lazily negated view; call resolve_neg() first")
-        if is_eager(out, a, b):
-            _check_overlap(out, a=a, b=b, bias=bias, group_sizes=group_sizes)
-            # A kernel that writes through a pointer leaves autograd unaware.
-            torch.autograd.graph.increment_version(out)
-    elif beta != 0:
-        raise ValueError(f"beta must be 0 when there is no out, got {beta}")
-    else:
+    buffers: tuple[Tensor | None, Tensor | None, Tensor | None],
+    alphas: Tensor | None,
+    betas: Tensor | None,
+    options: Options,
+    target: _Target | None,
+) -> Any:
+    (pre_activation, gelu_input, sums), device, given = buffers, a.device, out
+    checks.dtype("out_dtype", out_dtype)
+    checks.optional("pre_activation", pre_activation, shape, device)
+    checks.optional("gelu_gradient", gelu_input, shape, device)
+    checks.optional("bias_gradient", sums, shape[:-1], device)
+    if out is None:
+        if options.beta != 0:
+            raise ValueError(f"beta must be 0 when there is no out, got {options.beta if betas is None else betas}")
         out = (a.data if isinstance(a, Quantized) else a).new_empty(shape, dtype=out_dtype or a.dtype)
-    options = reference.Options(float(alpha), float(beta), bool(fast_accumulation))
-    call = a, b, group_sizes, bias, out, None, None, None, None, options
-    plain = not isinstance(a, Quantized) and not isinstance(b, Quantized)
-    backend = backends.choose(a.device, checks.any_empty(a, b, group_sizes), hopper.refusal(*call), None, plain)
+    if given is not None or pre_activation is not None or sums is not None:
+        inputs = {"a": a, "b": b, "bias": bias, "group_sizes": group_sizes, "gelu_gradient": gelu_input}
+        inputs |= {"alpha": alphas, "beta": betas, "out_factor": None if target is None else target.factor}
+        outputs.claim({"out": given, "pre_activation": pre_activation, "bias_gradient": sums}, inputs)
+
+    call = a, b, group_sizes, bias, out, pre_activation, gelu_input, alphas, betas, options
+    member = b[0] if isinstance(b, list) else b
+    # The reference cannot limit its SMs, so with a limit a fall to it must be told.
+    plain = not isinstance(a, Quantized) and not isinstance(member, Quantized) and options.max_sms is None
+    backend = backends.choose(device, checks.any_empty(a, member, group_sizes), hopper.refusal(*call), None, plain)
     with torch.no_grad():
         _BACKENDS[backend].gemm(*call)
-    return out
-
-
-def _check_operands(a: Tensor | Quantized, b: Tensor | Quantized) -> None:
-    for name, q, layout, reduced in (("a", a, "[..., M, K]", -1), ("b", b, "[..., K, N]", -2)):
-        arguments.operand(name, q)
-        checks.dimensions(name, q.shape, layout, 2)
-        if isinstance(q, Quantized) and not q.format.tiled and q.axis != reduced:
-            raise ValueError(f"{name}'s blocks must lie along the reduced axis, {reduced}, got axis {q.axis}")
-    checks.like("b", b, (*b.shape[:-2], a.shape[-1], b.shape[-1]), a.device)
-
-
-def _check_grouping(name: str, q: Tensor | Quantized, ragged: int) -> None:
-    """Check that no block of `q` crosses a group, where groups divide the axis `ragged`."""
-    if not isinstance(q, Quantized):
-        return
-    if q.group_sizes is None:
-        if not q.format.per_line or q.axis == ragged:
-            raise ValueError(f"{name}'s blocks must not cross groups; quantise it with group_sizes")
-    elif (q.axis == ragged) != (q.rows is not None):
-        raise ValueError(f"{name} must have been quantised with its groups along axis {ragged}, got the other axis")
-
-
-def _check_overlap(out: Tensor, **inputs: Tensor | Quantized | None) -> None:
-    if not out.numel():
-        return
-    reach = 0
-    for stride, size in sorted(zip(out.stride(), out.shape, strict=True)):
-        if size > 1 and stride <= reach:
-            raise ValueError(f"out must not overlap itself, got shape {list(out.shape)} with strides {out.stride()}")
-        reach += (size - 1) * stride
-    start, end = _span(out)
-    for name, operand in inputs.items():
-        for tensor in take_apart(operand)[0]:
-            if tensor is not None and tensor.numel():
-                first, last = _span(tensor)
-                if first < end and start < last:
-                    raise ValueError(f"out must not overlap the memory that {name} spans")
-
-
-def _span(x: Tensor) -> tuple[int, int]:
-    elements = 1 + sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
-    return x.data_ptr(), x.data_ptr() + elements * x.element_size()
+    if sums is not None:
+        sum_rows(a.mT, group_sizes, sums)
+    if target is None or isinstance(out, list):
+        return out
+    return quantize(out, target.format, target.axis, target.group_sizes, factor=target.factor)

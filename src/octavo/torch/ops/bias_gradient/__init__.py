@@ -1,0 +1,1 @@
+"""The gradient of a bias: sums of rows, dense or in groups."""
