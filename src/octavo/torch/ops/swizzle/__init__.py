@@ -1,0 +1,1 @@
+"""The order in which Blackwell's tensor cores read block scales."""
