@@ -45,6 +45,13 @@ def stored(buffer):
     return buffer.view(torch.uint8) if buffer.element_size() == 1 else buffer
 
 
+def assert_same_buffers(actual, expected):
+    """Two `Quantized` values hold the same bits, but for those of an fp32 NaN."""
+    assert _pytree.tree_structure(actual) == _pytree.tree_structure(expected)
+    buffers = [[stored(part).cpu() for part in _pytree.tree_leaves(q)] for q in (actual, expected)]
+    torch.testing.assert_close(*buffers, rtol=0, atol=0, equal_nan=True, msg=lambda text: f"{actual}: {text}")
+
+
 def _nearest(sizes, table):
     middles = (table[1:] + table[:-1]) / 2
     below, above = np.searchsorted(middles, sizes), np.searchsorted(middles, sizes, "right")

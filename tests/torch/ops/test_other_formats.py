@@ -1,4 +1,4 @@
-"""`quantize` and the GEMMs in the formats that only the reference serves."""
+"""`quantize` and the GEMMs in the formats beyond those of the default recipe."""
 
 import itertools
 import math
@@ -10,22 +10,14 @@ from torch.utils import _pytree
 import octavo.torch as ot
 from octavo import Format
 from octavo.torch.codes import multipliers
-from tests.support import E4M3, FLOATS, FP32, assert_same, assert_sum, formats, oracle, views
+from tests.support import E4M3, FLOATS, FP32, assert_same, assert_sum, formats, oracle, reference_backend, views
+from tests.support.formats import stored
 
 NAMED = [Format.named(name) for name in ("fp8_tensor", "fp8_row", "mxfp8", "mxfp4", "nvfp4")]
 CUSTOM = [Format("e2m1", (16, 16), "two_level"), Format("e5m2", (32, 32), "e8m0_floor"), Format(scale="fp32")]
 some_formats = pytest.mark.parametrize("format", NAMED + CUSTOM, ids=lambda format: format.key)
 elements = pytest.mark.parametrize("element", ["e4m3", "e5m2", "e2m1"])
-rules = pytest.mark.parametrize("rule", ["pow2", "fp32", "e8m0", "e8m0_floor", "two_level"])
-
-
-@pytest.fixture
-def target(reference_target):
-    return reference_target
-
-
-def stored(x):
-    return x if x.dtype == FP32 else x.view(torch.uint8)
+rules = pytest.mark.parametrize("rule", formats.RULES)
 
 
 def check(x, format, axis=-1):
@@ -37,14 +29,27 @@ def check(x, format, axis=-1):
     return q
 
 
-@elements
-@rules
-def test_every_format_matches_the_oracle(target, dirty, element, rule):
-    x = target.uneven(35, 141)
+def test_every_format_matches_the_oracle(target, dirty):
+    x = target.uneven(133, 141)
     x[3], x[:32, :32] = 0, 0
-    for length, axis in itertools.product([16, 32, 64, 128, None], [-1, -2]):
-        check(x, Format(element, (1, length), rule), axis)
-        check(x, Format(element, (length, length), rule), axis)
+    for format, axis in itertools.product(formats.sample(target, 50), [-1, -2]):
+        check(x, format, axis)
+
+
+@pytest.mark.parametrize("grouped", [False, True])
+@pytest.mark.parametrize("axis", [-1, -2])
+def test_every_buffer_has_the_bits_of_the_reference(target, dirty, grouped, axis):
+    if target == ("reference", "cpu"):
+        pytest.skip("it is the reference")
+    for index, format in enumerate(formats.sample(target, 30)):
+        x = target.uneven(2, 150, 139, dtype=FLOATS[index // 3 % 3])
+        x[0, 2, 3], x[0, 1, 130], x[0, 140:] = math.inf, -math.nan, math.nan
+        x, sizes = (x[0], target.ints([0, 3, 131, 1])) if grouped else (x, None)
+        seed = target.ints([index * 3**34], torch.int64) if index // 2 % 2 else None
+        actual = ot.quantize(x, format, axis, sizes, seed=seed)
+        with reference_backend():
+            x, sizes, seed = _pytree.tree_map_only(torch.Tensor, torch.Tensor.cpu, (x, sizes, seed))
+            formats.assert_same_buffers(actual, ot.quantize(x, format, axis, sizes, seed=seed))
 
 
 @elements
@@ -136,7 +141,8 @@ def test_is_rebuilt_from_its_parts(format, axis):
 
 
 @some_formats
-def test_gemms(target, dirty, format):
+def test_gemms(reference_target, dirty, format):
+    target = reference_target
     sizes, x, w = [0, 131, 9], target.uneven(150, 97), target.uneven(3, 24, 97)
     groups, rows, weights = target.ints(sizes), formats.values(x, format, -1, sizes), formats.values(w, format).mT
     dense = ot.gemm(ot.quantize(x, format), ot.quantize(w[0].mT, format, 0))
@@ -148,7 +154,9 @@ def test_gemms(target, dirty, format):
 
 
 @pytest.mark.parametrize("name", ["fp8_tensor", "mxfp4", "nvfp4"])
-def test_compiles(target, fresh_compiler, name):
+def test_compiles(reference_target, fresh_compiler, name):
+    target = reference_target
+
     def products(x, sizes):
         rows, columns = ot.quantize(x, name), ot.quantize(x, name, 0, sizes)
         return rows.dequantize(), ot.gemm(rows, rows.mT), ot.grouped_gemm(columns.mT, columns, sizes)

@@ -14,11 +14,6 @@ from tests.support import FLOATS, FP32, assert_same, formats, views
 E5M2_TENSOR = Format("e5m2", (None, None), "fp32")
 
 
-@pytest.fixture
-def target(reference_target):
-    return reference_target
-
-
 def seed_of(target, value):
     return target.ints([value], torch.int64)
 
@@ -98,6 +93,11 @@ def test_noise_follows_the_element_in_every_layout(target, name, axis):
         expected = reference.emulate(values, format, axis, sizes, None, seed)
         assert_same(q.dequantize(FP32)[..., :134, :], expected[..., :134, :])
         assert not torch.equal(q.dequantize(), ot.quantize(values, format, axis, sizes).dequantize())
+
+
+def test_a_second_copy_shares_the_noise(target, dirty):
+    q = ot.quantize(target.uneven(2, 130, 21), "fp8_tile", both_axes=True, stochastic=True)
+    assert_same(q.across.view(torch.uint8).mT.flatten(1, 2)[:, :130], q.data.view(torch.uint8))
 
 
 def test_a_generator_repeats_and_moves_on(target):

@@ -1,9 +1,9 @@
-"""The public quantiser."""
+"""The public quantiser, its amax pass, and the fold of MX formats into the FP8 GEMM's."""
 
 import torch
 from torch import Tensor
 
-from octavo.formats import FP8_TILE, Format, cdiv
+from octavo.formats import BLOCK, FP8_BLOCK, FP8_TILE, Format, cdiv
 from octavo.torch import backends, checks
 from octavo.torch.ops import arguments
 from octavo.torch.ops.quantize import hopper, reference
@@ -49,8 +49,7 @@ def quantize(
         factor = _factors(factor, format, x, group_sizes)
     if stochastic or generator is not None or seed is not None:
         seed = _seed(stochastic, generator, seed, x.device)
-    refusal = hopper.refusal(format, seed is not None)
-    backend = _BACKENDS[backends.choose(x.device, checks.any_empty(x, group_sizes), refusal)]
+    backend = _BACKENDS[backends.choose(x.device, checks.any_empty(x, group_sizes))]
     if x.requires_grad:
         x = x.detach()
 
@@ -67,16 +66,36 @@ def quantize(
     length, odd = matrices.shape[-1], False
     if format.packed and length % 2:
         odd = True
-    data = data[..., : cdiv(length, 2) if format.packed else length]
-    if not format.tiled:
-        scales = scales.movedim(0, -1)
-    buffers = [data, scales, *extra]
-    if x.ndim == 1:
-        buffers = [buffer[0] for buffer in buffers]
-    elif axis != -1:
-        buffers = [buffer.movedim(-1, axis) for buffer in buffers]
-    data, scales, *outer = buffers
+    data, scales, *outer = _oriented([data, scales, *extra], format, length, x.ndim, axis)
     return assemble(data, scales, group_sizes, across, format, axis, x.dtype, None, odd, *outer)
+
+
+def fold(q: Quantized, format: str | Format = "fp8_block") -> Quantized:
+    """Return MXFP8 or MXFP4 values in "fp8_block" or "fp8_tile", which Hopper multiplies at the FP8 rate.
+
+    Only exponents shift, so each value is kept unless it is so far below the largest in its new block as to underflow.
+    """
+    if not isinstance(q, Quantized):
+        raise TypeError(f"q must be a Quantized, got {type(q).__name__}")
+    format, old = Format.named(format), q.format
+    if format.key not in (FP8_BLOCK.key, FP8_TILE.key):
+        raise ValueError(f"format must be fp8_block or fp8_tile, got {format}")
+    if old.element == "e5m2" or old.scale not in ("e8m0", "e8m0_floor"):
+        raise ValueError(f"q must have E4M3 or E2M1 elements and E8M0 scales, got {old}")
+    if format.tiled and q.group_sizes is not None and q.rows is None:
+        raise ValueError("q was quantised along groups' rows, which tiles would cross: fold it to fp8_block")
+    axis = checks.axis(q.axis, q.ndim, format)
+    backend = hopper if backends.choose(q.device, checks.any_empty(q, q.data)) == "hopper" else reference
+
+    if q.rows is not None:
+        scales = q.scales.unflatten(1, (cdiv(q.data.shape[1], old.block[0]), cdiv(BLOCK, old.block[1])))
+        data, scales = backend.fold(assemble(q.data, scales, None, None, old, -1, q.dtype), format)
+        scales = scales[..., 0] if format.tiled else scales[0]
+    else:
+        data, scales = (part[None] if q.ndim == 1 else part.movedim(axis, -1) for part in (q.data, q.scales))
+        buffers = backend.fold(assemble(data, scales, None, None, old, -1, q.dtype, None, q.odd), format)
+        data, scales = _oriented(buffers, format, q.shape[axis], q.ndim, axis)
+    return assemble(data, scales, q.group_sizes, None, format, axis, q.dtype, q.rows)
 
 
 def amax(x: Tensor, group_sizes: Tensor | None = None) -> Tensor:
@@ -88,7 +107,8 @@ def amax(x: Tensor, group_sizes: Tensor | None = None) -> Tensor:
     checks.dimensions("x", x.shape, "[..., C]", 1)
     if group_sizes is not None:
         group_sizes = _sizes(group_sizes, x)
-    return reference.amax(x.detach() if x.ndim > 1 else x.detach()[None], group_sizes)
+    backend = _BACKENDS[backends.choose(x.device, checks.any_empty(x, group_sizes))]
+    return backend.amax(x.detach() if x.ndim > 1 else x.detach()[None], group_sizes)
 
 
 def draw_seed(generator: torch.Generator | None, device: torch.device) -> Tensor:
@@ -100,6 +120,16 @@ def draw_seed(generator: torch.Generator | None, device: torch.device) -> Tensor
     if generator.device.type != device.type:
         raise ValueError(f"generator must be on {device.type} like the other arguments, got {generator.device}")
     return torch.randint(2**62, (1,), generator=generator, device=device)
+
+
+def _oriented(buffers: list[Tensor], format: Format, length: int, ndim: int, axis: int) -> list[Tensor]:
+    """View a backend's data, scales and any tensor scale as a `Quantized` of `ndim` dimensions holds them."""
+    data, scales, *outer = buffers
+    data = data[..., : cdiv(length, 2) if format.packed else length]
+    buffers = [data, scales if format.tiled else scales.movedim(0, -1), *outer]
+    if ndim == 1:
+        return [buffer[0] for buffer in buffers]
+    return buffers if axis == -1 else [buffer.movedim(-1, axis) for buffer in buffers]
 
 
 def _sizes(group_sizes: Tensor, x: Tensor) -> Tensor:

@@ -1,6 +1,8 @@
 """A `Quantized` in any format, for the launch sequences of the Hopper kernels."""
 
-from octavo.formats import BLOCK, cdiv
+from torch import Tensor
+
+from octavo.formats import BLOCK, Format, cdiv
 from octavo.hopper.arrays import Array, Context
 from octavo.hopper.coded import Coded
 from octavo.hopper.decode import decode
@@ -8,12 +10,15 @@ from octavo.torch import bridge
 from octavo.torch.quantized import Quantized
 
 
+def blocked_scales(scales: Tensor, format: Format) -> Array:
+    """View the scales of the blocked layout as [runs, blocks across C, blocks along a run]."""
+    return bridge.array(scales.unflatten(1, (-1, cdiv(BLOCK, format.block[1]))))
+
+
 def coded(q: Quantized) -> Coded:
     """View q, a matrix or a stack of them, with its quantised axis last. The blocked layout is a stack of runs."""
     if q.rows is not None:
-        (blocks, channels, _), (across, along), scales = q.data.shape, q.format.block, bridge.array(q.scales)
-        shape, (run, step) = (blocks, cdiv(channels, across), cdiv(BLOCK, along)), scales.strides
-        return Coded(bridge.array(q.data), scales.view(shape, (run, shape[2] * step, step)), q.format, BLOCK)
+        return Coded(bridge.array(q.data), blocked_scales(q.scales, q.format), q.format, BLOCK)
     data, scales = bridge.stack(q.data), bridge.stack(q.scales)
     return Coded(*((data, scales) if q.axis == -1 else (data.mT, scales.mT)), q.format, q.shape[q.axis])
 

@@ -12,7 +12,8 @@ from octavo.torch import codes, groups
 from octavo.torch.codes import DATA_DTYPES, SCALE_DTYPES
 from octavo.torch.library import opaque
 from octavo.torch.ops.quantize import stochastic
-from octavo.torch.ops.quantize.scaling import Scaled, scale
+from octavo.torch.ops.quantize.scaling import Scaled, in_blocks, scale
+from octavo.torch.quantized import Quantized
 
 E4M3 = torch.float8_e4m3fn
 ROW_ALIGNMENT = 16
@@ -133,6 +134,35 @@ def quantize_blocked(
     results[1].copy_(scales.mT.flatten(1))
     if scaled.tensor_scale is not None:
         results[2].copy_(scaled.tensor_scale.flatten(2))
+    return results
+
+
+def allocate_folded(q: Quantized, format: Format) -> list[Tensor]:
+    """Return empty results of `fold`."""
+    return allocate(q.data.new_empty(()).expand(q.shape), format, None, False)
+
+
+@opaque(allocate_folded)
+def fold(q: Quantized, format: Format) -> list[Tensor]:
+    """Fold q [..., R, C], in the plain layout with E8M0 scales along C, into fp8_block or fp8_tile.
+
+    Return the buffers that `quantize` would.
+    """
+    results = allocate_folded(q, format)
+    rows, columns = q.shape[-2:]
+    across, along = q.format.block[0] or rows, q.format.block[1] or columns
+    values = codes.elements(q.data, q.format, -1, columns)
+    exponents = q.scales.int().repeat_interleave(across, -2).repeat_interleave(along, -1)[..., :rows, :columns]
+    exponents = exponents.masked_fill((values == 0) & (exponents != 255), 0)
+    values, exponents = in_blocks(values, *format.block), in_blocks(exponents, *format.block)
+    largest = exponents.amax((-3, -1), keepdim=True)
+    # E2M1's 6 * 2^6 is still within E4M3.
+    common = (largest - 6 * q.format.packed).clamp_(min=1)
+    scales = (common << 23).view(torch.float32).masked_fill_(largest == 255, math.nan)
+    factors = ((exponents - common + 127).clamp_(min=0) << 23).view(torch.float32) + 0 * scales
+    data, scales = _encode(Scaled(values * factors, scales, None), format)
+    results[0].view(torch.uint8).copy_(F.pad(data[..., :rows, :columns], (0, results[0].shape[-1] - columns)))
+    results[1].copy_(scales if format.tiled else scales.movedim(-1, 0))
     return results
 
 

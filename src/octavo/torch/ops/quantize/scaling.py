@@ -22,6 +22,14 @@ class Scaled(NamedTuple):
     tensor_scale: Tensor | None  # [..., 1, 1, 1, 1]
 
 
+def in_blocks(x: Tensor, height: int | None, width: int | None) -> Tensor:
+    """Return x [..., R, C], padded with zeros, as [..., row blocks, block rows, column blocks, block columns]."""
+    rows, columns = x.shape[-2:]
+    shape = cdiv(rows, height), height or max(rows, 1), cdiv(columns, width), width or max(columns, 1)
+    padding = 0, shape[2] * shape[3] - columns, 0, shape[0] * shape[1] - rows
+    return (F.pad(x, padding) if any(padding) else x).reshape(*x.shape[:-2], *shape)
+
+
 def scale(
     x: Tensor,
     format: Format,
@@ -34,10 +42,8 @@ def scale(
     Where several matrices are the rows of one group, `share` turns the maxima of each into those of its group.
     A `factor` [...] takes the place of the rule, and then only the elements that are not finite become NaN.
     """
-    (rows, columns), (height, width) = x.shape[-2:], format.block if axis == -1 else format.block[::-1]
-    shape = cdiv(rows, height), height or max(rows, 1), cdiv(columns, width), width or max(columns, 1)
-    padding = 0, shape[2] * shape[3] - columns, 0, shape[0] * shape[1] - rows
-    x = (F.pad(x, padding) if any(padding) else x).float().reshape(*x.shape[:-2], *shape)
+    height, width = format.block if axis == -1 else format.block[::-1]
+    x = in_blocks(x, height, width).float()
     largest, tensor_scale = ELEMENTS[format.element].largest, None
     if factor is not None:
         factors = factor[..., None, None, None, None]
