@@ -31,7 +31,7 @@ class Encoded(NamedTuple):
 @functools.cache
 def kernel(dtype: str, columns: bool) -> Kernel:
     name = "encode_columns" if columns else "encode_rows"
-    return Kernel(name, "encode.cuh", template("Encode", dtype, columns), 256, 2 if dtype == "f32" else 3)
+    return Kernel(name, "encode.cuh", template("Encode", dtype, columns), 256, 2 if dtype == "f32" else 4)
 
 
 def encode(

@@ -2,7 +2,7 @@
 // 128 elements of each line. A thread has a segment of 8 elements in each of 8 lines.
 //
 // The format is a run-time value, and all threads branch on it alike. Blocks inside a line are many, so the segments'
-// maxima go to shared memory, and one thread works out each block's scale. A patch lies within any square block, so
+// maxima go to shared memory, and each block's scale is worked out once. A patch lies within any square block, so
 // there each thread works out its one scale itself.
 #pragma once
 #include "rules.cuh"
@@ -67,7 +67,8 @@ template <class T, bool COLUMNS> struct Encode : Place {
             scale_lines(patch, outer, factors);
         }
         if (x.rules.rule == FACTOR) spoil_infinities(patch);
-        write(patch, factors, keys[0] + line, keys[1] + 8 * segment);
+        if (x.rules.element == E2M1) write<u32>(patch, factors, keys[0] + line, keys[1] + 8 * segment);
+        else write<uint2>(patch, factors, keys[0] + line, keys[1] + 8 * segment);
     }
 
     // Maxima are taken of words, which hold two 16-bit values or one of fp32.
@@ -101,11 +102,14 @@ template <class T, bool COLUMNS> struct Encode : Place {
         return x.maxima[member() * x.maxima_member_stride + (first_line + line) * x.maxima_line_stride];
     }
 
-    INLINE void put_scale(u32 line_block, u32 along, u32 stored) const {
+    // Stores the scales of N blocks, 32 lines apart, but for those that start `count` lines on or more.
+    template <int N> INLINE void put_scales(u32 line_block, u32 along, int count, const BlockScale (&scales)[N]) const {
         if (run_index * BLOCK + (along << x.along_shift) >= x.scale_length) return;
         u8* to = x.scales.at(matrix, run_index, line_block) + along * x.scale_block_stride;
-        if (x.rules.rule == POW2 || x.rules.rule == FP32 || x.rules.rule == FACTOR) *reinterpret_cast<u32*>(to) = stored;
-        else *to = stored;
+        UNROLL for (int i = 0; i < N; i++, to += 32 * x.scales.line_stride) {
+            if (32 * i < count && x.rules.in_bytes()) *to = scales[i].stored;
+            if (32 * i < count && !x.rules.in_bytes()) *reinterpret_cast<u32*>(to) = scales[i].stored;
+        }
     }
 
     INLINE float scale_square(const Patch<T>& patch, float2 outer) const {
@@ -126,17 +130,18 @@ template <class T, bool COLUMNS> struct Encode : Place {
                 top = larger(top, larger(tops[i][column / 8], tops[i + 1][column / 8]));
             amax = fabsf(half_of(of_both(top), 1));
         }
-        const Choices chosen = x.rules.choose(amax, outer);
+        BlockScale scale[1];
+        x.rules.choose<1>({amax}, outer, scale);
         const u32 line_block = (first_line + line) >> x.across_shift;
-        if (line < lines && line_block << x.across_shift == first_line + line && (segment & (side - 1)) == 0)
-            put_scale(line_block, segment >> (x.along_shift - 3), chosen.stored);
-        return chosen.factor;
+        if (line_block << x.across_shift == first_line + line && (segment & (side - 1)) == 0)
+            put_scales(line_block, segment >> (x.along_shift - 3), lines - line, scale);
+        return scale[0].factor;
     }
 
     INLINE void scale_lines(const Patch<T>& patch, float2 outer, float (&factors)[8]) const {
         // Each segment's maximum. A block's first is then replaced by its factor.
         alignas(16) __shared__ float of_segment[16][PITCH];
-        const int segments = 1 << (x.along_shift - 3), mine = threadIdx.x % BLOCK;
+        const int segments = 1 << (x.along_shift - 3), along = threadIdx.x / 32, lane = threadIdx.x % 32;
         if (!x.maxima) {
             float tops[8];
             UNROLL for (int i = 0; i < 8; i++)
@@ -146,18 +151,23 @@ template <class T, bool COLUMNS> struct Encode : Place {
             to[0] = {tops[0], tops[1], tops[2], tops[3]}, to[1] = {tops[4], tops[5], tops[6], tops[7]};
             __syncthreads();
         }
-        ROLLED for (int along = threadIdx.x / BLOCK; along * segments < 16; along += 2) {
-            float* first = &of_segment[along * segments][mine];
-            float amax = 0;
-            if (!x.maxima) {
-                ROLLED for (int i = 0; i < segments; i += 2)
-                    amax = max_or_nan(amax, max_or_nan(fabsf(first[i * PITCH]), fabsf(first[(i + 1) * PITCH])));
-            } else if (mine < lines) {
-                amax = given(mine);
+        // A warp takes one block of every line.
+        if (along * segments < 16) {
+            float* first = &of_segment[along * segments][lane];
+            float amax[4] = {};
+            if (x.maxima) {
+                UNROLL for (int i = 0; i < 4; i++)
+                    if (lane + 32 * i < lines) amax[i] = given(lane + 32 * i);
+            } else {
+                ROLLED for (const float* at = first; at < first + segments * PITCH; at += 2 * PITCH) {
+                    UNROLL for (int i = 0; i < 4; i++)
+                        amax[i] = max_or_nan(amax[i], max_or_nan(fabsf(at[32 * i]), fabsf(at[32 * i + PITCH])));
+                }
             }
-            const Choices chosen = x.rules.choose(amax, outer);
-            *first = chosen.factor;
-            if (mine < lines) put_scale(first_line + mine, along, chosen.stored);
+            BlockScale scales[4];
+            x.rules.choose(amax, outer, scales);
+            UNROLL for (int i = 0; i < 4; i++) first[32 * i] = scales[i].factor;
+            put_scales(first_line + lane, along, lines - lane, scales);
         }
         __syncthreads();
         const float4* chosen = reinterpret_cast<const float4*>(&of_segment[segment & -segments][line]);
@@ -167,7 +177,7 @@ template <class T, bool COLUMNS> struct Encode : Place {
         }
     }
 
-    // An infinity would saturate, and so hide. Only a full exponent carries into the sign, which then marks the mantissa.
+    // An infinity would saturate, and so hide. Only a full exponent carries into the sign, which marks the mantissa.
     static INLINE void spoil_infinities(Patch<T>& patch) {
         constexpr u32 SIGNS = same<T, f32> ? 0x80000000 : 0x80008000, ONES = SIGNS >> (same<T, f16> ? 5 : 8);
         UNROLL for (int i = 0; i < 8; i++) {
@@ -175,35 +185,36 @@ template <class T, bool COLUMNS> struct Encode : Place {
         }
     }
 
-    INLINE uint2 codes(const Patch<T>& patch, int i, float factor, const u32* line_keys, const u32* keys) const {
+    // A segment's `Bytes` are u32 in E2M1, and uint2 in FP8.
+    template <class Bytes>
+    INLINE Bytes codes(const Patch<T>& patch, int i, float factor, const u32* line_keys, const u32* keys) const {
         float v[8];
         UNROLL for (int j = 0; j < 8; j++) v[j] = (COLUMNS ? patch.at(j, i) : patch.at(i, j)) * factor;
         if (x.seed) {
             UNROLL for (int j = 0; j < 8; j++) v[j] = x.rules.round_at_random(v[j], line_keys[i] * keys[j]);
         }
-        if (x.rules.element == E2M1) return {pack_e2m1(v, factor != factor), 0};
-        if (x.rules.element == E4M3) return {pack_fp8<e4m3>(v), pack_fp8<e4m3>(v + 4)};
-        return {pack_fp8<e5m2>(v), pack_fp8<e5m2>(v + 4)};
+        if constexpr (same<Bytes, u32>) return pack_e2m1(v, factor != factor);
+        else if (x.rules.element == E4M3) return {pack_fp8<e4m3>(v), pack_fp8<e4m3>(v + 4)};
+        else return {pack_fp8<e5m2>(v), pack_fp8<e5m2>(v + 4)};
     }
 
     // Columns go through shared memory, so that 16 neighbouring threads write one whole run.
+    template <class Bytes>
     INLINE void write(const Patch<T>& patch, const float (&factors)[8], const u32* line_keys, const u32* keys) const {
-        __shared__ uint2 transposed[COLUMNS ? BLOCK : 1][16];
+        __shared__ Bytes transposed[COLUMNS ? BLOCK : 1][16];
         const int swizzled = (row ^ column) / 8;
         if constexpr (COLUMNS) {
             UNROLL for (int i = 0; i < 8; i++)
-                transposed[column + i][swizzled] = codes(patch, i, factors[i], line_keys, keys);
+                transposed[column + i][swizzled] = codes<Bytes>(patch, i, factors[i], line_keys, keys);
             __syncthreads();
         }
-        const bool packed = x.rules.element == E2M1;
         const int count = run_index * BLOCK + column < x.data_length ? lines - row : 0;
-        u8* to = x.data.at(matrix, run_index, first_line + row) + (packed ? column / 2 : column);
+        u8* to = x.data.at(matrix, run_index, first_line + row) + column / 8 * sizeof(Bytes);
         UNROLL for (int i = 0; i < 8; i++, to += x.data.line_stride) {
-            uint2 bytes;
+            Bytes bytes;
             if constexpr (COLUMNS) bytes = transposed[row + i][swizzled];
-            else bytes = codes(patch, i, factors[i], line_keys, keys);
-            if (i < count && packed) *reinterpret_cast<u32*>(to) = bytes.x;
-            if (i < count && !packed) *reinterpret_cast<uint2*>(to) = bytes;
+            else bytes = codes<Bytes>(patch, i, factors[i], line_keys, keys);
+            if (i < count) *reinterpret_cast<Bytes*>(to) = bytes;
         }
     }
 };

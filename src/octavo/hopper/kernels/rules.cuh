@@ -5,15 +5,17 @@
 enum ElementType { E4M3, E5M2, E2M1 };
 enum Rule { POW2, FP32, E8M0, E8M0_FLOOR, TWO_LEVEL, FACTOR };
 
-struct Choices {
+struct BlockScale {
     float factor;  // What the block's elements are multiplied by.
-    u32 stored;    // Its scale: an fp32 value's bits, or a byte.
+    u32 stored;    // An fp32 value's bits, or a byte.
 };
 
 INLINE float at_most_largest(float value) { return value > 0x1.fffffep127f ? 0x1.fffffep127f : value; }
 
 // The factor that takes amax to `target`. Zero gives 1; infinity and NaN give NaN.
-INLINE float stretch_to(float target, float amax) { return amax == 0 ? 1 : fmaf(amax, 0, at_most_largest(target / amax)); }
+INLINE float stretch_to(float target, float amax) {
+    return amax == 0 ? 1 : fmaf(amax, 0, at_most_largest(target / amax));
+}
 
 struct Rules {
     int element, rule;
@@ -27,29 +29,38 @@ struct Rules {
         return {factor * inverse_largest, 1 / factor};
     }
 
-    // Under FACTOR, `amax` is the factor itself.
-    INLINE Choices choose(float amax, float2 outer) const {
+    INLINE bool in_bytes() const { return rule == E8M0 || rule == E8M0_FLOOR || rule == TWO_LEVEL; }
+
+    // Several blocks share the branches. Under FACTOR, `amax` holds the factors themselves.
+    template <int N> INLINE void choose(const float (&amax)[N], float2 outer, BlockScale (&scales)[N]) const {
         if (rule == TWO_LEVEL) {
-            const u16 code = pack_e4m3(amax * outer.x, 0);
-            return {at_most_largest(1 / (unpack_e4m3(code).x * outer.y)), code};
-        }
-        if (rule == FP32 || rule == FACTOR) {
-            const float factor = rule == FP32 ? stretch_to(largest, amax) : amax;
-            return {factor, __float_as_uint(1 / factor)};
-        }
-        const int bits = __float_as_uint(amax), top = __float_as_uint(largest);
-        if (bits >= 0x7F800000) return {__uint_as_float(0x7FC00000), rule == POW2 ? 0x7FC00000u : 255u};
-        int exponent;
-        if (rule == E8M0) {
-            const int ratio = __float_as_uint(amax * inverse_largest);
-            exponent = ratio > 1 << 22 ? (ratio + 0x7FFFFF) >> 23 : 0;
-        } else if (rule == POW2) {
-            // The sum carries into the exponent just when amax's mantissa is above that of `largest`.
-            exponent = bits ? max(127 + ((bits - top + 0x7FFFFF) >> 23), 1) : 127;
+            UNROLL for (int i = 0; i < N; i++) {
+                const u16 code = pack_e4m3(amax[i] * outer.x, 0);
+                scales[i] = BlockScale{at_most_largest(1 / (unpack_e4m3(code).x * outer.y)), code};
+            }
+        } else if (rule == FP32 || rule == FACTOR) {
+            UNROLL for (int i = 0; i < N; i++) {
+                const float factor = rule == FP32 ? stretch_to(largest, amax[i]) : amax[i];
+                scales[i] = BlockScale{factor, __float_as_uint(1 / factor)};
+            }
         } else {
-            exponent = max(127 + (bits >> 23) - (top >> 23), 0);
+            UNROLL for (int i = 0; i < N; i++) {
+                const int biased = exponent(amax[i]);
+                const float factor = fmaf(amax[i], 0, __uint_as_float(u32(254 - biased) << 23));
+                const u32 stored = u32(biased) << (rule == POW2 ? 23 : 0), nan = rule == POW2 ? 0x7FC00000 : 255;
+                scales[i] = BlockScale{factor, factor == factor ? stored : nan};
+            }
         }
-        return {__uint_as_float((254 - exponent) << 23), u32(rule == POW2 ? exponent << 23 : exponent)};
+    }
+
+    // The biased exponent of a scale that is a power of two. It means nothing unless amax is finite.
+    INLINE int exponent(float amax) const {
+        const u32 bits = __float_as_uint(amax), ratio = __float_as_uint(amax * inverse_largest);
+        const int top = __float_as_uint(largest);
+        if (rule == E8M0) return ratio > 1 << 22 ? (ratio + 0x7FFFFF) >> 23 & 255 : 0;
+        if (rule == E8M0_FLOOR) return max(127 + int(bits >> 23) - (top >> 23), 0);
+        // The sum carries into the exponent just when amax's mantissa is above that of `largest`.
+        return bits ? max(127 + (int(bits - top + 0x7FFFFF) >> 23), 1) : 127;
     }
 
     // Rounds away from zero as often as the dropped bits say. Scaled down, subnormal steps are those of fp32.
@@ -66,7 +77,8 @@ INLINE u32 pack_e2m1(const float (&v)[8], bool spoilt) {
     u32 sizes = 0, signs = 0;
     UNROLL for (int i = 7; i >= 0; i--) {
         float code = 0x1p23f;
-        UNROLL for (int ramp = 0; ramp < 3; ramp++) code = fmaf(saturated_fma(fabsf(v[i]), .5f, -ramp), 4 >> ramp, code);
+        UNROLL for (int ramp = 0; ramp < 3; ramp++)
+            code = fmaf(saturated_fma(fabsf(v[i]), .5f, -ramp), 4 >> ramp, code);
         sizes = sizes * 16 + __float_as_uint(code);
         signs = signs << 4 | __float_as_uint(v[i]) >> 28;
     }
