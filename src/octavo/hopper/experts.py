@@ -66,10 +66,13 @@ def backward(
     down_bias: Array | None,
     out: Gradients,
     fast: bool,
+    gate_up_operands: tuple[Operand, Operand] | None = None,
+    down_operands: tuple[Operand, Operand] | None = None,
 ) -> None:
     """Fill `out`. `transposed_down` is [E, I, H].
 
-    `transposed_gate_up` is [E, 2, H, I], and blocked if it is an operand. Only the gradient of x needs it.
+    `transposed_gate_up` is [E, 2, H, I], and blocked if it is an operand. Only the gradient of x needs it. In place
+    of a weight's gradient, its `_operands` may take the two that would be multiplied: dy or dh, and tiles of the input.
     """
     groups, row_weights, order = routing
     rows, hidden, padded = groups.rows, dy.shape[1], h.shape[1] // 2
@@ -84,6 +87,7 @@ def backward(
     width = down.lines
     dy_rows = operands.empty_rows(early, rows, hidden)
     dy_columns = out.down and operands.empty_blocked(early, 1, hidden, groups.blocks, False)
+    dy_columns = down_operands[0] if down_operands else dy_columns
     dy_sums = out.down_bias and context.empty((groups.blocks, hidden), "f32")
     taken = passes.Sums(dy_sums, row_weights, bias_dots, down_bias)
     passes.quantize(context, dy, dy_rows, dy_columns, groups=groups, gather=order, chained=True, sums=taken)
@@ -99,6 +103,8 @@ def backward(
         tiles = _tiles(early, groups, activation)
         gemm.multiply(context, gemm.ragged_k(groups, hidden), dy_columns, tiles, out.down, fast)
         del tiles
+    if down_operands:
+        _tiles(context, groups, activation, columns=down_operands[1])
     del dy_columns, activation
 
     if out.x and transposed_gate_up:
@@ -107,6 +113,7 @@ def backward(
         _project(early, routing, dh, gate_up, None, out.x, fast)
         del gate_up
     dh_columns = out.gate_up and operands.empty_blocked(context, 1, 2 * padded, groups.blocks, False)
+    dh_columns = gate_up_operands[0] if gate_up_operands else dh_columns
     dh_sums = out.gate_up_bias and context.empty((groups.blocks, 2 * padded), "f32")
     if dh_columns or dh_sums:
         passes.quantize(context, dh.data, None, dh_columns, scales=dh.scales, groups=groups, sums=passes.Sums(dh_sums))
@@ -116,6 +123,8 @@ def backward(
     if out.gate_up and dh_columns and saved_x:
         tiles = _tiles(context, groups, saved_x, order)
         gemm.multiply(context, gemm.ragged_k(groups, width, sections=2), dh_columns, tiles, out.gate_up, fast)
+    if gate_up_operands and saved_x:
+        _tiles(context, groups, saved_x, order, gate_up_operands[1])
 
 
 def _project(
@@ -130,8 +139,10 @@ def _project(
         sums.combine(context, results, order, out)
 
 
-def _tiles(context: Context, groups: Groups, rows: Operand, order: Order | None = None) -> Operand:
+def _tiles(
+    context: Context, groups: Groups, rows: Operand, order: Order | None = None, columns: Operand | None = None
+) -> Operand:
     """Return quantised rows, gathered if there is an `order`, as the tiled operand of a weight gradient."""
-    columns = operands.empty_blocked(context, 1, rows.data.shape[2], groups.blocks, True)
+    columns = columns or operands.empty_blocked(context, 1, rows.data.shape[2], groups.blocks, True)
     passes.quantize(context, rows.data, None, columns, scales=rows.scales, groups=groups, gather=order)
     return columns

@@ -41,12 +41,16 @@ def backward(
     dweight: Array | None,
     dbias: Array | None,
     fast: bool,
+    dy_columns: Operand | None = None,
 ) -> None:
-    """Fill the gradients that are not None. `dx` needs `transposed_weight`, and `dweight` needs `x_columns`."""
+    """Fill the gradients that are not None. `dx` needs `transposed_weight`, and `dweight` needs `x_columns`.
+
+    In place of `dweight`, `dy_columns` may take its other operand.
+    """
     tokens, width = dy.shape
     blocks = cdiv(tokens) if groups is None else groups.blocks
     rows = None if dx is None else operands.empty_rows(context, tokens, width)
-    columns = None if dweight is None else operands.empty_blocked(context, 1, width, blocks, False)
+    columns = dy_columns if dweight is None else operands.empty_blocked(context, 1, width, blocks, False)
     partials = None if dbias is None else context.empty((blocks, width), "f32")
     passes.quantize(context, dy, rows, columns, groups=groups, sums=passes.Sums(partials))
     if dbias and partials:

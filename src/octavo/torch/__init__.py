@@ -4,18 +4,28 @@ from octavo.torch.nn.caching import cached_weights
 from octavo.torch.nn.linear import GroupedLinear, Linear
 from octavo.torch.nn.moe import Experts, MoE
 from octavo.torch.ops.gemm.api import gemm, grouped_gemm
+from octavo.torch.ops.gemm.custom import CustomQuantized, GEMMType, MMParams, QuantizedMatrix, Quantizer
 from octavo.torch.ops.linear.api import grouped_linear, linear
+from octavo.torch.ops.linear.delayed import DelayedState
+from octavo.torch.ops.linear.wgrad import DeferredGradients
 from octavo.torch.ops.moe.api import grouped_mlp, moe
 from octavo.torch.ops.moe.router import Routing
 from octavo.torch.ops.quantize.api import quantize
 from octavo.torch.quantized import Quantized
 
 __all__ = [
+    "CustomQuantized",
+    "DeferredGradients",
+    "DelayedState",
     "Experts",
+    "GEMMType",
     "GroupedLinear",
     "Linear",
+    "MMParams",
     "MoE",
     "Quantized",
+    "QuantizedMatrix",
+    "Quantizer",
     "Routing",
     "cached_weights",
     "gemm",

@@ -12,6 +12,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from octavo.formats import FP8_TILE, Format
 from octavo.recipes import Recipe
 from octavo.torch.library import opaque
+from octavo.torch.ops.linear.options import AnyRecipe, resolve
 from octavo.torch.ops.quantize.api import quantize
 from octavo.torch.quantized import Quantized, put_together, take_apart
 
@@ -28,10 +29,10 @@ class _Source:
 _SOURCES: dict[int, _Source] = {}
 
 
-class QuantizedModule(nn.Module):
+class CachingModule(nn.Module):
     """A module with a `recipe`, whose weights `cached_weights` can quantise ahead."""
 
-    recipe: str | Recipe | None
+    recipe: AnyRecipe
     _copies: dict[str, Quantized] | None = None
 
     def _weights_to_cache(self) -> dict[str, Tensor]:
@@ -66,7 +67,7 @@ def cached_weights(model: nn.Module) -> Iterator[None]:
         cleanup.enter_context(register_optimizer_step_post_hook(_after_step))
         for module in model.modules():
             if (
-                isinstance(module, QuantizedModule)
+                isinstance(module, CachingModule)
                 and module._copies is None
                 and (format := _cached_format(module.recipe))
             ):
@@ -81,10 +82,12 @@ def cached_weights(model: nn.Module) -> Iterator[None]:
         yield
 
 
-def _cached_format(recipe: str | Recipe | None) -> Format | None:
+def _cached_format(recipe: AnyRecipe) -> Format | None:
     """Return the format of the one copy that serves forward and backward, if there is one."""
-    named = None if recipe is None else Recipe.named(recipe)
-    return named.fprop[1] if named is not None and named.tiled_weights else None
+    named = resolve(recipe)
+    if not isinstance(named, Recipe) or named.fprop is None or named.delayed is not None:
+        return None
+    return named.fprop[1] if named.tiled_weights else None
 
 
 def _state(weight: Tensor) -> tuple[int, int]:

@@ -3,11 +3,12 @@
 import torch
 from torch import Tensor, nn
 
-from octavo.recipes import Recipe
 from octavo.torch import checks
 from octavo.torch.nn import parameters
-from octavo.torch.nn.caching import QuantizedModule
+from octavo.torch.nn.base import QuantizedModule
 from octavo.torch.ops.linear.api import grouped_linear, linear
+from octavo.torch.ops.linear.options import AnyRecipe
+from octavo.torch.ops.linear.wgrad import DeferredGradients
 
 
 class Linear(QuantizedModule, nn.Linear):
@@ -21,14 +22,25 @@ class Linear(QuantizedModule, nn.Linear):
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
         *,
-        recipe: str | Recipe | None = "fp8_block",
+        recipe: AnyRecipe = "fp8_block",
+        main_grad: bool = False,
+        defer: DeferredGradients | None = None,
     ) -> None:
         parameters.check_sizes(in_features=in_features, out_features=out_features)
         super().__init__(in_features, out_features, bias, device, dtype)
-        self.recipe = parameters.checked_recipe(recipe)
+        self.recipe, self.main_grad, self.defer = recipe, main_grad, defer
 
     def forward(self, input: Tensor) -> Tensor:
-        return linear(input, self.weight, self.bias, recipe=self.recipe, quantized_weight=self._copy_of("weight"))
+        return linear(
+            input,
+            self.weight,
+            self.bias,
+            recipe=self.recipe,
+            quantized_weight=self._copy_of("weight"),
+            state=self._state("scaling"),
+            main_grad=self.main_grad,
+            defer=self.defer,
+        )
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, recipe={self.recipe!r}"
@@ -46,14 +58,16 @@ class GroupedLinear(QuantizedModule):
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
         *,
-        recipe: str | Recipe | None = "fp8_block",
+        recipe: AnyRecipe = "fp8_block",
+        main_grad: bool = False,
+        defer: DeferredGradients | None = None,
     ) -> None:
         super().__init__()
         parameters.check_sizes(num_groups=num_groups, in_features=in_features, out_features=out_features)
         checks.at_most("num_groups", num_groups, checks.MAX_GROUPS)
         self.num_groups, self.in_features, self.out_features = num_groups, in_features, out_features
-        self.recipe = parameters.checked_recipe(recipe)
         self.weight, self.bias = parameters.stack((num_groups, out_features, in_features), bias, device, dtype)
+        self.recipe, self.main_grad, self.defer = recipe, main_grad, defer
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
@@ -61,8 +75,17 @@ class GroupedLinear(QuantizedModule):
 
     def forward(self, x: Tensor, group_sizes: Tensor) -> Tensor:
         """[T, K] and sizes [E] -> [T, N]."""
-        ready = self._copy_of("weight")
-        return grouped_linear(x, self.weight, group_sizes, self.bias, recipe=self.recipe, quantized_weight=ready)
+        return grouped_linear(
+            x,
+            self.weight,
+            group_sizes,
+            self.bias,
+            recipe=self.recipe,
+            quantized_weight=self._copy_of("weight"),
+            state=self._state("scaling"),
+            main_grad=self.main_grad,
+            defer=self.defer,
+        )
 
     def extra_repr(self) -> str:
         return (

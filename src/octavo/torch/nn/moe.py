@@ -1,18 +1,27 @@
 """Mixture-of-experts modules."""
 
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
 import torch
 from torch import Tensor, nn
 
 from octavo.recipes import Recipe
 from octavo.torch import checks
 from octavo.torch.nn import parameters
-from octavo.torch.nn.caching import QuantizedModule
+from octavo.torch.nn.base import QuantizedModule
+from octavo.torch.ops.linear.options import AnyRecipe, resolve
+from octavo.torch.ops.linear.wgrad import DeferredGradients
 from octavo.torch.ops.moe.api import Activation, check_activation, moe
 from octavo.torch.ops.moe.router import Routing, route
+
+_FORWARDED = ("recipe", "main_grad", "defer")
 
 
 class Experts(QuantizedModule):
     """Gated MLPs: `gate_up_proj` [E, 2I, H], `down_proj` [E, H, I], and optionally a `*_proj_bias` for each."""
+
+    _STATES: ClassVar[Mapping[str, str]] = {"gate_up_scaling": "gate_up_proj", "down_scaling": "down_proj"}
 
     def __init__(
         self,
@@ -24,17 +33,20 @@ class Experts(QuantizedModule):
         dtype: torch.dtype | None = None,
         *,
         activation: Activation = "swiglu",
-        recipe: str | Recipe | None = "fp8_block",
+        recipe: AnyRecipe = "fp8_block",
+        main_grad: bool = False,
+        defer: DeferredGradients | None = None,
     ) -> None:
         super().__init__()
         parameters.check_sizes(num_experts=num_experts, hidden_size=hidden_size, intermediate_size=intermediate_size)
         checks.at_most("num_experts", num_experts, checks.MAX_GROUPS)
         check_activation(activation)
         self.num_experts, self.hidden_size, self.intermediate_size = num_experts, hidden_size, intermediate_size
-        self.activation, self.recipe = activation, parameters.checked_recipe(recipe)
+        self.activation = activation
         gate_up, down = (num_experts, 2 * intermediate_size, hidden_size), (num_experts, hidden_size, intermediate_size)
         self.gate_up_proj, self.gate_up_proj_bias = parameters.stack(gate_up, bias, device, dtype)
         self.down_proj, self.down_proj_bias = parameters.stack(down, bias, device, dtype)
+        self.recipe, self.main_grad, self.defer = recipe, main_grad, defer
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
@@ -43,6 +55,7 @@ class Experts(QuantizedModule):
 
     def forward(self, x: Tensor, expert_ids: Tensor, expert_weights: Tensor) -> Tensor:
         """x [T, H], with ids and weights [T, k] -> [T, H]."""
+        state = self._state("gate_up_scaling")
         return moe(
             x,
             expert_ids,
@@ -55,11 +68,14 @@ class Experts(QuantizedModule):
             recipe=self.recipe,
             quantized_gate_up=self._copy_of("gate_up_proj"),
             quantized_down=self._copy_of("down_proj"),
+            state=None if state is None else (state, self._state("down_scaling")),
+            main_grad=self.main_grad,
+            defer=self.defer,
         )
 
     def _weights_to_cache(self) -> dict[str, Tensor]:
-        gate_up = self.gate_up_proj.detach()
-        if not callable(self.activation) and self.recipe is not None and Recipe.named(self.recipe).fused:
+        gate_up, recipe = self.gate_up_proj.detach(), resolve(self.recipe)
+        if not callable(self.activation) and isinstance(recipe, Recipe) and recipe.fused:
             gate_up = gate_up.unflatten(1, (2, gate_up.shape[1] // 2))
         return {"gate_up_proj": gate_up, "down_proj": self.down_proj}
 
@@ -72,7 +88,10 @@ class Experts(QuantizedModule):
 
 
 class MoE(nn.Module):
-    """A `router` and its `experts`. Routing is never quantised: fp32 logits, softmax, top-k, weights that sum to 1."""
+    """A `router` and its `experts`. Routing is never quantised: fp32 logits, softmax, top-k, weights that sum to 1.
+
+    The attributes `recipe`, `main_grad` and `defer` are those of the experts.
+    """
 
     def __init__(
         self,
@@ -85,7 +104,9 @@ class MoE(nn.Module):
         dtype: torch.dtype | None = None,
         *,
         activation: Activation = "swiglu",
-        recipe: str | Recipe | None = "fp8_block",
+        recipe: AnyRecipe = "fp8_block",
+        main_grad: bool = False,
+        defer: DeferredGradients | None = None,
     ) -> None:
         super().__init__()
         parameters.check_sizes(num_experts=num_experts, hidden_size=hidden_size, top_k=top_k)
@@ -94,17 +115,35 @@ class MoE(nn.Module):
         self.top_k = top_k
         self.router = nn.Linear(hidden_size, num_experts, bias=False, device=device, dtype=dtype)
         self.experts = Experts(
-            num_experts, hidden_size, intermediate_size, bias, device, dtype, activation=activation, recipe=recipe
+            num_experts,
+            hidden_size,
+            intermediate_size,
+            bias,
+            device,
+            dtype,
+            activation=activation,
+            recipe=recipe,
+            main_grad=main_grad,
+            defer=defer,
         )
 
     @property
-    def recipe(self) -> str | Recipe | None:
-        """The experts' recipe."""
+    def recipe(self) -> AnyRecipe:
         return self.experts.recipe
 
-    @recipe.setter
-    def recipe(self, recipe: str | Recipe | None) -> None:
-        self.experts.recipe = recipe
+    @property
+    def main_grad(self) -> bool:
+        return self.experts.main_grad
+
+    @property
+    def defer(self) -> DeferredGradients | None:
+        return self.experts.defer
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in _FORWARDED:
+            setattr(self.experts, name, value)
+        else:
+            super().__setattr__(name, value)
 
     def forward(self, x: Tensor, return_routing: bool = False) -> Tensor | tuple[Tensor, Routing]:
         """[..., H] -> [..., H], and if asked, the `Routing` of the flattened tokens."""

@@ -3,15 +3,6 @@
 import torch
 from torch import Tensor, nn
 
-from octavo.recipes import Recipe
-
-
-def checked_recipe(recipe: str | Recipe | None) -> str | Recipe | None:
-    """Return `recipe` as it came, having raised now, not at the first call, if it is unknown."""
-    if recipe is not None:
-        Recipe.named(recipe)
-    return recipe
-
 
 def check_sizes(**sizes: int) -> None:
     for name, size in sizes.items():

@@ -2,15 +2,19 @@
 
 import os
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from octavo.formats import FP8_BLOCK, FP8_TILE
 from octavo.recipes import Recipe
 from octavo.torch import checks, groups
 from octavo.torch.library import Grads, opaque
 from octavo.torch.quantized import Quantized
+
+_ROWS, _TILES = ((format.key, replace(format, scale="fp32").key) for format in (FP8_BLOCK, FP8_TILE))
 
 
 def sizes(
@@ -53,7 +57,7 @@ def operand(name: str, value: Tensor | Quantized) -> None:
         checks.tensor(name, value)
 
 
-def weight(name: str, value: Tensor | Quantized, ready: Quantized | None, recipe: Recipe | None) -> Tensor | Quantized:
+def weight(name: str, value: Tensor | Quantized, ready: Quantized | None, recipe: object) -> Tensor | Quantized:
     """Return what a layer multiplies by: the ready copy if there is one, else the weight. Shapes are the caller's."""
     operand(name, value)
     if ready is not None:
@@ -63,18 +67,23 @@ def weight(name: str, value: Tensor | Quantized, ready: Quantized | None, recipe
             raise TypeError(f"{name} must stand beside an ordinary tensor, got a Quantized in both places")
         value = ready
     if isinstance(value, Quantized) and recipe is not None:
-        if not value.format.tiled or value.group_sizes is not None:
-            raise ValueError(
-                f"{name} must be fp8_tile or another two-dimensional format, with no group_sizes, got {value}"
-            )
-        if not recipe.tiled_weights:
-            raise ValueError(
-                f"{name} can be a Quantized only if the recipe's weights have one tiled format, got {recipe}"
-            )
+        _built_in(name, recipe)
+        if not (value.format.tiled or value.axis == -1) or value.group_sizes is not None:
+            raise ValueError(f"{name} must have tiles or blocks along its last axis, and no group_sizes, got {value}")
     return value
 
 
-def ready_x(quantized_x: Quantized, x: Tensor, recipe: Recipe | None, grouped: bool) -> None:
+def foreign(quantized_x: Quantized | None, *weights: object) -> bool:
+    """Whether a ready operand is not E4M3 with fp32 scales in the default recipe's blocks, as its fused paths need."""
+    if quantized_x is not None and quantized_x.format.key not in _ROWS:
+        return True
+    for q in weights:  # noqa: SIM110 (a generator costs each step more host time)
+        if isinstance(q, Quantized) and q.format.key not in _TILES:
+            return True
+    return False
+
+
+def ready_x(quantized_x: Quantized, x: Tensor, recipe: object, grouped: bool) -> None:
     _ready_copy("quantized_x", quantized_x, recipe)
     checks.like("quantized_x", quantized_x, x.shape, x.device)
     if not quantized_x.format.per_line or quantized_x.axis != -1 or quantized_x.rows is not None:
@@ -85,11 +94,17 @@ def ready_x(quantized_x: Quantized, x: Tensor, recipe: Recipe | None, grouped: b
         raise ValueError("quantized_x must carry no group_sizes in an op that takes none")
 
 
-def _ready_copy(name: str, ready: Quantized, recipe: Recipe | None) -> None:
+def _ready_copy(name: str, ready: Quantized, recipe: object) -> None:
     if not isinstance(ready, Quantized):
         raise TypeError(f"{name} must be a Quantized, got {type(ready).__name__}")
     if recipe is None:
         raise ValueError(f"{name} needs a quantised recipe, got recipe=None")
+    _built_in(name, recipe)
+
+
+def _built_in(name: str, recipe: object) -> None:
+    if not isinstance(recipe, Recipe):
+        raise TypeError(f"{name} cannot be a Quantized beside the operands of a custom Quantizer")
 
 
 def output_dtype(x: Tensor) -> torch.dtype:

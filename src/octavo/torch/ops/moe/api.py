@@ -1,19 +1,24 @@
 """The public mixture-of-experts functions and their gradient."""
 
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from octavo.formats import BLOCK
-from octavo.recipes import Recipe
+from octavo.formats import BLOCK, cdiv
+from octavo.recipes import DEFAULT, Recipe
 from octavo.torch import backends, checks
 from octavo.torch.ops import arguments
-from octavo.torch.ops.moe import hopper, reference, routing, unfused
-from octavo.torch.quantized import Quantized, put_together, restack, take_apart
+from octavo.torch.ops.linear import delayed, wgrad
+from octavo.torch.ops.linear.delayed import DelayedState
+from octavo.torch.ops.linear.options import AnyRecipe, Options, checked, resolve, uncompiled
+from octavo.torch.ops.linear.wgrad import DeferredGradients
+from octavo.torch.ops.moe import composed, hopper, reference, routing, unfused
+from octavo.torch.quantized import Quantized, assemble, put_together, restack, take_apart
 
-_BACKENDS = {"hopper": hopper, "reference": reference}
+_NO_GRADS = (None,) * 6
 
 Activation = str | Callable[[Tensor], Tensor]
 
@@ -28,10 +33,14 @@ def moe(
     activation: Activation = "swiglu",
     gate_up_bias: Tensor | None = None,
     down_bias: Tensor | None = None,
-    recipe: str | Recipe | None = "fp8_block",
+    recipe: AnyRecipe = "fp8_block",
     quantized_x: Quantized | None = None,
     quantized_gate_up: Quantized | None = None,
     quantized_down: Quantized | None = None,
+    state: tuple[DelayedState, DelayedState] | None = None,
+    generator: torch.Generator | None = None,
+    main_grad: bool = False,
+    defer: DeferredGradients | None = None,
 ) -> Tensor:
     """Send each token through its k experts, and return the weighted sum of their outputs, [T, H].
 
@@ -44,8 +53,9 @@ def moe(
         activation: "swiglu", or a callable from [rows, 2I] to [rows, I], which runs unfused.
         gate_up_bias: [E, 2I].
         down_bias: [E, H].
-        quantized_x, quantized_gate_up, quantized_down: ready copies, scaled by token for x and tiled for the weights.
-            Gradients go to the ordinary tensors.
+        quantized_x, quantized_gate_up, quantized_down: ready copies, as in `linear`.
+        state: for delayed scaling, a pair: that of gate_up and that of down.
+        generator, main_grad, defer: as in `linear`, for both weights.
     """
     checks.tensor("x", x)
     checks.dimensions("x", x.shape, "[T, H]", 2, 2)
@@ -57,9 +67,9 @@ def moe(
     checks.at_most("the number of elements of expert_ids", slots[0] * slots[1], checks.MAX_DIMENSION)
     checks.tensor("expert_weights", expert_weights)
     checks.like("expert_weights", expert_weights, slots, x.device)
-    ready = (quantized_x, quantized_gate_up, quantized_down)
+    ready, given = (quantized_x, quantized_gate_up, quantized_down), (state, generator, main_grad, defer)
     return _experts(
-        x, expert_ids, None, expert_weights, gate_up, down, gate_up_bias, down_bias, activation, recipe, ready
+        x, expert_ids, None, expert_weights, gate_up, down, gate_up_bias, down_bias, activation, recipe, ready, given
     )
 
 
@@ -73,10 +83,14 @@ def grouped_mlp(
     activation: Activation = "swiglu",
     gate_up_bias: Tensor | None = None,
     down_bias: Tensor | None = None,
-    recipe: str | Recipe | None = "fp8_block",
+    recipe: AnyRecipe = "fp8_block",
     quantized_x: Quantized | None = None,
     quantized_gate_up: Quantized | None = None,
     quantized_down: Quantized | None = None,
+    state: tuple[DelayedState, DelayedState] | None = None,
+    generator: torch.Generator | None = None,
+    main_grad: bool = False,
+    defer: DeferredGradients | None = None,
 ) -> Tensor:
     """`moe` for rows x [T, H] that are in expert order already, with optional `row_weights` [T].
 
@@ -86,9 +100,9 @@ def grouped_mlp(
     checks.dimensions("x", x.shape, "[T, H]", 2, 2)
     checks.tensor("group_sizes", group_sizes, checks.INTEGERS)
     checks.optional("row_weights", row_weights, (x.shape[0],), x.device)
-    ready = (quantized_x, quantized_gate_up, quantized_down)
+    ready, given = (quantized_x, quantized_gate_up, quantized_down), (state, generator, main_grad, defer)
     return _experts(
-        x, None, group_sizes, row_weights, gate_up, down, gate_up_bias, down_bias, activation, recipe, ready
+        x, None, group_sizes, row_weights, gate_up, down, gate_up_bias, down_bias, activation, recipe, ready, given
     )
 
 
@@ -108,10 +122,11 @@ def _experts(
     gate_up_bias: Tensor | None,
     down_bias: Tensor | None,
     activation: Activation,
-    recipe: str | Recipe | None,
+    recipe: AnyRecipe,
     ready: tuple[Quantized | None, ...],
+    given: tuple[Any, Any, Any, Any],
 ) -> Tensor:
-    recipe = None if recipe is None else Recipe.named(recipe)
+    recipe = resolve(recipe)
     check_activation(activation)
     qx = ready[0]
     first = arguments.weight("gate_up", gate_up, ready[1], recipe)
@@ -134,29 +149,62 @@ def _experts(
     if sizes is not None:
         sizes = arguments.sizes(sizes, experts, tokens, device, qx)
 
+    state, generator, main_grad, defer = given
+    if state is not None and (not isinstance(state, tuple | list) or len(state) != 2):
+        raise TypeError(f"state must be a pair of DelayedState, for gate_up and down, got {type(state).__name__}")
+    if state is not None and (state[0] is state[1] or first.ndim == 4):
+        raise ValueError("state must be two states, each for one matrix an expert, so gate_up cannot be in halves")
+    states = state or (None, None)
+    options = (
+        checked("gate_up", gate_up, recipe, states[0], generator, main_grad, defer),
+        checked("down", down, recipe, states[1], generator, main_grad, defer),
+    )
+
     dtype = arguments.output_dtype(x)
     w1, w2 = (None if isinstance(w, Quantized) else w for w in (gate_up, down))
-    q1, q2 = (w if isinstance(w, Quantized) else None for w in (first, second))
-    # A tile that straddles the gate and up halves cannot be split without changing its values' scales.
-    straddles = q1 is not None and q1.ndim == 3 and width % BLOCK != 0
-    if recipe is None or not recipe.fused or callable(activation) or straddles or backends.foreign(qx, q1, q2):
+    implementation = None if callable(activation) else _implementation(x, ids, qx, first, second, recipe)
+    if implementation is None:
         order = routing.order(ids, sizes, tokens, experts)
-        function = activation if callable(activation) else unfused.swiglu
-        layers = (w1, q1, gate_up_bias), (w2, q2, down_bias)
-        return unfused.experts(x, qx, order, weights, *layers, function, recipe, dtype)
+        layers = unfused.Layer(w1, first, gate_up_bias, options[0]), unfused.Layer(w2, second, down_bias, options[1])
+        call = x, qx, order, weights, *layers, activation if callable(activation) else None, recipe, dtype
+        return unfused.experts(*call) if defer is None else uncompiled(unfused.experts, *call)
 
-    if q1 is not None and q1.ndim == 3:
-        first = q1 = restack(q1, lambda buffer: buffer.unflatten(1, (2, buffer.shape[1] // 2)))
-    backend = backends.choose(device, checks.any_empty(x, ids, down), backends.unserved(recipe.formats_key))
+    if isinstance(first, Quantized) and first.ndim == 3:
+        first = restack(first, lambda buffer: buffer.unflatten(1, (2, buffer.shape[1] // 2)))
+    factors = None if state is None else torch.stack([delayed.snapshot(each) for each in state])
     grads = arguments.grads(x, weights, w1, w2, gate_up_bias, down_bias)
     y: Tensor
     if grads is None:
-        forward = _BACKENDS[backend].forward
-        y = forward(x, qx, ids, sizes, weights, first, second, gate_up_bias, down_bias, recipe, dtype, (None,) * 6)[0]
+        biases = gate_up_bias, down_bias
+        y = implementation.forward(
+            x, qx, ids, sizes, weights, first, second, *biases, recipe, dtype, _NO_GRADS, factors
+        )[0]
     else:
-        options = (qx, q1, q2, backend, recipe, dtype, grads)
-        y = _Experts.apply(x, weights, w1, w2, gate_up_bias, down_bias, ids, sizes, options)
+        q1, q2 = (w if isinstance(w, Quantized) else None for w in (first, second))
+        settings = qx, q1, q2, implementation, recipe, dtype, grads, factors, options
+        inputs = x, weights, w1, w2, gate_up_bias, down_bias, ids, sizes, settings
+        y = _Experts.apply(*inputs) if defer is None else uncompiled(_Experts.apply, *inputs)
     return y
+
+
+def _implementation(
+    x: Tensor,
+    ids: Tensor | None,
+    quantized_x: Quantized | None,
+    gate_up: Tensor | Quantized,
+    down: Tensor | Quantized,
+    recipe: object,
+) -> ModuleType | None:
+    """Return the module whose `forward` and `backward` serve SwiGLU experts, or None to run them unfused."""
+    if not isinstance(recipe, Recipe) or not recipe.fused or arguments.foreign(quantized_x, gate_up, down):
+        return None
+    # A tile that straddles the gate and up halves cannot be split without changing its values' scales.
+    if isinstance(gate_up, Quantized) and gate_up.ndim == 3 and down.shape[2] % BLOCK != 0:
+        return None
+    backend = backends.choose(x.device, checks.any_empty(x, ids, down))
+    if backend == "reference":
+        return reference
+    return hopper if backend == "hopper" and recipe.formats_key == DEFAULT.formats_key else composed
 
 
 class _Experts(torch.autograd.Function):
@@ -171,25 +219,62 @@ class _Experts(torch.autograd.Function):
         down_bias: Any,
         ids: Any,
         sizes: Any,
-        options: tuple[Any, ...],
+        settings: tuple[Any, ...],
     ) -> Any:
-        qx, ready_gate_up, ready_down, backend, recipe, dtype, grads = options
+        qx, ready_gate_up, ready_down, implementation, recipe, dtype, grads, factors, options = settings
         gate_up = gate_up if ready_gate_up is None else ready_gate_up
         down = down if ready_down is None else ready_down
-        y, *saved = _BACKENDS[backend].forward(
-            x, qx, ids, sizes, weights, gate_up, down, gate_up_bias, down_bias, recipe, dtype, grads
+        y, *saved = implementation.forward(
+            x, qx, ids, sizes, weights, gate_up, down, gate_up_bias, down_bias, recipe, dtype, grads, factors
         )
         (first, first_rest), (second, second_rest) = take_apart(gate_up), take_apart(down)
-        ctx.save_for_backward(*first, *second, ids, sizes, weights, down_bias, *saved)
-        ctx.options = first_rest, second_rest, backend, recipe, grads
+        ctx.save_for_backward(*first, *second, ids, sizes, weights, down_bias, factors, *saved)
+        ctx.settings = first_rest, second_rest, implementation, recipe, grads, options
         return y
 
     @staticmethod
     @arguments.first_order
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        first_rest, second_rest, backend, recipe, grads = ctx.options
+        first_rest, second_rest, implementation, recipe, grads, options = ctx.settings
         tensors = ctx.saved_tensors
         gate_up, down = put_together(tensors[:5], first_rest), put_together(tensors[5:10], second_rest)
-        ids, sizes, weights, down_bias, *saved = tensors[10:]
-        gradients = _BACKENDS[backend].backward(dy, saved, ids, sizes, weights, gate_up, down, down_bias, recipe, grads)
-        return *arguments.spread(gradients, grads), None, None, None
+        ids, sizes, weights, down_bias, factors, *saved = tensors[10:]
+        amaxes = None if factors is None else saved.pop()
+        split = options[0].sink is not None or options[1].sink is not None
+        results = implementation.backward(
+            dy, saved, ids, sizes, weights, gate_up, down, down_bias, recipe, grads, factors, split
+        )
+        if split or amaxes is not None:
+            grads = reference.returned(grads, split)
+            count = sum([dtype is not None for dtype in grads])
+            if amaxes is not None:
+                of_dy = results.pop()
+                for index, each in enumerate(options):
+                    each.record(recipe, amaxes[index], of_dy[index], results[:count])
+            if split:
+                rows = dy.shape[0] if ids is None else ids.numel()
+                sizes = sizes if ids is None else routing.counts(ids, down.shape[0])
+                _hand_over(options, results[count:], rows, sizes, down.shape[2], recipe)
+        return *arguments.spread(results, grads), None, None, None
+
+
+def _hand_over(
+    options: tuple[Options, ...], buffers: list[Tensor], rows: int, sizes: Tensor, width: int, recipe: Recipe
+) -> None:
+    remaining, fast = iter(buffers), recipe.fast_accumulation
+    if (sink := options[0].sink) is not None:
+        dh, x = wgrad.operands(remaining, recipe, rows, sizes)
+        if dh.shape[1] == 2 * width:
+            sink.take(dh, x, sizes, fast)
+        else:
+            for index in range(2):
+                sink._replace(half=index).take(_half(dh, index, width), x, sizes, fast)
+    if (sink := options[1].sink) is not None:
+        sink.take(*wgrad.operands(remaining, recipe, rows, sizes), sizes, fast)
+
+
+def _half(dh: Quantized, index: int, width: int) -> Quantized:
+    """Return the gate or up half of dh, in the blocked layout, without its padding."""
+    data, scales = (buffer.tensor_split(2, 1)[index] for buffer in (dh.data, dh.scales))
+    scales = scales[:, : cdiv(width, dh.format.block[0])]
+    return assemble(data[:, :width], scales, dh.group_sizes, None, dh.format, dh.axis, dh.dtype, dh.rows)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from octavo.formats import BLOCK, cdiv
-from octavo.hopper import experts, groups
+from octavo.hopper import experts, groups, operands
 from octavo.hopper.arrays import Array, Context
 from octavo.hopper.groups import Routing
 from octavo.hopper.operands import Operand
@@ -14,7 +14,7 @@ from octavo.recipes import Recipe
 from octavo.torch import bridge
 from octavo.torch.library import Grads, opaque
 from octavo.torch.ops.arguments import spread
-from octavo.torch.ops.moe.reference import allocate_backward
+from octavo.torch.ops.moe.reference import allocate_backward, returned
 from octavo.torch.quantized import Quantized, restack
 
 
@@ -31,6 +31,7 @@ def _allocate_forward(
     recipe: Recipe,
     dtype: torch.dtype,
     grads: Grads,
+    factors: Tensor | None,
 ) -> list[Tensor]:
     """Return y; then h, with each half padded, if any gradient is needed; then x in FP8, if that of gate_up is."""
     tokens, hidden = x.shape
@@ -58,12 +59,11 @@ def forward(
     recipe: Recipe,
     dtype: torch.dtype,
     grads: Grads,
+    factors: Tensor | None,
 ) -> list[Tensor]:
-    results = _allocate_forward(
-        x, quantized_x, expert_ids, group_sizes, weights, gate_up, down, gate_up_bias, down_bias, recipe, dtype, grads
-    )
-    routing, layers = (expert_ids, group_sizes, weights), (_stacked(gate_up), down, gate_up_bias, down_bias)
-    bridge.launch(_forward, x, quantized_x, *routing, *layers, recipe.fast_accumulation, *results)
+    routing, others = (expert_ids, group_sizes, weights), (down, gate_up_bias, down_bias)
+    results = _allocate_forward(x, quantized_x, *routing, gate_up, *others, recipe, dtype, grads, factors)
+    bridge.launch(_forward, x, quantized_x, *routing, _stacked(gate_up), *others, recipe.fast_accumulation, *results)
     return results
 
 
@@ -110,11 +110,15 @@ def backward(
     down_bias: Tensor | None,
     recipe: Recipe,
     grads: Grads,
+    factors: Tensor | None,
+    split: bool,
 ) -> list[Tensor]:
-    results = allocate_backward(dy, saved, expert_ids, group_sizes, weights, gate_up, down, down_bias, recipe, grads)
     routing, layers = (expert_ids, group_sizes, weights), (_stacked(gate_up), down, down_bias)
-    tensors = [*spread(results, grads), *[tensor.contiguous() for tensor in saved]]
-    bridge.launch(_backward, dy, *routing, *layers, recipe.fast_accumulation, *tensors)
+    results = allocate_backward(dy, saved, *routing, gate_up, down, down_bias, recipe, grads, factors, split)
+    # A weight's gradient is split into four buffers.
+    wanted = (*returned(grads, split), *[grads[2]] * 4, *[grads[3]] * 4) if split else grads
+    tensors = [*spread(results, wanted), *[tensor.contiguous() for tensor in saved]]
+    bridge.launch(_backward, dy, *routing, *layers, recipe.fast_accumulation, split, *tensors)
     return results
 
 
@@ -128,9 +132,10 @@ def _backward(
     down: Tensor | Quantized,
     down_bias: Tensor | None,
     fast: bool,
+    split: bool,
     *tensors: Tensor,
 ) -> None:
-    out, saved = experts.Gradients(*map(bridge.optional, tensors[:6])), tensors[6:]
+    out, saved = experts.Gradients(*map(bridge.optional, tensors[:6])), tensors[14 if split else 6 :]
     experts.backward(
         context,
         # Sorting again takes microseconds, and spares backward from sharing a tile counter with forward.
@@ -143,7 +148,15 @@ def _backward(
         bridge.optional(down_bias),
         out,
         fast,
+        *((_operands(tensors[6:10]), _operands(tensors[10:14])) if split else ()),
     )
+
+
+def _operands(buffers: Sequence[Tensor]) -> tuple[Operand, Operand] | None:
+    if buffers[0] is None:
+        return None
+    dy, dy_scales, x, x_scales = map(bridge.array, buffers)
+    return operands.blocked(dy, dy_scales, False), operands.blocked(x, x_scales, True)
 
 
 def _route(

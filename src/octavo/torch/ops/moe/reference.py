@@ -1,17 +1,18 @@
 """The definition of quantised SwiGLU experts."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from octavo.formats import Format, cdiv
+from octavo.formats import BLOCK, Format, cdiv
 from octavo.recipes import Recipe
 from octavo.torch import groups
 from octavo.torch.library import Grads, opaque
 from octavo.torch.ops.gemm.products import column_sums, product
 from octavo.torch.ops.gemm.reference import spoil_if_regrouped
-from octavo.torch.ops.linear.reference import operand, rounded
+from octavo.torch.ops.linear.composed import rounded
 from octavo.torch.ops.moe import routing
-from octavo.torch.ops.quantize.reference import E4M3, emulate, quantize
+from octavo.torch.ops.quantize.reference import E4M3, allocate_blocked, emulate, quantize, quantize_blocked
 from octavo.torch.quantized import Quantized, assemble
 
 
@@ -28,6 +29,7 @@ def _allocate_forward(
     recipe: Recipe,
     dtype: torch.dtype,
     grads: Grads,
+    factors: Tensor | None,
 ) -> list[Tensor]:
     tokens, hidden = x.shape
     rows = tokens if expert_ids is None else expert_ids.numel()
@@ -48,12 +50,28 @@ def allocate_backward(
     down_bias: Tensor | None,
     recipe: Recipe,
     grads: Grads,
+    factors: Tensor | None,
+    split: bool,
 ) -> list[Tensor]:
     """Return empty results of `backward`."""
     experts, hidden, width = down.shape
     slots = () if weights is None else weights.shape
     shapes = (dy.shape, slots, (experts, 2 * width, hidden), down.shape, (experts, 2 * width), (experts, hidden))
-    return [dy.new_empty(shape, dtype=dtype) for shape, dtype in zip(shapes, grads, strict=True) if dtype is not None]
+    wanted = zip(shapes, returned(grads, split), strict=True)
+    results = [dy.new_empty(shape, dtype=dtype) for shape, dtype in wanted if dtype is not None]
+    if split:
+        assert recipe.wgrad is not None
+        rows = dy.shape[0] if expert_ids is None else expert_ids.numel()
+        sizes = dy.new_empty(experts, device="meta")
+        for dtype, widths in ((grads[2], (2 * cdiv(width) * BLOCK, hidden)), (grads[3], (hidden, width))):
+            for columns, format in zip(widths, recipe.wgrad, strict=True) if dtype else ():
+                results += allocate_blocked(dy.new_empty(()).expand(rows, columns), format, sizes)
+    return results
+
+
+def returned(grads: Grads, split: bool) -> Grads:
+    """Return `grads` for the gradients that `backward` returns as such."""
+    return (*grads[:2], None, None, *grads[4:]) if split else grads
 
 
 @opaque(_allocate_forward)
@@ -70,6 +88,7 @@ def forward(
     recipe: Recipe,
     dtype: torch.dtype,
     grads: Grads,
+    factors: Tensor | None,
 ) -> list[Tensor]:
     """Return [y, *saved]: y [T, H] in `dtype`, contiguous and no view, then what this backend's `backward` wants.
 
@@ -77,8 +96,12 @@ def forward(
     `gate_up` is a tensor [E, 2I, H] or tiles [E, 2, I, H], and `down` is [E, H, I]. `quantized_x`, in 1x128 blocks,
     stands in for x [T, H] in forward and backward. `grads` is for (x, weights, gate_up, down, gate_up_bias,
     down_bias). Every tensor may have any strides, and any size may be zero.
+
+    `factors` comes only with delayed scaling, which no fused path has: fp32 [2, 3, E], for gate_up's layer and for
+    down's. If a gradient is needed, the amaxes of each layer's input and weight, [2, 2, E], then come last.
     """
-    order, s = _route(expert_ids, group_sizes, weights, len(x), down.shape[0])
+    assert recipe.fprop is not None
+    order, s = route(expert_ids, group_sizes, weights, len(x), down.shape[0])
     sizes, invariant = order.group_sizes, recipe.batch_invariant
     q = _quantized_rows(x, recipe.fprop[0]) if quantized_x is None else quantized_x
 
@@ -88,9 +111,9 @@ def forward(
         h += groups.per_row(gate_up_bias, sizes, len(h))
     h = rounded(h, dtype)
 
-    gate, up, sigmoid = _gating(h, invariant)
+    gate, up, sigmoid = gating(h, invariant)
     sa = emulate(s * (gate * sigmoid * up), recipe.fprop[0])
-    rows = product(sa, operand(down, recipe.fprop[1]).mT, sizes, invariant)
+    rows = product(sa, _operand(down, recipe.fprop[1]).mT, sizes, invariant)
     if down_bias is not None:
         rows += s * groups.per_row(down_bias, sizes, len(rows))
     y = spoil_if_regrouped(order.combine(rows.to(dtype)), sizes, len(x), quantized_x)
@@ -110,21 +133,34 @@ def backward(
     down_bias: Tensor | None,
     recipe: Recipe,
     grads: Grads,
+    factors: Tensor | None,
+    split: bool,
 ) -> list[Tensor]:
-    """Return those gradients that have a dtype in `grads`, contiguous and in that dtype. gate_up's is [E, 2I, H]."""
+    """Return those gradients that have a dtype in `grads`, contiguous and in that dtype. gate_up's is [E, 2I, H].
+
+    With `split`, the weights' gradients are left out. After the others come, for each of the two that is needed, the
+    buffers of its operands (dy, x) as `quantize_blocked` gives them; dh has its halves padded as by `pad_halves`.
+    With `factors`, the amaxes of both layers' dy, [2, E], come last.
+    """
+    assert recipe.fprop is not None and recipe.dgrad is not None and recipe.wgrad is not None
     needs_x, needs_weights, needs_gate_up, needs_down, needs_gate_up_bias, needs_down_bias = grads
-    order, s = _route(expert_ids, group_sizes, weights, len(dy), down.shape[0])
+    order, s = route(expert_ids, group_sizes, weights, len(dy), down.shape[0])
     sizes, invariant = order.group_sizes, recipe.batch_invariant
     dy_rows = order.dispatch(emulate(dy, recipe.dgrad[0]))
-    gate, up, sigmoid = _gating(saved[0], invariant)
+    gate, up, sigmoid = gating(saved[0], invariant)
     silu = gate * sigmoid
     a = silu * up
+    (first, second), operands = recipe.wgrad, []
 
-    def wgrad(left: Tensor, right: Tensor) -> Tensor:
-        return product(emulate(left, recipe.wgrad[0], -2, sizes).mT, emulate(right, recipe.wgrad[1], -2, sizes), sizes)
+    def wgrad(left: Tensor, right: Tensor) -> list[Tensor]:
+        if split:
+            operands.extend(quantize_blocked(left, first, sizes, None, None))
+            operands.extend(quantize_blocked(right, second, sizes, None, None))
+            return []
+        return [product(emulate(left, first, -2, sizes).mT, emulate(right, second, -2, sizes), sizes)]
 
     if needs_x or needs_weights or needs_gate_up or needs_gate_up_bias:
-        g = product(dy_rows, operand(down, recipe.dgrad[1], -2), sizes, invariant)
+        g = product(dy_rows, _operand(down, recipe.dgrad[1], -2), sizes, invariant)
         sg = s * g
         dgate = emulate(sg * up * (sigmoid + silu * (1 - sigmoid)), recipe.dgrad[0])
         dup = emulate(sg * silu, recipe.dgrad[0])
@@ -143,20 +179,30 @@ def backward(
     if needs_gate_up:
         x = assemble(saved[1], saved[2], None, None, recipe.fprop[0], -1, torch.float32).dequantize()
         rows = order.dispatch(x)
-        if recipe.wgrad[0].tiled:
-            results.append(torch.cat([wgrad(dgate, rows), wgrad(dup, rows)], 1))
-        else:
-            results.append(wgrad(torch.cat([dgate, dup], 1), rows))
+        results += [unpad_halves(dw, a.shape[1]) for dw in wgrad(pad_halves(torch.cat([dgate, dup], 1)), rows)]
     if needs_down:
-        results.append(wgrad(dy_rows, emulate(s * a, recipe.fprop[0])))
+        results += wgrad(dy_rows, emulate(s * a, recipe.fprop[0]))
     if needs_gate_up_bias:
         results.append(column_sums(torch.cat([dgate, dup], 1), sizes))
     if needs_down_bias:
         results.append(column_sums(s * order.dispatch(dy), sizes))
-    return [rounded(result, dtype) for result, dtype in zip(results, filter(None, grads), strict=True)]
+    dtypes = filter(None, returned(grads, split))
+    return [rounded(result, dtype) for result, dtype in zip(results, dtypes, strict=True)] + operands
 
 
-def _route(
+def pad_halves(x: Tensor) -> Tensor:
+    """Pad the gate and the up half of axis 1 with zeros to whole blocks."""
+    width = x.shape[1] // 2
+    if width % BLOCK == 0:
+        return x
+    return F.pad(x.unflatten(1, (2, width)), (0, 0) * (x.ndim - 2) + (0, -width % BLOCK)).flatten(1, 2)
+
+
+def unpad_halves(x: Tensor, width: int) -> Tensor:
+    return x if width % BLOCK == 0 else torch.cat([half[:, :width] for half in x.tensor_split(2, 1)], 1)
+
+
+def route(
     expert_ids: Tensor | None, group_sizes: Tensor | None, weights: Tensor | None, tokens: int, experts: int
 ) -> tuple[routing.Order, Tensor]:
     """Return the order of the rows, and their fp32 routing weights as a column."""
@@ -169,14 +215,19 @@ def _quantized_rows(x: Tensor, format: Format) -> Quantized:
     return assemble(data[:, : x.shape[1]], scales.mT, None, None, format, -1, x.dtype)
 
 
+def _operand(weight: Tensor | Quantized, format: Format, axis: int = -1) -> Tensor:
+    """Return the fp32 values that a GEMM multiplies: a ready copy's own, or those of the weight quantised."""
+    return weight.dequantize(torch.float32) if isinstance(weight, Quantized) else emulate(weight, format, axis)
+
+
 def _halves(gate_up: Tensor | Quantized, format: Format, axis: int) -> Tensor:
     """Return the values of gate_up as [E, 2, I, H], with no block shared between the halves."""
     if isinstance(gate_up, Tensor):
         gate_up = gate_up.unflatten(1, (2, gate_up.shape[1] // 2))
-    return operand(gate_up, format, axis)
+    return _operand(gate_up, format, axis)
 
 
-def _gating(h: Tensor, invariant: bool) -> tuple[Tensor, Tensor, Tensor]:
+def gating(h: Tensor, invariant: bool) -> tuple[Tensor, Tensor, Tensor]:
     """Return gate, up and sigmoid(gate) in fp32."""
     gate, up = h.float().tensor_split(2, 1)
     # A CPU's vector and scalar sigmoids differ in the last bit, and which one an element gets depends on its place.

@@ -40,6 +40,13 @@ class Order(NamedTuple):
         return total
 
 
+def counts(expert_ids: Tensor, experts: int) -> Tensor:
+    """Return the group sizes alone, without sorting."""
+    ids = expert_ids.flatten().long()
+    ids = torch.where((ids >= 0) & (ids < experts), ids, experts)
+    return ids.new_zeros(experts + 1).scatter_add(0, ids, torch.ones_like(ids))[:-1]
+
+
 def order(expert_ids: Tensor | None, group_sizes: Tensor | None, tokens: int, experts: int) -> Order:
     """Sort by `expert_ids`. Without them the rows lie in `group_sizes` already, as tokens with one slot each."""
     if expert_ids is None:

@@ -1,0 +1,160 @@
+"""The definition of a linear layer, dense or grouped, in any recipe.
+
+It is written in `quantize` and the GEMMs, so it runs on whichever backend they choose. Its own body, on fake tensors,
+tells a compiler the shapes of its results.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from octavo.formats import Format
+from octavo.recipes import Recipe
+from octavo.torch import backends, checks
+from octavo.torch.library import Grads, opaque
+from octavo.torch.ops.gemm.api import gemm, grouped_gemm
+from octavo.torch.ops.gemm.products import column_sums, product
+from octavo.torch.ops.gemm.reference import broadcast, spoil_if_regrouped, values
+from octavo.torch.ops.linear import hadamard, wgrad
+from octavo.torch.ops.quantize.api import amax, quantize
+from octavo.torch.quantized import Quantized
+
+_X, _WEIGHT, _DY = range(3)
+
+
+def _forward(
+    x: Tensor,
+    quantized_x: Quantized | None,
+    weight: Tensor | Quantized,
+    bias: Tensor | None,
+    group_sizes: Tensor | None,
+    recipe: Recipe,
+    dtype: torch.dtype,
+    grads: Grads,
+    factors: Tensor | None,
+) -> list[Tensor]:
+    """Return y [T, N] in `dtype`, contiguous and no view, then what this module's `backward` wants.
+
+    x is [T, K]. Weight and bias are [N, K] and [N], or with `group_sizes` [E, N, K] and [E, N]. `quantized_x`, scaled
+    by token, stands in for x in this product only. A `Quantized` weight is tiled, or has its blocks along K. `grads` is
+    for (x, weight, bias). Every tensor may have any strides, and any size may be zero.
+
+    With delayed scaling, `factors` is fp32 [3, G], for x, the weight and dy, with G = E or 1. If a gradient is needed,
+    the amaxes of x and the weight, fp32 [2, G], then come last; that of a `Quantized` weight is zero.
+    """
+    first, second = recipe.fprop or (None, None)
+    rows = _operand(x if quantized_x is None else quantized_x, first, -1, group_sizes, dtype, _pick(factors, _X))
+    right = _operand(weight, second, -1, None, dtype, _pick(factors, _WEIGHT))
+    results = [multiply(rows, right.mT, group_sizes, recipe, dtype, bias)]
+    del rows, right
+    if grads[1] is not None and recipe.wgrad is not None:
+        sizes = wgrad.extent(recipe, x.shape[0], group_sizes)[1]
+        columns = hadamard.transform(x, group_sizes) if recipe.hadamard else x
+        results += wgrad.buffers(quantize(columns, recipe.wgrad[1], -2, sizes, factor=_pick(factors, _X)))
+    if factors is not None and any(grads):
+        of_x = amax(x, group_sizes)
+        of_weight = amax(weight) if isinstance(weight, Tensor) else torch.zeros_like(of_x)
+        results.append(torch.stack([of_x.flatten(), of_weight.flatten()]))
+    return results
+
+
+def _backward(
+    dy: Tensor,
+    saved: list[Tensor],
+    weight: Tensor | Quantized,
+    group_sizes: Tensor | None,
+    recipe: Recipe,
+    grads: Grads,
+    factors: Tensor | None,
+    seed: Tensor | None,
+    split: bool,
+) -> list[Tensor]:
+    """Return those of (dx, dweight, dbias) that have a dtype in `grads`, contiguous and in that dtype.
+
+    `saved` is what `forward` returned between y and the amaxes, or x itself if wgrad is unquantised. `seed`, int64 [1],
+    comes with stochastic rounding. Two things may follow the gradients, in this order:
+
+    - With `split`, when `grads` has no dtype for the weight: the `wgrad.buffers` of dy as wgrad's operand. It has the
+      layout of the x in `saved`, which is `quantize`'s along T; for a dense layer it may be blocked as one group.
+    - With `factors`, which are those that `forward` had: dy's amax, fp32 [G].
+    """
+    dx_dtype, dweight_dtype, dbias_dtype = grads
+    results, factor = [], _pick(factors, _DY)
+    if dx_dtype is not None:
+        first, second = recipe.dgrad or (None, None)
+        right: Tensor | Quantized
+        if isinstance(weight, Quantized) and not weight.format.tiled:
+            # Its blocks lie across this reduction, and rounding it again would give the gradient of another weight.
+            first, right = None, weight.dequantize(dy.dtype)
+        else:
+            right = _operand(weight, second, -2, None, dy.dtype, _pick(factors, _WEIGHT))
+        left = _operand(dy, first, -1, group_sizes, dy.dtype, factor, seed)
+        results.append(multiply(left, right, group_sizes, recipe, dx_dtype))
+        del left, right
+    if dweight_dtype is not None or split:
+        rows, sizes = wgrad.extent(recipe, dy.shape[0], group_sizes)
+        first, second = recipe.wgrad or (None, None)
+        source = hadamard.transform(dy, group_sizes) if recipe.hadamard and first is not None else dy
+        # Another seed, so that the errors of dy's two copies are independent.
+        columns = _operand(source, first, -2, sizes, dy.dtype, factor, None if seed is None else seed + 2**62)
+        if dweight_dtype is not None:
+            x = saved[0].to(dy.dtype) if second is None else wgrad.operand(iter(saved), second, rows, sizes)
+            out = dy.new_empty(weight.shape, dtype=dweight_dtype)
+            results.append(wgrad.multiply(columns, x, sizes, out, 0.0, recipe.fast_accumulation))
+    if dbias_dtype is not None:
+        results.append(rounded(column_sums(dy, group_sizes), dbias_dtype))
+    if split:
+        results += wgrad.buffers(columns)
+    if factors is not None:
+        results.append(amax(dy, group_sizes).flatten())
+    return results
+
+
+forward, backward = opaque(_forward)(_forward), opaque(_backward)(_backward)
+
+
+def multiply(
+    a: Tensor | Quantized,
+    b: Tensor | Quantized,
+    sizes: Tensor | None,
+    recipe: Recipe,
+    dtype: torch.dtype,
+    bias: Tensor | None = None,
+) -> Tensor:
+    """Return a @ b + bias for rows of tokens."""
+    if recipe.batch_invariant:
+        # Octavo's kernels sum quantised operands in one order. PyTorch's order depends on the shape.
+        quantized = isinstance(a, Quantized) and isinstance(b, Quantized)
+        if not quantized or backends.choose(a.device, checks.any_empty(a, b)) == "reference":
+            result = product(values(a), values(b), sizes, invariant=True)
+            if bias is not None:
+                result = result + broadcast(bias, sizes, result)
+            return rounded(result if sizes is None else spoil_if_regrouped(result, sizes, a.shape[0], a), dtype)
+    if sizes is None:
+        return gemm(a, b, bias=bias, out_dtype=dtype, fast_accumulation=recipe.fast_accumulation)
+    return grouped_gemm(a, b, sizes, bias=bias, out_dtype=dtype, fast_accumulation=recipe.fast_accumulation)
+
+
+def rounded(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """Return x in a new contiguous tensor. Autograd would forbid in-place changes to an output that is a view."""
+    return x.new_empty(x.shape, dtype=dtype).copy_(x)
+
+
+def _operand(
+    x: Tensor | Quantized,
+    format: Format | None,
+    axis: int,
+    sizes: Tensor | None,
+    dtype: torch.dtype,
+    factor: Tensor | None,
+    seed: Tensor | None = None,
+) -> Any:
+    """Return a ready copy as it is, and a tensor in `format` or, if there is none, in `dtype`."""
+    if isinstance(x, Quantized):
+        return x
+    return x.to(dtype) if format is None else quantize(x, format, axis, sizes, factor=factor, seed=seed)
+
+
+def _pick(factors: Tensor | None, tensor: int) -> Tensor | None:
+    return None if factors is None else factors[tensor]

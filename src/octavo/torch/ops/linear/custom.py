@@ -1,0 +1,53 @@
+"""A linear layer whose recipe is a user's `Quantizer`."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils import _pytree
+
+from octavo.torch.ops import arguments
+from octavo.torch.ops.gemm.custom import CustomQuantized, product
+from octavo.torch.ops.gemm.products import column_sums
+from octavo.torch.ops.gemm.reference import broadcast
+from octavo.torch.ops.linear.composed import rounded
+
+
+class Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Any, sizes: Any, settings: tuple[Any, ...]) -> Tensor:
+        quantizer, dtype, grads, _ = ctx.settings = settings
+        rows = CustomQuantized(x, quantizer, -1, sizes, role="input")
+        right = CustomQuantized(weight, quantizer, -1, role="weight").mT
+        y = product(rows, right, sizes, dtype if bias is None else torch.float32)
+        saved: list[Tensor] = []
+        if grads[1] is not None:
+            ctx.columns = columns = CustomQuantized(x, quantizer, -2, sizes, role="input")
+            # Its tensors go through `save_for_backward`, so that recompute and offload see them.
+            leaves, ctx.structure = _pytree.tree_flatten(columns.matrices)
+            saved = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
+            ctx.leaves, columns.matrices = [Tensor if isinstance(leaf, Tensor) else leaf for leaf in leaves], []
+        ctx.save_for_backward(weight, sizes, *saved)
+        return y if bias is None else rounded(y + broadcast(bias, sizes, y), dtype)
+
+    @staticmethod
+    @arguments.first_order
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        quantizer, _, (dx_dtype, dweight_dtype, dbias_dtype), sink = ctx.settings
+        weight, sizes, *saved = ctx.saved_tensors
+        dx = dweight = dbias = None
+        if dx_dtype is not None:
+            rows = CustomQuantized(dy, quantizer, -1, sizes, role="grad_output")
+            dx = product(rows, CustomQuantized(weight, quantizer, -2, role="weight"), sizes, dx_dtype)
+        if dweight_dtype is not None:
+            remaining = iter(saved)
+            leaves = [next(remaining) if leaf is Tensor else leaf for leaf in ctx.leaves]
+            x = ctx.columns.holding(_pytree.tree_unflatten(leaves, ctx.structure))
+            columns = CustomQuantized(dy, quantizer, -2, sizes, role="grad_output")
+            if sink is None:
+                dweight = product(columns.mT, x, sizes, dweight_dtype)
+            else:
+                sink.take(columns, x, sizes, False)
+        if dbias_dtype is not None:
+            dbias = column_sums(dy, sizes).to(dbias_dtype)
+        return dx, dweight, dbias, None, None

@@ -1,0 +1,115 @@
+"""A weight gradient as its two operands, dy [T, N] and x [T, K], to be multiplied elsewhere or later."""
+
+import collections
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from octavo.formats import Format
+from octavo.recipes import Recipe
+from octavo.torch.ops.gemm import custom
+from octavo.torch.ops.gemm.api import gemm, grouped_gemm
+from octavo.torch.ops.linear import hadamard
+from octavo.torch.quantized import Quantized, assemble
+
+
+class DeferredGradients:
+    """Weight gradients that backward has prepared, and left for `run` to compute."""
+
+    def __init__(self) -> None:
+        self._jobs: collections.deque[Callable[[], None]] = collections.deque()
+
+    def __len__(self) -> int:
+        return len(self._jobs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A copy of a model has no share in the gradients of the original's weights.
+        return type(self), ()
+
+    def run(self, count: int | None = None) -> None:
+        """Add the oldest `count` gradients, or all, to their weights' `grad` or `main_grad`."""
+        if count is not None and (not isinstance(count, int) or count < 0):
+            raise ValueError(f"count must be None or an int from 0 up, got {count!r}")
+        for _ in range(len(self._jobs))[:count]:
+            self._jobs.popleft()()
+
+    def clear(self) -> None:
+        """Drop them, as for a step that is skipped."""
+        self._jobs.clear()
+
+
+class Sink(NamedTuple):
+    """Where the gradient of a weight goes if not to autograd. With `half`, that of its gate or up rows alone."""
+
+    weight: Tensor
+    main_grad: bool
+    queue: DeferredGradients | None
+    half: int | None = None
+
+    def take(self, dy: Any, x: Any, sizes: Tensor | None, fast: bool) -> None:
+        if self.queue is None:
+            self._add(dy, x, sizes, fast)
+            return
+        # The caller may reuse its own buffers before the queue runs.
+        kept = [value.clone() if isinstance(value, Tensor) else value for value in (dy, x, sizes)]
+        for value in kept[:2]:
+            if isinstance(value, Quantized) and value.group_sizes is not None:
+                value.group_sizes = kept[2]
+        self.queue._jobs.append(lambda: self._add(kept[0], kept[1], kept[2], fast))
+
+    def _add(self, dy: Any, x: Any, sizes: Tensor | None, fast: bool) -> None:
+        if self.main_grad:
+            with torch.no_grad():
+                multiply(dy, x, sizes, self._part(self.weight.main_grad), 1.0, fast)  # type: ignore[attr-defined]
+            return
+        with torch.enable_grad():
+            weight = self._part(self.weight)
+        torch.autograd.backward(weight, multiply(dy, x, sizes, weight.new_empty(weight.shape), 0.0, fast))
+
+    def _part(self, whole: Tensor) -> Tensor:
+        return whole if self.half is None else whole.tensor_split(2, 1)[self.half]
+
+
+def multiply(dy: Any, x: Any, sizes: Tensor | None, out: Tensor, beta: float, fast: bool) -> Tensor:
+    """Set out = dy.T @ x + beta * out, for each group if there are `sizes`."""
+    if isinstance(dy, custom.CustomQuantized):
+        return custom.multiply(dy.mT, x, sizes, out=out, beta=beta)
+    if sizes is None:
+        gemm(dy.mT, x, out=out, beta=beta, fast_accumulation=fast)
+    else:
+        grouped_gemm(dy.mT, x, sizes, out=out if out.ndim == 3 else out[None], beta=beta, fast_accumulation=fast)
+    return out
+
+
+def extent(recipe: Recipe, rows: int, group_sizes: Tensor | None) -> tuple[int, Tensor | None]:
+    """Return the rows and the group sizes of the operands."""
+    if recipe.wgrad is None or not recipe.hadamard:
+        return rows, group_sizes
+    sizes = None if group_sizes is None else hadamard.padded_sizes(group_sizes, rows)
+    return hadamard.padded_rows(rows, group_sizes), sizes
+
+
+def buffers(q: Quantized) -> list[Tensor]:
+    """Return an operand as a backend's function does."""
+    return [q.data, q.scales] if q.tensor_scale is None else [q.data, q.scales, q.tensor_scale]
+
+
+def operand(remaining: Iterator[Tensor], format: Format | None, rows: int, sizes: Tensor | None) -> Any:
+    """Undo `buffers`, taking from `remaining`. With `sizes` the layout is blocked, and with no format it is a tensor."""
+    data = next(remaining)
+    if format is None:
+        return data
+    scales, outer = next(remaining), next(remaining) if format.scale == "two_level" else None
+    if sizes is not None:
+        return assemble(data, scales, sizes, None, format, -2, torch.float32, rows, False, outer)
+    odd = False
+    if format.packed and rows % 2:
+        odd = True
+    return assemble(data, scales, None, None, format, -2, torch.float32, None, odd, outer)
+
+
+def operands(remaining: Iterator[Tensor], recipe: Recipe, rows: int, sizes: Tensor | None) -> tuple[Any, Any]:
+    first, second = recipe.wgrad or (None, None)
+    return operand(remaining, first, rows, sizes), operand(remaining, second, rows, sizes)
