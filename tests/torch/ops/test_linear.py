@@ -229,7 +229,7 @@ X, SIZES = torch.ones(4, 4), torch.tensor([1, 3])
         (lambda: ot.linear(ot.quantize(X), X), TypeError, "x must be a tensor"),
         (lambda: ot.linear(X, X, X[0, :1]), ValueError, "bias"),
         (lambda: ot.linear(X, X, recipe="fp8"), ValueError, "recipe"),
-        (lambda: ot.linear(X, ot.quantize(X)), ValueError, "weight must be fp8_tile"),
+        (lambda: ot.linear(X, ot.quantize(X, axis=0)), ValueError, "weight must have tiles or blocks along"),
         (lambda: ot.linear(X, X, quantized_weight=X), TypeError, "quantized_weight must be a Quantized"),
         (lambda: ot.linear(X, X, quantized_weight=ot.quantize(X[:2], TILE)), ValueError, "quantized_weight.*shape"),
         (lambda: ot.linear(X, X, quantized_x=ot.quantize(X, axis=0)), ValueError, "quantized_x must be fp8_block"),

@@ -97,7 +97,7 @@ def buffers(q: Quantized) -> list[Tensor]:
 
 
 def operand(remaining: Iterator[Tensor], format: Format | None, rows: int, sizes: Tensor | None) -> Any:
-    """Undo `buffers`, taking from `remaining`. With `sizes` the layout is blocked, and with no format it is a tensor."""
+    """Undo `buffers`, taking from `remaining`. With `sizes` the layout is blocked; with no format, a tensor."""
     data = next(remaining)
     if format is None:
         return data
