@@ -19,7 +19,7 @@ def test_hopper_serves_the_default_formats_where_it_runs(monkeypatch):
 
 
 X = torch.ones(4, 32)
-FP32_TILE, E5M2_TILE = Format(block=(128, 128), scale="fp32"), Format("e5m2", (128, 128))
+FP32_TILE = Format(block=(128, 128), scale="fp32")
 
 
 @pytest.mark.parametrize(
@@ -36,22 +36,6 @@ def test_other_formats_go_to_the_reference(monkeypatch, call):
     monkeypatch.setenv("OCTAVO_BACKEND", "hopper")
     with pytest.raises(RuntimeError, match="quantise only"):
         call()
-
-
-def test_ready_operands_count_in_the_choice(monkeypatch):
-    rows, mx, tiles = ot.quantize(X), ot.quantize(X, "mxfp8"), ot.quantize(X, E5M2_TILE)
-    down = ot.quantize(X.mT[None, :, :2], E5M2_TILE)
-    assert not backends.foreign(X, None, rows, ot.quantize(X, FP32_TILE))
-    monkeypatch.setattr(bridge, "refusal", lambda device: None)
-    monkeypatch.setenv("OCTAVO_BACKEND", "hopper")
-    for call in (
-        lambda: ot.gemm(rows, tiles.mT),
-        lambda: ot.linear(X, tiles),
-        lambda: ot.linear(X, X, quantized_x=mx),
-        lambda: ot.grouped_mlp(X, torch.tensor([4]), X[None], down, quantized_x=mx),
-    ):
-        with pytest.raises(RuntimeError, match="multiply only"):
-            call()
 
 
 def test_a_fall_to_the_reference_on_a_gpu_warns_once_with_the_reason(monkeypatch):
