@@ -105,8 +105,10 @@ def _find_maxima(
     members, lines = math.prod(source.shape[:-2]) if groups is None else groups.number, source.shape[-2 + columns]
     # Groups of rows have no row in common.
     pitch = lines if groups is None or columns else 0
-    found = maxima.clear(context, context.empty((members + whole_lines * (members * pitch or lines),), "f32"))
+    count = members + ((members * pitch or lines) if whole_lines else 0)
+    found = maxima.clear(context, context.empty((count,), "f32"))
     whole = found.view((members,), (1,)) if two_level or format.per_tensor else None
     of_lines = found.view((members, lines), (pitch, 1), members) if whole_lines else None
-    maxima.find(context, source, maxima.Maxima(*((None, of_lines) if columns else (of_lines, None)), whole), groups)
+    wanted = maxima.Maxima(None, of_lines, whole) if columns else maxima.Maxima(of_lines, None, whole)
+    maxima.find(context, source, wanted, groups)
     return found.view((members, lines), (1, 0)) if format.per_tensor else of_lines, whole if two_level else None

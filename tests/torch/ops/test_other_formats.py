@@ -165,6 +165,23 @@ def test_compiles(reference_target, fresh_compiler, name):
     assert_same(torch.compile(products, fullgraph=True, backend="aot_eager")(*inputs), products(*inputs))
 
 
+@some_formats
+@pytest.mark.parametrize("axis", [-1, -2])
+def test_a_graph_replays_with_new_sizes_and_seeds(gpu_target, format, axis):
+    x, sizes = gpu_target.uneven(1500, 1100), gpu_target.ints([700, 0, 800])
+    seed, graph = gpu_target.ints([1], torch.int64), torch.cuda.CUDAGraph()
+    ot.quantize(x, format, axis, sizes, seed=seed)
+    with torch.cuda.graph(graph):
+        q = ot.quantize(x, format, axis, sizes, seed=seed)
+    for new in ([1, 1029, 300], [0, 0, 0]):
+        sizes.copy_(gpu_target.ints(new))
+        seed += 1
+        x[sum(new) :] = math.nan
+        graph.replay()
+        with reference_backend():
+            formats.assert_same_buffers(q, ot.quantize(x.cpu(), format, axis, sizes.cpu(), seed=seed.cpu()))
+
+
 X, SIZES = torch.ones(4, 32), torch.tensor([1, 3])
 NV, MX = ot.quantize(X, "nvfp4"), ot.quantize(X, "mxfp8")
 
