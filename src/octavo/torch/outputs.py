@@ -1,6 +1,8 @@
 """Checks that a caller's buffers can be written: they overlap neither themselves, each other nor an input."""
 
+import collections
 import functools
+import operator
 from typing import Any
 
 import torch
@@ -15,12 +17,12 @@ _Region = tuple[int, int, bool, Tensor, str, int | None]
 
 def claim(outputs: dict[str, Any], inputs: dict[str, Any]) -> None:
     """Check `outputs` before they are written. A value is a tensor, a `Quantized`, a list of either, or None."""
-    written = []
+    written, tracked, real = [], torch.is_grad_enabled(), not torch.compiler.is_compiling()
     for name, value in outputs.items():
         for tensor in _members(value):
-            if tensor.requires_grad and torch.is_grad_enabled():
+            if tracked and tensor.requires_grad:
                 raise ValueError(f"{name} must not require a gradient, since none flows through this op")
-            if not torch.compiler.is_compiling() and tensor.is_neg():
+            if real and tensor.is_neg():
                 raise ValueError(f"{name} must not be a lazily negated view; call resolve_neg() first")
             written.append(tensor)
     # A tensor that is being traced has no address.
@@ -37,6 +39,8 @@ def _members(value: Any) -> list[Any]:
 def _regions(arguments: dict[str, Any], written: bool) -> list[_Region]:
     regions = []
     for name, value in arguments.items():
+        if value is None:
+            continue
         for index, member in enumerate(_members(value)):
             place = index if member is not value else None
             for tensor in take_apart(member)[0] if type(member) is Quantized else (member,):
@@ -89,14 +93,15 @@ def _separate(regions: list[_Region], pitches: list[int] | None) -> None:
 
 def _crowds(regions: list[_Region]) -> list[list[_Region]]:
     """Return the runs of two or more regions whose ranges meet, and of which one is written."""
-    runs: list[list[_Region]] = []
-    end = -1
-    for region in sorted(regions, key=lambda region: region[0]):
+    regions, runs, end = sorted(regions, key=operator.itemgetter(0)), collections.defaultdict(list), -1
+    for index, region in enumerate(regions):
         if region[0] >= end:
-            runs.append([])
-        runs[-1].append(region)
-        end = max(end, region[1])
-    return [run for run in runs if len(run) > 1 and any(region[2] for region in run)]
+            first, end = index, region[1]
+        else:
+            runs[first].append(region)
+            end = max(end, region[1])
+    crowds = [[regions[first], *others] for first, others in runs.items()]
+    return [crowd for crowd in crowds if any(region[2] for region in crowd)]
 
 
 def _modulo(regions: list[_Region], pitch: int) -> list[_Region]:

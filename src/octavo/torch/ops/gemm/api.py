@@ -112,6 +112,7 @@ def grouped_gemm(
         pre_activation: like `gelu_gradient`, one tensor in the packed result's shape, even if `out` is a list.
         bias_gradient: [E, M], in the second form.
     """
+    stack: int | None  # None for ragged K
     right: Any = operands.weights(a, b) if isinstance(b, (list, tuple)) else b
     if isinstance(right, list):
         stack, columns = len(right), right[0].shape[1]
@@ -242,8 +243,12 @@ def _run(
     # The reference cannot limit its SMs, so with a limit a fall to it must be told.
     plain = not isinstance(a, Quantized) and not isinstance(member, Quantized) and options.max_sms is None
     backend = backends.choose(device, checks.any_empty(a, member, group_sizes), hopper.refusal(*call), None, plain)
-    with torch.no_grad():
+    # A Quantized never requires a gradient, and no_grad would be a sixth of the simple call's host time.
+    if type(a) is type(b) is Quantized and bias is gelu_input is alphas is betas is None:
         _BACKENDS[backend].gemm(*call)
+    else:
+        with torch.no_grad():
+            _BACKENDS[backend].gemm(*call)
     if sums is not None:
         sum_rows(a.mT, group_sizes, sums)
     if target is None or isinstance(out, list):

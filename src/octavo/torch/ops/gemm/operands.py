@@ -89,11 +89,13 @@ def results(out: Sequence[Any], shape: tuple[int, ...], group_sizes: Tensor) -> 
 
 def _check_tensors(name: str, members: Sequence[Any], shapes: Sequence[Any], device: torch.device) -> None:
     checks.tensor(f"{name}[0]", members[0])
-    dtypes = (members[0].dtype,)
-    for index, member in enumerate(members):
-        label = f"{name}[{index}]"
-        checks.tensor(label, member, dtypes)
-        checks.like(label, member, shapes[index], device)
+    dtype = members[0].dtype
+    for index, (x, shape) in enumerate(zip(members, shapes, strict=True)):
+        # Lists are long, so a good member costs no call and no string.
+        dense = isinstance(x, Tensor) and x.layout is torch.strided and not x.is_nested
+        if not dense or x.dtype != dtype or x.shape != shape or x.device != device:
+            checks.tensor(f"{name}[{index}]", x, (dtype,))
+            checks.like(f"{name}[{index}]", x, shape, device)
 
 
 @opaque(lambda group_sizes, _: group_sizes.new_empty(group_sizes.shape))
