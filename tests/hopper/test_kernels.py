@@ -1,5 +1,7 @@
-"""Compile every kernel for sm_90a, which needs no GPU, and read the assembler's report."""
+"""Compile the kernels for sm_90a, which needs no GPU, and read the assembler's report."""
 
+import itertools
+import os
 import re
 
 import pytest
@@ -22,7 +24,24 @@ def complaints(report):
     return [line for line in report.splitlines() if not _ROUTINE.fullmatch(line)]
 
 
-@pytest.mark.parametrize("kernel", variants(), ids=lambda kernel: kernel.type.replace(" ", ""))
+def covering(kernels):
+    """Return a few kernels among which every two template arguments that can meet do so."""
+    uncovered = {
+        k: set(itertools.combinations(enumerate(re.findall(r"[\w<]+", k.type)), 2)) | {k.name} for k in kernels
+    }
+    chosen = []
+    while uncovered:
+        best = max(uncovered, key=lambda kernel: len(uncovered[kernel]))
+        covered = uncovered.pop(best)
+        uncovered = {kernel: rest for kernel, pairs in uncovered.items() if (rest := pairs - covered)}
+        chosen.append(best)
+    return chosen
+
+
+COMPILED = variants() if os.environ.get("OCTAVO_TEST_ALL_KERNELS") else covering(variants())
+
+
+@pytest.mark.parametrize("kernel", COMPILED, ids=lambda kernel: kernel.type.replace(" ", ""))
 def test_compiles_with_no_spill_or_warning(kernel):
     cubin, report = compiler.build(kernel)
     assert cubin.startswith(b"\x7fELF")

@@ -5,7 +5,7 @@ import importlib
 import itertools
 from pathlib import Path
 
-from octavo.hopper import gemm, groups, maxima, quantize, sums, tiles
+from octavo.hopper import descriptors, gating, gemm, groups, maxima, quantize, sums, tiles
 
 TILES = {name: tile for name, tile in vars(tiles).items() if isinstance(tile, tiles.Tile)}
 _FLOATS = ("bf16", "f16", "f32")
@@ -13,17 +13,28 @@ _EITHER = (False, True)
 _STORES = [*itertools.product(_FLOATS, ("OVERWRITE", "BLEND")), ("f32", "ADD")]
 
 
+def _operands(scheduler, tile):
+    """Yield the scales, bias, fast accumulation and operand types that go together."""
+    for types in itertools.product(("e4m3", "e5m2"), repeat=2):
+        for bias in _EITHER:
+            yield from (("BY_PASS", bias, fast, types) for fast in _EITHER)
+            if tile.passes == 1:
+                yield "BY_COLUMN", bias, False, types
+        yield from (("OUTER", True, fast, types) for fast in _EITHER)
+    for dtype, a_across, b_across in itertools.product(_FLOATS[:2], _EITHER, _EITHER):
+        allowed = {"Dense": True, "RaggedM": not a_across, "RaggedK": a_across == b_across}[scheduler]
+        if allowed and not (b_across and tile == tiles.NARROW):
+            yield "OUTER", True, True, tuple(f"Across<{dtype}>" if one else dtype for one in (a_across, b_across))
+
+
 def _gemms():
-    schedulers = ("Dense", "RaggedM", "RaggedK")
-    for scheduler, tile, store, bias in itertools.product(schedulers, TILES.values(), _STORES, _EITHER):
+    for scheduler, tile, store in itertools.product(("Dense", "RaggedM", "RaggedK"), TILES.values(), _STORES):
         epilogue = gemm.store_epilogue(*store, tile)
-        yield from (gemm.kernel(scheduler, tile, epilogue, False, bias, fast) for fast in _EITHER)
-        if tile.passes == 1:
-            yield gemm.kernel(scheduler, tile, epilogue, True, bias, False)
+        yield from (gemm.kernel(scheduler, tile, epilogue, *operands) for operands in _operands(scheduler, tile))
     for dtype, fast in itertools.product(_FLOATS, _EITHER):
         for bias in _EITHER:
-            yield gemm.kernel("RaggedM", tiles.WIDE, gemm.swiglu_epilogue(dtype), False, bias, fast)
-        yield gemm.kernel("RaggedM", tiles.SQUARE, gemm.swiglu_gradient_epilogue(dtype), False, False, fast)
+            yield gemm.kernel("RaggedM", tiles.WIDE, gemm.swiglu_epilogue(dtype), "BY_PASS", bias, fast)
+        yield gemm.kernel("RaggedM", tiles.SQUARE, gemm.swiglu_gradient_epilogue(dtype), "BY_PASS", False, fast)
 
 
 def _quantizers():
@@ -35,9 +46,17 @@ def _quantizers():
         for rows, columns in itertools.product(("NONE", "PER_LINE"), repeat=2):
             yield quantize.kernel(dtype, rows, columns, False, True)
         yield from (quantize.kernel(dtype, "PER_LINE", "PER_LINE", True, with_sums) for with_sums in _EITHER)
+        for rows, columns in (("GIVEN", "NONE"), ("NONE", "GIVEN"), ("GIVEN", "GIVEN")):
+            for with_sums, element in itertools.product(_EITHER, ("e4m3", "e5m2")):
+                yield quantize.kernel(dtype, rows, columns, False, with_sums, element)
     for rows, columns in (("UNCHANGED", "NONE"), ("NONE", "UNCHANGED"), ("NONE", "PER_LINE"), ("NONE", "PER_TILE")):
         yield quantize.kernel("e4m3", rows, columns, False, False)
     yield from (quantize.kernel("e4m3", "NONE", columns, False, True) for columns in ("NONE", "PER_LINE"))
+
+
+def _gatings():
+    yield from gating.GATHER.values()
+    yield from itertools.starmap(gating.kernel, itertools.product(_FLOATS[:2], _EITHER))
 
 
 def _further():
@@ -47,5 +66,6 @@ def _further():
 
 @functools.cache
 def variants():
-    small = groups.PLAN, groups.COUNT, groups.PLACE, sums.ROW_PARTIALS, sums.BLOCK_PARTIALS, *sums.COMBINE.values()
-    return tuple(dict.fromkeys((*_gemms(), *_quantizers(), *small, maxima.CLEAR, *maxima.FIND.values(), *_further())))
+    small = groups.PLAN, groups.COUNT, groups.PLACE, sums.ROW_PARTIALS, sums.BLOCK_PARTIALS, maxima.CLEAR
+    tables = *sums.COMBINE.values(), *descriptors.UPLOADS.values(), *maxima.FIND.values()
+    return tuple(dict.fromkeys((*_gemms(), *_quantizers(), *_gatings(), *small, *tables, *_further())))

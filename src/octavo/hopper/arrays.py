@@ -27,6 +27,10 @@ class Array(NamedTuple):
     def view(self, shape: tuple[int, ...], strides: tuple[int, ...], offset: int = 0) -> "Array":
         return Array(self.pointer + offset * ITEM_BYTES[self.dtype], shape, strides, self.dtype, self.owner)
 
+    def at(self, index: int) -> "Array":
+        """Return one slice of the first axis."""
+        return self.view(self.shape[1:], self.strides[1:], index * self.strides[0])
+
     @property
     def mT(self) -> "Array":
         shape, strides = self.shape, self.strides

@@ -1,25 +1,24 @@
 """Launch the GEMM family: a scheduler, a loader and an epilogue around one mainloop. gemm.cuh describes the kernel."""
 
 import functools
+import itertools
 import struct
 from typing import NamedTuple
 
 from octavo.formats import BLOCK, cdiv
-from octavo.hopper import tiles
-from octavo.hopper.arrays import ITEM_BYTES, Array, Context, round_up, small
+from octavo.hopper import descriptors, tiles
+from octavo.hopper.arrays import ITEM_BYTES, Array, Context, pointer, round_up, small
 from octavo.hopper.groups import Groups, fields
 from octavo.hopper.kernel import Kernel, template
 from octavo.hopper.operands import Operand
 from octavo.hopper.tiles import Tile
 
 # Each mirrors a struct of the kernels. One that holds a tensor map is padded to a multiple of 64 bytes.
-_OPERAND = struct.Struct("128s 5q 4i 2h i")
-_OUTPUT = struct.Struct("128s 4q 2i 24x")
-_STORE = struct.Struct("192s 4q Q 2f i 12x")
+_OPERANDS = struct.Struct("192s 192s Q 56x")
+_STORE = struct.Struct("192s Q 12q 6q Q 2f i 20x")
 _SWIGLU = struct.Struct("192s 192s 192s 4q 3Q 2i")
-_BIAS_AND_WORK = struct.Struct("4q Q2i 7i")
-
-_SLAB_ROWS = 64
+_BIAS_AND_WORK = struct.Struct("4q Q2i 9i")
+_GELU_MODES = ("none", "forward", "gradient")
 
 
 class Epilogue(NamedTuple):
@@ -64,17 +63,35 @@ def ragged_k(groups: Groups, rows: int, sections: int = 1) -> Schedule:
     return Schedule("RaggedK", groups, rows, sections)
 
 
+def by_rows(tokens: int, groups: Groups | None) -> Schedule:
+    """A layer's forward GEMM, or that of its input's gradient."""
+    return dense(tokens) if groups is None else ragged_m(groups)
+
+
+def by_columns(width: int, groups: Groups | None) -> Schedule:
+    """The GEMM of a layer's weight gradient."""
+    return dense(width) if groups is None else ragged_k(groups, width)
+
+
 @functools.cache
-def kernel(scheduler: str, tile: Tile, epilogue: Epilogue, column_scales: bool, bias: bool, fast: bool) -> Kernel:
-    stages = tiles.stages(tile, epilogue.slabs, column_scales, bias)
-    loader = template("Loader", *tile, stages, epilogue.gated, column_scales)
+def kernel(
+    scheduler: str,
+    tile: Tile,
+    epilogue: Epilogue,
+    scales: str,
+    bias: bool,
+    fast: bool,
+    types: tuple[str, str] = ("e4m3", "e4m3"),
+) -> Kernel:
+    stages = tiles.stages(tile, epilogue.slabs, scales, bias)
+    loader = template("Loader", *tile, stages, epilogue.gated, scales, *types)
     return Kernel(
         f"gemm_{scheduler.lower()}_{epilogue.name}_128x{tile.columns}",
         "gemm.cuh",
         template("Gemm", scheduler, loader, epilogue.type, bias, fast),
         threads=384,
         cluster=2,
-        shared_bytes=tiles.shared_bytes(tile, stages, epilogue.slabs, column_scales, bias),
+        shared_bytes=tiles.shared_bytes(tile, stages, epilogue.slabs, scales, bias),
     )
 
 
@@ -93,62 +110,50 @@ def swiglu_gradient_epilogue(dtype: str) -> Epilogue:
     return Epilogue("swiglu_gradient", template("SwigluGradient", dtype), 2 * ITEM_BYTES[dtype])
 
 
-def _map(context: Context, array: Array, box_rows: int) -> bytes:
-    matrices, rows, columns = (1, *array.shape)[-3:]
-    matrix_stride, row_stride, _ = (0, *array.strides)[-3:]
-    if not matrix_stride:
-        matrices = 1
-    # The stride of an axis of one may be anything, but the driver checks it.
-    row_stride = row_stride if rows > 1 else round_up(columns, 16)
-    strides = matrix_stride if matrices > 1 else rows * row_stride, row_stride
-    return context.device.tensor_map(array.pointer, array.dtype, (matrices, rows, columns), strides, box_rows)
-
-
-def _operand(context: Context, operand: Operand, box_rows: int, matrices_per_group: int) -> bytes:
-    data, scales, tiled, _ = operand
-    stacked = matrices_per_group * (data.shape[0] > 1)
-    x_per_k, z_per_k, z_per_matrix = BLOCK, 0, int(data.strides[0] != 0)
-    if len(data.shape) == 4:
-        matrices, k_blocks, lines, _ = data.shape
-        data = data.view((matrices * k_blocks, lines, BLOCK), (lines * BLOCK, BLOCK, 1))
-        x_per_k, z_per_k, z_per_matrix = 0, 1, k_blocks
-    matrix_stride, row_stride, k_stride = scales.strides
-    return _OPERAND.pack(
-        _map(context, data, box_rows), scales.pointer, stacked * matrix_stride, row_stride, k_stride, matrix_stride,
-        stacked * z_per_matrix, z_per_matrix, data.shape[1], box_rows, x_per_k, z_per_k, 7 * tiled,
-    )  # fmt: skip
-
-
-def _output(context: Context, out: Array | None, boxes: bool = True) -> bytes:
-    if out is None:
-        return b""
-    tensor_map = _map(context, out, _SLAB_ROWS) if boxes else b""
-    return _OUTPUT.pack(tensor_map, out.pointer, *(0, *out.strides)[-3:], out.shape[-1], ITEM_BYTES[out.dtype])
+def _scales(a: Operand, members: list[Operand]) -> str:
+    b = members[0]
+    if a.outer and b.outer:
+        return "OUTER"
+    return "BY_PASS" if b.tiled or (b.outer and not any(m.scales.strides[1] for m in members)) else "BY_COLUMN"
 
 
 def _launch(
     context: Context,
     schedule: Schedule,
     a: Operand,
-    b: Operand,
+    b: Operand | list[Operand],
     bias: Array | None,
     tile: Tile,
     epilogue: Epilogue,
     epilogue_arguments: bytes,
     fast: bool,
+    max_sms: int | None = None,
 ) -> None:
+    members, table = b if isinstance(b, list) else [b], None
+    if isinstance(b, list):
+        table = descriptors.upload(context, b"".join([descriptors.operand(context, m, tile.columns // 2) for m in b]))
+        # The kernel asks this one whether columns have scales of their own.
+        b = max(b, key=lambda member: member.scales.strides[1])
     tile_columns = tile.pass_columns if epilogue.gated else tile.columns
-    column_tiles = cdiv(b.lines, tile_columns)
+    column_tiles, sixteen = cdiv(b.lines, tile_columns), ITEM_BYTES[a.data.dtype] == 2
+    unpadded = schedule.scheduler == "RaggedK" and a.across
     work = _BIAS_AND_WORK.pack(
-        *small(bias), *fields(schedule.groups), schedule.rows, schedule.matrices,
-        a.k_blocks, column_tiles, tile_columns, tiles.BAND, schedule.with_tail,
+        *small(bias), *fields(schedule.groups), schedule.rows, schedule.matrices, min(a.steps, b.steps),
+        column_tiles, tile_columns, tiles.BAND, schedule.with_tail, 7 - sixteen, unpadded,
     )  # fmt: skip
-    # TMA is slow at filling in rows past the edge, so a short A gets short boxes.
-    operands = _operand(context, a, round_up(min(a.lines, BLOCK), 16) // 2, 1)
-    operands += _operand(context, b, tile.columns // 2, 1 + epilogue.gated)
-    ctas = min(round_up(schedule.row_tiles()[1] * column_tiles, 2), context.device.sm_count // 2 * 2)
+    operands = _OPERANDS.pack(
+        # TMA is slow at filling in rows past the edge, so a short A gets short boxes.
+        descriptors.operand(context, a, round_up(min(a.lines, BLOCK), 16) // 2, 1, unpadded),
+        descriptors.operand(context, b, tile.columns // 2, 1 + epilogue.gated, unpadded),
+        pointer(table),
+    )
+    sms = min(max_sms or context.device.sm_count, context.device.sm_count)
+    ctas = min(round_up(schedule.row_tiles()[1] * column_tiles, 2), sms // 2 * 2)
+    scales = _scales(a, members)
     # Fast accumulation keeps a sum in units of one scale a row, which a scale for each column rules out.
-    chosen = kernel(schedule.scheduler, tile, epilogue, not b.tiled, bias is not None, fast and b.tiled)
+    fast = sixteen or (fast and scales != "BY_COLUMN")
+    biased = bias is not None or scales == "OUTER"
+    chosen = kernel(schedule.scheduler, tile, epilogue, scales, biased, fast, (a.type, b.type))
     context.launch(chosen, ctas, operands + epilogue_arguments + work)
 
 
@@ -156,25 +161,57 @@ def multiply(
     context: Context,
     schedule: Schedule,
     a: Operand,
-    b: Operand,
-    out: Array,
+    b: Operand | list[Operand],
+    out: Array | list[Array],
     fast: bool,
     bias: Array | None = None,
     *,
     bias_weights: Array | None = None,
     alpha: float = 1.0,
     beta: float = 0.0,
+    alphas: Array | None = None,
+    betas: Array | None = None,
+    gelu: str = "none",
+    pre_activation: Array | None = None,
+    max_sms: int | None = None,
 ) -> None:
-    """Set out = alpha * a b^T + bias_weights * bias + beta * out. `bias` is [N] or [E, N], and its weights [M]."""
-    boxes = out.in_vectors() and out.shape[-1] * ITEM_BYTES[out.dtype] % 16 == 0
-    writing = "OVERWRITE" if boxes and beta == 0 else "ADD" if boxes and beta == 1 and out.dtype == "f32" else "BLEND"
-    steps = a.k_blocks // schedule.groups.number if schedule.groups and schedule.scheduler == "RaggedK" else a.k_blocks
-    tile = tiles.choose(schedule.row_tiles()[0], b.lines, steps, context.device.sm_count, not b.tiled, writing == "ADD")
-    arguments = _STORE.pack(
-        _output(context, out, writing != "BLEND"), *small(None if bias is None else bias_weights),
-        0 if schedule.groups is None else schedule.groups.guard, alpha, beta, len(out.shape) == 3,
+    """Set out = f(alpha * a b^T + bias_weights * bias) + beta * out.
+
+    Args:
+        a, b: both FP8, or of one 16-bit type. Under ragged K both are blocked or both lie across; under ragged M, a
+            does not lie across. A list has a matrix for each group, all of one `type`.
+        out: a list has a matrix for each group, and under ragged M as many rows as it.
+        bias: [N] or [E, N]; its weights are [M].
+        alphas, betas: [E], each group's further factor and its beta.
+        gelu: "forward", which saves f's input in `pre_activation` if there is one; "gradient", which reads it there.
+        max_sms: at least 2, since CTAs work in pairs.
+    """
+    outs, members = out if isinstance(out, list) else [out], b if isinstance(b, list) else [b]
+    dtype, columns = outs[0].dtype, members[0].lines
+    boxes = all(out.in_vectors() for out in outs if out.shape[0]) and columns * ITEM_BYTES[dtype] % 16 == 0
+    boxes &= betas is None and gelu == "none"
+    writing = "OVERWRITE" if boxes and beta == 0 else "ADD" if boxes and beta == 1 and dtype == "f32" else "BLEND"
+    ragged_k = schedule.scheduler == "RaggedK"
+    steps = a.steps // schedule.groups.number if schedule.groups and ragged_k else a.steps
+    tile = tiles.choose(
+        schedule.row_tiles()[0], columns, steps, context.device.sm_count,
+        _scales(a, members) == "BY_COLUMN", writing == "ADD", members[0].across,
     )  # fmt: skip
-    _launch(context, schedule, a, b, bias, tile, store_epilogue(out.dtype, writing, tile), arguments, fast)
+    table = None
+    if isinstance(out, list):
+        first_rows = itertools.accumulate([0 if ragged_k else member.shape[0] for member in out], initial=0)
+        packed = [
+            descriptors.output(context, m, writing != "BLEND", at) for m, at in zip(out, first_rows, strict=False)
+        ]
+        table = descriptors.upload(context, b"".join(packed))
+    saved = pre_activation and pre_activation.view(pre_activation.shape[-2:], pre_activation.strides[-2:])
+    arguments = _STORE.pack(
+        descriptors.output(context, outs[0], writing != "BLEND"), pointer(table),
+        *small(None if bias is None else bias_weights), *small(alphas), *small(betas),
+        _GELU_MODES.index(gelu), *small(saved), pre_activation.strides[0] if pre_activation else 0,
+        0 if schedule.groups is None else schedule.groups.guard, alpha, beta, ragged_k or len(outs[0].shape) == 3,
+    )  # fmt: skip
+    _launch(context, schedule, a, b, bias, tile, store_epilogue(dtype, writing, tile), arguments, fast, max_sms)
 
 
 def _swiglu_arguments(
@@ -187,7 +224,7 @@ def _swiglu_arguments(
 ) -> bytes:
     rows, half = activation.lines, activation.k_blocks * BLOCK
     padded = activation.data.view((rows, half), activation.data.strides[1:])
-    outputs = [_output(context, out) for out in (h, padded, gradient and gradient.data)]
+    outputs = [descriptors.output(context, out) for out in (h, padded, gradient and gradient.data)]
     scales = [0 if operand is None else operand.scales.pointer for operand in (activation, gradient)]
     return _SWIGLU.pack(*outputs, *small(row_weights), *scales, 0 if partials is None else partials.pointer, rows, half)
 

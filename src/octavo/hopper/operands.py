@@ -1,16 +1,19 @@
-"""Quantised operands, in the two layouts that the GEMM reads."""
+"""The GEMM's operands, in the layouts that it reads."""
 
 from typing import NamedTuple
 
 from octavo.formats import BLOCK, cdiv
-from octavo.hopper.arrays import Array, Context, round_up
+from octavo.hopper.arrays import ITEM_BYTES, Array, Context, round_up
 
 
 class Operand(NamedTuple):
-    """A stack of E4M3 matrices [G, lines, K], to be reduced along K.
+    """A stack of FP8 or 16-bit matrices [G, lines, K], to be reduced along K.
 
     `data` is either [G, lines, K] with rows in whole vectors, or blocked: [G, ceil(K / 128), lines, 128], contiguous
-    and padded with zeros. `scales` is [G, lines, ceil(K / 128)] with any strides; if `tiled`, 128 lines count as one.
+    and padded with zeros. 16-bit data may instead lie `across`, with its columns in whole vectors.
+
+    `scales` is [G, lines, ceil(K / 128)] with any strides; if `tiled`, 128 lines count as one. `outer` scales do not
+    change along a sum. 16-bit data has only those, or none: a null pointer.
     """
 
     data: Array
@@ -24,7 +27,37 @@ class Operand(NamedTuple):
 
     @property
     def k_blocks(self) -> int:
-        return self.scales.shape[2]
+        shape = self.data.shape
+        return shape[1] if len(shape) == 4 else cdiv(shape[2])
+
+    @property
+    def steps(self) -> int:
+        """The GEMM's steps along K, each of 128 bytes."""
+        shape, size = self.data.shape, ITEM_BYTES[self.data.dtype]
+        return shape[1] * size if len(shape) == 4 else cdiv(shape[2] * size)
+
+    @property
+    def across(self) -> bool:
+        return self.data.strides[-1] != 1
+
+    @property
+    def type(self) -> str:
+        """The kernels' name for its elements and their order."""
+        return f"Across<{self.data.dtype}>" if self.across else self.data.dtype
+
+
+def plain(data: Array) -> Operand:
+    """Return 16-bit data [lines, K], [G, lines, K] or blocked, as an operand with no scales."""
+    if len(data.shape) == 2:
+        data = data.view((1, *data.shape), (0, *data.strides))
+    return Operand(data, Array(0, (1, 1, 1), (0, 0, 0), "f32", None), False, True)
+
+
+def outer(data: Array, scales: Array) -> Operand:
+    """Return an operand with outer scales, in which an axis of one stands for all lines, or for all of K."""
+    (_, lines, blocks), (matrix_stride, line_stride, block_stride) = scales.shape, scales.strides
+    strides = matrix_stride, line_stride * (lines > 1), block_stride * (blocks > 1)
+    return Operand(data, scales.view(scales.shape, strides), False, True)
 
 
 def _scales(context: Context, matrices: int, lines: int, k_blocks: int, tiled: bool) -> Array:

@@ -13,8 +13,8 @@ from octavo.hopper.source import describe, divisor
 
 __all__ = ["divisor"]
 
-_ARGUMENTS = struct.Struct("3q 2q" + "3q2I4qQ" * 3 + "8q 3Q")
-_NO_TARGET = (0,) * 10
+_ARGUMENTS = struct.Struct("3q 2q" + "3q2I4qQ2q" * 3 + "8q 3Q")
+_NO_TARGET = (0,) * 12
 
 
 class Sums(NamedTuple):
@@ -28,7 +28,7 @@ class Sums(NamedTuple):
     bias: Array | None = None
 
 
-_NO_SUMS = Sums()
+NO_SUMS = Sums()
 
 
 @functools.cache
@@ -36,9 +36,8 @@ def kernel(dtype: str, rows: str, columns: str, chained: bool, sums: bool, eleme
     parts = [name for name, scaling in (("rows", rows), ("columns", columns)) if scaling != "NONE"] + ["sums"] * sums
     name = "_".join(["repack" if dtype == "e4m3" else "quantize", *parts])
     # As many CTAs as the registers allow, since each waits on memory for most of its life.
-    ctas_per_sm = (
-        2 if dtype == "f32" or sums or (rows == "PER_TILE" and columns != "NONE") else 4 if dtype == "e4m3" else 3
-    )
+    crowded = dtype == "f32" or sums or (rows == "PER_TILE" and columns != "NONE")
+    ctas_per_sm = 2 if crowded else 4 if dtype == "e4m3" else 3
     return Kernel(
         name, "quantize.cuh", template("Quantize", dtype, rows, columns, chained, sums, element), 256, ctas_per_sm
     )
@@ -52,7 +51,7 @@ def _target(operand: Operand | None, given: Array | None = None) -> tuple[int, .
         layout = data.strides[0], data.strides[1], BLOCK, data.shape[1] * BLOCK
     else:
         layout = data.strides[0], BLOCK, data.strides[1], round_up(data.shape[2], 16)
-    return data.pointer, *layout, scales.pointer, *scales.strides, pointer(given)
+    return data.pointer, *layout, scales.pointer, *scales.strides, pointer(given), *(given.strides if given else (0, 0))
 
 
 def _scaling(operand: Operand | None, unchanged: bool) -> str:
@@ -73,7 +72,7 @@ def quantize(
     gather: Order | None = None,
     scatter: tuple[Order, Operand] | None = None,
     chained: bool = False,
-    sums: Sums = _NO_SUMS,
+    sums: Sums = NO_SUMS,
     given: tuple[Array | None, Array | None] = (None, None),
     amax: Array | None = None,
 ) -> None:
@@ -87,7 +86,7 @@ def quantize(
         gather: take each row from its token's.
         scatter: also put each token's row in all its places in this operand.
         chained: make `columns` from the values in `rows`.
-        given: for `rows` and `columns` with outer scales, the amax that each scale comes from, in the same layout.
+        given: for `rows` and `columns` with outer scales, the amax [matrices or groups, lines] of each line.
         amax: take `given` as the factors themselves, and raise this cleared array to each matrix's or group's amax.
     """
     has_sums = sums.column_sums is not None or sums.bias_dots is not None
@@ -131,6 +130,6 @@ def adopt(context: Context, data: Array, scales: Array, tiled: bool, blocked: bo
     if not blocked and data.in_vectors() and data.strides[1]:
         return Operand(data, scales, tiled)
     matrices, lines, length = data.shape
-    operand = Operand(context.empty((matrices, cdiv(length), lines, BLOCK), "e4m3"), scales, tiled)
+    operand = Operand(context.empty((matrices, cdiv(length), lines, BLOCK), data.dtype), scales, tiled)
     quantize(context, data, without_scales(operand))
     return operand

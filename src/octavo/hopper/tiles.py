@@ -30,23 +30,30 @@ WIDE, SQUARE, NARROW = Tile(2, 128), Tile(1, 128), Tile(1, 64)
 _COST = {WIDE: 1.0, SQUARE: 0.57, NARROW: 0.38}
 
 
-def choose(row_tiles: int, columns: int, steps: int, sm_count: int, column_scales: bool, adding: bool) -> Tile:
+def choose(
+    row_tiles: int, columns: int, steps: int, sm_count: int, column_scales: bool, adding: bool, across: bool = False
+) -> Tile:
     """Return the tile whose waves end first, given the likely `steps` along K. Every tile gives the same bits."""
     # A scale for each column takes the registers of the second pass. And a short sum added into fp32 is bound by its
     # output, which a wide tile cannot stage all at once.
     candidates = (SQUARE, NARROW) if column_scales or (adding and steps <= _SHORT_SUM) else (WIDE, SQUARE, NARROW)
-    return min(candidates, key=lambda tile: cdiv(row_tiles * cdiv(columns, tile.columns), sm_count) * _COST[tile])
+    # Each half of a B that lies across is at least one box of 64 columns.
+    return min(
+        candidates[:-1] if across else candidates,
+        key=lambda tile: cdiv(row_tiles * cdiv(columns, tile.columns), sm_count) * _COST[tile],
+    )
 
 
-def shared_bytes(tile: Tile, stages: int, slabs: int, column_scales: bool, bias: bool) -> int:
-    """Return what gemm.cuh lays out."""
-    scales = BLOCK + round_up(tile.columns if column_scales else tile.passes, 4)
-    stage = (BLOCK + tile.columns) * BLOCK + 4 * scales + 16
+def shared_bytes(tile: Tile, stages: int, slabs: int, scales: str, bias: bool) -> int:
+    """Return what gemm.cuh lays out. `scales` is one of the loader's `Scales`."""
+    staged = 0 if scales == "OUTER" else BLOCK + round_up(tile.columns if scales == "BY_COLUMN" else tile.passes, 4)
+    stage = (BLOCK + tile.columns) * BLOCK + 4 * staged + 16
+    vectors = bias * tile.columns + (scales == "OUTER") * (tile.columns + BLOCK)
     queue, barriers = 96, 32
-    return stages * stage + 2 * slabs * _SLAB_BYTES + queue + bias * 4 * tile.columns + barriers
+    return stages * stage + 2 * slabs * _SLAB_BYTES + queue + 4 * vectors + barriers
 
 
-def stages(tile: Tile, slabs: int, column_scales: bool, bias: bool) -> int:
+def stages(tile: Tile, slabs: int, scales: str, bias: bool) -> int:
     """Return the most stages that fit beside the epilogue's slabs."""
     counts = range(_MAX_STAGES, 0, -1)
-    return next(n for n in counts if shared_bytes(tile, n, slabs, column_scales, bias) <= SHARED_BYTES)
+    return next(n for n in counts if shared_bytes(tile, n, slabs, scales, bias) <= SHARED_BYTES)

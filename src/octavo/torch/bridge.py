@@ -53,10 +53,10 @@ def locate(device: torch.device) -> tuple[driver.Device, int]:
 
 
 def launch(sequence: Callable[..., None], *arguments: Any) -> None:
-    """Do `sequence(context, *arguments)` on the device of the first argument, a tensor.
+    """Do `sequence(context, *arguments)` on the device of the first argument, a tensor or a `Quantized`.
 
-    The arguments are tensors, `Quantized` values, None, numbers and strings. The sequence must not make tensors of its
-    own, since later calls with like arguments repeat only its launches.
+    The arguments are tensors, `Quantized` values, lists of them, None, numbers and strings. The sequence must not make
+    tensors of its own, since later calls with like arguments repeat only its launches.
     """
     signature: list[Any] = [sequence]
     pointers: list[int] = []
@@ -72,7 +72,9 @@ def _describe(arguments: Iterable[Any], signature: list[Any], pointers: list[int
         if value is None or type(value) in _CONSTANTS:
             signature.append(value)
         elif type(value) is Quantized:
-            _describe((value.format.key, value.axis, value.rows, *take_apart(value)[0]), signature, pointers)
+            _describe((value.format.key, value.axis, value.rows, value.odd, *take_apart(value)[0]), signature, pointers)
+        elif type(value) is list:
+            _describe((len(value), *value), signature, pointers)
         else:
             signature += value.shape, value.stride(), value.dtype
             pointers.append(value.data_ptr())
@@ -101,10 +103,12 @@ def operand(context: Context, q: Quantized, blocked: bool = False) -> Operand:
     """Return q [lines, K] or [G, lines, K] for a reduction along K, in the blocked layout if that is asked for."""
     tiled = q.format.tiled
     if q.rows is not None:
-        return operands.blocked(array(q.data), array(q.scales), tiled)
-    if q.across is not None and q.axis == -2 and q.across.is_contiguous():
-        return Operand(stack(q.across, 4), stack(q.scales), tiled)
-    return quantize.adopt(context, stack(q.data), stack(q.scales), tiled, blocked)
+        made = operands.blocked(array(q.data), array(q.scales), tiled)
+    elif q.across is not None and q.axis == -2 and q.across.is_contiguous():
+        made = Operand(stack(q.across, 4), stack(q.scales), tiled)
+    else:
+        made = quantize.adopt(context, stack(q.data), stack(q.scales), tiled, blocked)
+    return operands.outer(made.data, made.scales) if q.format.block[1] is None else made
 
 
 def weight(context: Context, w: Tensor | Quantized, transposed: bool = False) -> Array | Operand:

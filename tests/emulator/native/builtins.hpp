@@ -23,7 +23,7 @@ struct alignas(16) float4 { float x, y, z, w; };
 
 namespace emulator {
 
-constexpr u32 MAX_ARGUMENT_BYTES = 4096;
+constexpr u32 MAX_ARGUMENT_BYTES = 32764;
 
 struct Index { u32 x; };
 struct Site { const char* file; int line; };

@@ -14,8 +14,10 @@ void touch_global(Site site) {
 
 Box checked_box(const TensorMap& opaque, int x, int y, int z, Site site) {
     touch_global(site);
-    if (size_t(reinterpret_cast<const char*>(&opaque) - machine.arguments) >= machine.launch.most_bytes)
-        fail("the tensor map is a copy, not the kernel's argument");
+    const auto& acquired = self->cta->acquired_maps;
+    if (size_t(reinterpret_cast<const char*>(&opaque) - machine.arguments) >= machine.launch.most_bytes &&
+        std::find(acquired.begin(), acquired.end(), &opaque) == acquired.end())
+        fail("the tensor map is neither the kernel's argument nor acquired");
     const Map& map = reinterpret_cast<const Map&>(opaque);
     if (map.magic != MAP_MAGIC) fail("the argument is not a tensor map");
     if (x * map.item_bytes % 16) fail("the box starts at x = %d, which is not a multiple of 16 bytes", x);
@@ -135,6 +137,8 @@ void finish_copies() {
 using namespace emulator;
 
 void follow_previous_kernel() { self->cta->follows_previous = true; }
+
+void acquire_map(const TensorMap& map, Site site) { touch_global(site), self->cta->acquired_maps.push_back(&map); }
 
 void load_box(u32 to, const TensorMap& map, int x, int y, int z, u32 barrier, Site site) {
     send_box(checked_box(map, x, y, z, site), to, barrier);

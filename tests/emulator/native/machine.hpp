@@ -42,7 +42,7 @@ struct Map {
 struct Box { Map map; int x, y, z; };
 struct BoxStore { Box box; u32 from, commit; bool add, read; std::vector<u8> rows; Site site; };
 struct Word { u32 to; const float* from; };
-struct Mma { int n; float* d; u32 a, b; bool keep; };
+struct Mma { int n; float* d; MmaOperand a, b; bool keep; };
 struct Barrier { u32 phase; int arrivals, pending, bytes; };
 
 // A meeting of whichever threads of a group have not exited.
@@ -96,6 +96,7 @@ struct Cta {
     Meeting meeting;
     u32 spare_registers;
     bool follows_previous;
+    std::vector<const TensorMap*> acquired_maps;
     std::map<u32, Barrier> barriers;
     alignas(64) u8 shared[SHARED_END];
     // The last ordinary store to each 16 bytes, which the copy engine sees only after a fence.

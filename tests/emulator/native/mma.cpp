@@ -13,30 +13,55 @@ namespace {
 constexpr int K = 32, WARP_ROWS = 16, MAX_N = 256;
 
 const struct Decoder {
-    float values[256];
-    Decoder() { for (int code = 0; code < 256; code++) values[code] = from_e4m3(code); }
+    float e4m3[256];
+    Decoder() { for (int code = 0; code < 256; code++) e4m3[code] = from_e4m3(code); }
+
+    float value(const MmaOperand& operand, const u8* at) const {
+        if (operand.type == MmaOperand::E4M3) return e4m3[*at];
+        if (operand.type == MmaOperand::E5M2) return from_f16(*at << 8);
+        return operand.type == MmaOperand::F16 ? from_f16(at[0] | at[1] << 8) : unpack<bf16>(at[0] | at[1] << 8).x;
+    }
 } decoder;
 
-// Puts element k of each row at to[k * count + row]. The descriptor's address is its low 14 bits.
-void decode(u32 descriptor, int first, int count, float* to) {
-    const u32 start = (descriptor & 0x3FFF) * 16;
-    if (start % 1024 > 128 - K) fail("the operand at offset %d is not in a first row of 8", int(start - SHARED_START));
-    const u32 rows = (self->cta->rank << RANK_SHIFT) + start + first * 128;
-    locate(rows & ~127, count * 128, 128);
-    for (int row = 0; row < count; row++)
-        for (int k = 0; k < K; k += 16) {
-            const u32 address = swizzled(rows + row * 128 + k) & OFFSET_MASK;
-            check_fenced(address, 16);
-            for (int i = 0; i < 16; i++) to[(k + i) * count + row] = decoder.values[self->cta->shared[address + i]];
+int item_bytes(const MmaOperand& operand) { return operand.type < MmaOperand::BF16 ? 1 : 2; }
+
+// Puts element k of each line at to[k * count + line]. The descriptor's address is its low 14 bits.
+void decode(const MmaOperand& operand, int first, int count, float* to) {
+    const u32 start = (operand.descriptor & 0x3FFF) * 16, next_64_lines = (operand.descriptor >> 16) * 16;
+    if (start % 1024 > (operand.across ? 0 : 128 - K))
+        fail("the operand at offset %d is not in a first row of 8", int(start - SHARED_START));
+    const auto piece = [start](u32 offset) {
+        const u32 address = swizzled((self->cta->rank << RANK_SHIFT) + start + offset);
+        check_fenced(address & OFFSET_MASK, 16);
+        return self->cta->shared + (address & OFFSET_MASK);
+    };
+    const u32 base = (self->cta->rank << RANK_SHIFT) + (start & ~127), size = item_bytes(operand);
+    if (operand.across) {
+        for (int line = 0; line < count; line += 8) {
+            const u32 run = (first + line) / 64 * next_64_lines;
+            locate(base + run, 16 * 128, 128);
+            for (int k = 0; k < 16; k++) {
+                const u8* bytes = piece(run + k * 128 + (first + line) % 64 * 2);
+                for (int i = 0; i < 8; i++) to[k * count + line + i] = decoder.value(operand, bytes + 2 * i);
+            }
+        }
+        return;
+    }
+    locate(base + first * 128, count * 128, 128);
+    for (int line = 0; line < count; line++)
+        for (int byte = 0; byte < K; byte += 16) {
+            const u8* bytes = piece((first + line) * 128 + byte);
+            for (u32 i = 0, k = byte / size; i < 16; i += size, k++)
+                to[k * count + line] = decoder.value(operand, bytes + i);
         }
 }
 
-WIDEST_VECTORS void accumulate(const float* a, const float* b, float (*d)[MAX_N], int n) {
+WIDEST_VECTORS void accumulate(const float* a, const float* b, float (*d)[MAX_N], int n, int depth) {
     using Floats = float __attribute__((vector_size(32), aligned(4)));
     for (int row = 0; row < WARP_ROWS; row++)
         for (int column = 0; column < n; column += 64) {
             Floats sums[8] = {};
-            for (int k = 0; k < K; k++)
+            for (int k = 0; k < depth; k++)
                 for (int i = 0; i < 8; i++)
                     sums[i] += a[k * WARP_ROWS + row] * reinterpret_cast<const Floats*>(b + k * n + column)[i];
             for (int i = 0; i < 8; i++) reinterpret_cast<Floats*>(d[row] + column)[i] += sums[i];
@@ -57,7 +82,9 @@ bool continues(const std::vector<Mma>& mmas, size_t i) {
 void multiply(Warp& warp) {
     alignas(64) static float a[K * WARP_ROWS], b[K * MAX_N], tile[WARP_ROWS][MAX_N];
     const auto& mmas = self->mmas;
-    const auto alike = [](Mma x, Mma y) { return x.n == y.n && x.a == y.a && x.b == y.b && x.keep == y.keep; };
+    const auto alike = [](Mma x, Mma y) {
+        return x.n == y.n && x.a.descriptor == y.a.descriptor && x.b.descriptor == y.b.descriptor && x.keep == y.keep;
+    };
     for (int lane = 0; lane < 32; lane++) {
         const auto& theirs = warp.lanes[lane].mmas;
         if (!std::equal(mmas.begin(), mmas.end(), theirs.begin(), theirs.end(), alike))
@@ -69,9 +96,10 @@ void multiply(Warp& warp) {
         else if (!continues(mmas, i)) each_pair(warp, i, tile, [](float* d, float* t) { memcpy(t, d, 8); });
         decode(mma.a, self->index / 32 % 4 * WARP_ROWS, WARP_ROWS, a);
         decode(mma.b, 0, mma.n, b);
-        accumulate(a, b, tile, mma.n);
+        accumulate(a, b, tile, mma.n, K / item_bytes(mma.a));
         if (!continues(mmas, i + 1)) each_pair(warp, i, tile, [](float* d, float* t) { memcpy(d, t, 8); });
-        for (u32 part : {u32(mma.n), mma.a, mma.b, u32(mma.keep)}) warp.mma_digest = warp.mma_digest * 1000003 + part;
+        for (u32 part : {u32(mma.n), mma.a.descriptor, mma.b.descriptor, u32(mma.keep)})
+            warp.mma_digest = warp.mma_digest * 1000003 + part;
     }
     for (int lane = 0; lane < 32; lane++) warp.lanes[lane].mmas.clear();
 }
@@ -89,7 +117,7 @@ void restore_accumulators() {
 
 }  // namespace
 
-void mma(int n, float* d, u32 a, u32 b, bool keep, Site site) {
+void mma(int n, float* d, MmaOperand a, MmaOperand b, bool keep, Site site) {
     self->site = site;
     if (!self->mma_begun) fail("an MMA with no mma_begin since the last wait");
     self->mmas.push_back({n, d, a, b, keep});

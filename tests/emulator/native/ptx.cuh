@@ -32,6 +32,8 @@ void remote_store(u32 to, int4 v, u32 barrier, CALLER);
 void copy_word(u32 to, const float* from, CALLER);
 void arrive_after_words(u32 barrier, CALLER);
 void wait_for_words();
+inline void publish_maps() {}
+void acquire_map(const TensorMap& map, CALLER);
 inline void prefetch_map(const TensorMap&) {}
 void load_box(u32 to, const TensorMap& map, int x, int y, int z, u32 barrier, CALLER);
 template <bool> inline void load_box(u32 to, const TensorMap& map, int x, int y, int z, u32 barrier, CALLER) {

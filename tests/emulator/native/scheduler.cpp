@@ -28,7 +28,7 @@ void start_cluster(u32 cluster) {
         Cta& cta = machine.ctas[rank];
         cta.rank = rank, cta.index = cluster * launch.cluster + rank;
         cta.meeting = {launch.threads}, cta.spare_registers = 0, cta.follows_previous = false;
-        cta.barriers.clear();
+        cta.barriers.clear(), cta.acquired_maps.clear();
         memset(cta.shared + SHARED_START, POISON, launch.shared_bytes);
         memset(cta.stored + SHARED_START / 16, 0, ceil_div(launch.shared_bytes, 16) * sizeof *cta.stored);
         for (u32 index = 0; index < launch.threads; index++) {

@@ -1,12 +1,12 @@
-// The GEMM: out = epilogue(A B^T) for E4M3 operands with block scales. It is persistent, in clusters of two CTAs.
+// The GEMM: out = epilogue(A B^T) for FP8 or 16-bit operands. It is persistent, in clusters of two CTAs.
 //
 //   warps 0-7  math: two warpgroups of 64 rows each, which run the mainloop and then the epilogue
 //   warp 8     loads operands, by TMA
-//   warp 9     loads their scales
+//   warp 9     loads their scales, if these change along K
 //   warp 10    the storer: loads what the epilogue needs, and stores its results
 //   warp 11    in the cluster's first CTA, schedules tiles for both
 //
-// Shared memory: the stages' operands | each warpgroup's slabs | the stages' scales | tile queue | bias.
+// Shared memory: the stages' operands | each warpgroup's slabs | the stages' scales | tile queue | the storer's vectors.
 //
 // The lanes of a warp go round every loop together, and meet again before its end. Unless the compiler can see that,
 // it keeps MMA descriptors out of the uniform registers, which slows the mainloop.
@@ -34,10 +34,10 @@ template <class Scheduler, class Loader, class Epilogue, bool BIAS, bool FAST> s
         const int warp = __shfl_sync(ALL_LANES, int(threadIdx.x / 32), 0);
         Loader loader{x.operands, shared, shared + SCALES_AT};
         TileQueue queue{shared + QUEUE_AT};
-        const Storer storer{x.epilogue, x.bias, shared + SLABS_AT, shared + BIAS_AT};
+        const Storer storer{x.epilogue, x.operands, x.bias, shared + SLABS_AT, shared + BIAS_AT};
         if (threadIdx.x == 0) {
             loader.init(MATH_WARPS);
-            queue.init(MATH_WARPS + 3);
+            queue.init(MATH_WARPS + (Loader::SCALES == OUTER ? 2 : 3));
             storer.init();
             publish_barriers();
         } else if (threadIdx.x == 32) {
@@ -47,16 +47,20 @@ template <class Scheduler, class Loader, class Epilogue, bool BIAS, bool FAST> s
         __syncwarp();
         sync_cluster();
         follow_previous_kernel();
+        acquire_maps(x.operands.members, x.work.groups.count);
+        acquire_maps(Epilogue::members(x.epilogue), x.work.groups.count);
 
         if (warp >= MATH_WARPS) {
             give_registers<40>();
             if (warp == 8) {
                 for (Tile tile; queue.pop(tile);) loader.load_operands(tile);
             } else if (warp == 9) {
-                for (Tile tile; queue.pop(tile);) loader.load_scales(tile);
-                wait_for_words();
+                if constexpr (Loader::SCALES != OUTER) {
+                    for (Tile tile; queue.pop(tile);) loader.load_scales(tile);
+                    wait_for_words();
+                }
             } else if (warp == 10) {
-                storer.run(queue, x.operands.b.rows);
+                storer.run(queue);
             } else if (blockIdx.x % 2 == 0) {
                 queue.feed<Scheduler>(x.work);
             }
@@ -69,6 +73,15 @@ template <class Scheduler, class Loader, class Epilogue, bool BIAS, bool FAST> s
         sync_cluster();
     }
 
+    template <class Member> static INLINE void acquire_maps(const Member* members, int count) {
+        if (!members) return;
+        ROLLED for (int first = 0; first < count; first += blockDim.x) {
+            if (first + threadIdx.x < count) acquire_map(members[first + threadIdx.x].map);
+            __syncwarp();
+        }
+        __syncthreads();
+    }
+
     static INLINE void compute(int warp, TileQueue& queue, Loader& loader, const Storer& storer) {
         const int warpgroup = warp / 4;
         Mainloop<Loader, FAST> mainloop{loader, warpgroup, int(warp * WARP_ROWS + threadIdx.x % 32 / 4)};
@@ -76,15 +89,15 @@ template <class Scheduler, class Loader, class Epilogue, bool BIAS, bool FAST> s
         Ring<1> slabs = storer.ring(warpgroup);
         for (Tile tile; queue.pop(tile);) {
             const Strip strip = Storer::strip_of(tile, warp * WARP_ROWS, WARP_ROWS);
-            const bool tail = tile.flags & Tile::TAIL;
             float total[Loader::COLUMNS / 2] = {};
             epilogue.begin(strip);
             mainloop.run(total, tile, Storer::strip_of(tile, warpgroup * SLAB_ROWS, SLAB_ROWS).rows > 0);
-            if (!tail) epilogue.scale(total);
             slabs.wait_full();
+            if (storer.has_scales(tile)) storer.apply_scales(total, mainloop.row);
+            if (!strip.tail) epilogue.scale(strip, total);
             // The tail's row weights may hold anything.
-            const float2 weights = tail ? float2{} : float2{epilogue.bias_weight(0), epilogue.bias_weight(1)};
-            if constexpr (BIAS) storer.add_bias(total, weights);
+            const float2 weights = strip.tail ? float2{} : float2{epilogue.bias_weight(0), epilogue.bias_weight(1)};
+            if (storer.has_bias()) storer.add_bias(total, weights);
             hand_over<0>(epilogue, slabs, strip, total, Storer::sends(tile, warpgroup));
         }
     }

@@ -1,23 +1,18 @@
-// The loader fills a ring of stages, each with 128 along K of both operands and their scales.
+// The loader fills a ring of stages, each with 128 bytes along K of both operands, and their scales.
 #pragma once
+#include "ptx_mma.cuh"
 #include "schedulers.cuh"
 
-// An E4M3 operand whose reduced axis is contiguous. Block k of group g starts at x = k * x_per_k and
-// z = k * z_per_k + g * z_per_group of its map, which covers matrices stored by rows and by blocks alike.
+// Step k of group g starts at x = k * x_per_k and z = k * z_per_k + g * z_per_group of the map, which covers matrices
+// stored by rows and by blocks alike. A block of 16-bit elements takes two steps. `Across`, x and y change places.
 struct Operand {
     TensorMap map;
-    const float* scales;
+    const float* scales;  // Under OUTER, null counts as 1.
     i64 scale_group_stride, scale_row_stride, scale_k_stride;
     i64 scale_half_stride;  // This and z_per_half lead from a gate's weights to those of its up half.
     int z_per_group, z_per_half, rows, box_rows;
     short x_per_k, z_per_k;
     int scale_shift;  // 2^scale_shift rows share a scale.
-
-    // The map's x and z at a tile's first step, and at the step after.
-    INLINE int2 start(const Tile& tile) const {
-        return {tile.first_k * x_per_k, tile.first_k * z_per_k + tile.group * z_per_group};
-    }
-    INLINE int2 next(int2 at) const { return {at.x + x_per_k, at.y + z_per_k}; }
 
     INLINE const float* scales_of(const Tile& tile, int row) const {
         const i64 start = tile.group * scale_group_stride + tile.first_k * scale_k_stride;
@@ -25,30 +20,70 @@ struct Operand {
     }
 };
 
+// Goes along K through an operand of type T.
+template <class T> struct Cursor {
+    const TensorMap& map;
+    int x, z, x_per_k, z_per_k;
+
+    static INLINE Cursor start(const Operand& o, const Tile& tile) {
+        const int z = tile.group * o.z_per_group;
+        if constexpr (sizeof(T) == 1)
+            return {o.map, tile.first_k * o.x_per_k, z + tile.first_k * o.z_per_k, o.x_per_k, o.z_per_k};
+        else return {o.map, -tile.zeros(), z + tile.first_k, BLOCK / 2, o.z_per_k};
+    }
+
+    INLINE void advance() {
+        x += x_per_k;
+        if constexpr (sizeof(T) == 1) z += z_per_k;
+        else if (!Stored<T>::ACROSS && z_per_k && x == BLOCK) x = 0, z++;
+    }
+};
+
+// Where scales apply. At each step, to each pass of B or to each of its columns; or once, outside the sum.
+enum Scales { BY_PASS, BY_COLUMN, OUTER };
+
 // A tile is 128 rows by PASSES * PASS_COLUMNS. With GATED, its two passes are the same columns of two matrices.
-// With COLUMN_SCALES each column of B has its own scale; without, each pass has one.
-template <int PASSES_, int PASS_COLUMNS_, int STAGES, bool GATED_, bool COLUMN_SCALES_> struct Loader {
+template <int PASSES_, int PASS_COLUMNS_, int STAGES, bool GATED_, Scales SCALES_, class A_, class B_> struct Loader {
+    using A = A_;
+    using B = B_;
     static constexpr int PASSES = PASSES_, PASS_COLUMNS = PASS_COLUMNS_, COLUMNS = PASSES * PASS_COLUMNS;
-    static constexpr bool GATED = GATED_, COLUMN_SCALES = COLUMN_SCALES_;
+    static constexpr Scales SCALES = SCALES_;
+    static constexpr bool GATED = GATED_, COLUMN_SCALES = SCALES == BY_COLUMN;
     static constexpr int A_BYTES = BLOCK * BLOCK, B_BYTES = COLUMNS * BLOCK, STAGE_BYTES = A_BYTES + B_BYTES;
     static constexpr int B_SCALES = COLUMN_SCALES ? COLUMNS : PASSES;
-    static constexpr int SCALE_BYTES = 4 * (BLOCK + (B_SCALES + 3) / 4 * 4);
+    static constexpr int SCALE_BYTES = SCALES == OUTER ? 0 : 4 * (BLOCK + (B_SCALES + 3) / 4 * 4);
     static constexpr int OPERAND_BYTES = STAGES * STAGE_BYTES, SMALL_BYTES = STAGES * SCALE_BYTES + Ring<STAGES>::BYTES;
 
-    struct Arguments { Operand a, b; };
+    struct Arguments {
+        Operand a, b;
+        const Operand* members;  // If not null, each group's B, in global memory.
+
+        INLINE bool listed(const Tile& tile) const { return members && tile.k_blocks; }
+    };
 
     const Arguments& x;
     u32 operands, small;
     Ring<STAGES> ring = {small + STAGES * SCALE_BYTES};
 
     // A stage is full after one thread's boxes and a warp's words. Boxes may land in both CTAs, so both release it.
-    INLINE void init(u32 math_warps) const { ring.init(1 + 32, 2 * math_warps); }
+    INLINE void init(u32 math_warps) const { ring.init(SCALES == OUTER ? 1 : 1 + 32, 2 * math_warps); }
 
     // As the tensor cores count: in 16 bytes, from the start of this CTA's shared memory.
-    INLINE u32 a_descriptor(int row) const {
-        return (operands & 0x3FFFF) / 16 + row * (BLOCK / 16) + ring.slot * (STAGE_BYTES / 16);
+    template <class T> INLINE u32 descriptor(int stage_row) const {
+        const u32 first = (operands & 0x3FFFF) / 16 + (Stored<T>::ACROSS ? NEXT_64_LINES : 0);
+        return first + stage_row * (BLOCK / 16) + ring.slot * (STAGE_BYTES / 16);
     }
-    INLINE u32 b_descriptor(int row) const { return a_descriptor(BLOCK + row); }
+
+    // Starts the stage's four MMAs for 64 rows by N columns.
+    template <int N> INLINE void multiply(float* sums, int row, int column, bool keep) const {
+        constexpr int A_STEP = Stored<A>::ACROSS ? 128 : 2, B_STEP = Stored<B>::ACROSS ? 128 : 2;
+        const u32 a = descriptor<A>(row), b = descriptor<B>(BLOCK + column);
+        pin<N / 2>(sums);
+        mma_begin();
+        UNROLL for (int j = 0; j < 4; j++) mma<N, A, B>(sums, a + A_STEP * j, b + B_STEP * j, keep || j);
+        mma_commit();
+    }
+
     // The scales of rows r and r + 8 lie side by side, since one thread needs both.
     INLINE u32 a_scale(int row) const {
         return small + ring.slot * SCALE_BYTES + 4 * (row / 16 * 16 + row % 8 * 2 + row / 8 % 2);
@@ -71,17 +106,18 @@ template <int PASSES_, int PASS_COLUMNS_, int STAGES, bool GATED_, bool COLUMN_S
     template <bool SHARES_A, bool SHARES_B, bool STREAMED> INLINE void load_steps(const Tile& tile) {
         const int a_halves = tile.rows > x.a.box_rows ? 2 : 1, b_halves = passes(tile) < PASSES ? 1 : 2;
         const int bytes = a_halves * x.a.box_rows * BLOCK + b_halves * B_BYTES / 2;
-        int2 a = x.a.start(tile), b = x.b.start(tile);
+        Cursor<A> a = Cursor<A>::start(x.a, tile);
+        Cursor<B> b = x.listed(tile) ? Cursor<B>::start(x.members[tile.group], tile) : Cursor<B>::start(x.b, tile);
         const auto fetch_a = [&](int half) {
             const int row = half * x.a.box_rows;
-            if (half < a_halves) fetch<SHARES_A, false>(row, x.a.map, a.x, tile.a_row + row, a.y);
+            if (half < a_halves) fetch<SHARES_A, false, BLOCK / 2>(row, a, tile.a_row + row, 0);
         };
         const auto fetch_b = [&](int half) {
-            const int row = half * (COLUMNS / 2), y = tile.column + (GATED ? 0 : row);
-            const int z = b.y + (GATED ? half * x.b.z_per_half : 0);
-            if (half < b_halves) fetch<SHARES_B, STREAMED>(BLOCK + row, x.b.map, b.x, y, z);
+            const int row = half * (COLUMNS / 2), line = tile.column + (GATED ? 0 : row);
+            const int on = GATED ? half * x.b.z_per_half : 0;
+            if (half < b_halves) fetch<SHARES_B, STREAMED, COLUMNS / 2>(BLOCK + row, b, line, on);
         };
-        ROLLED for (int k = 0; k < tile.k_blocks; k++, ring.advance(), a = x.a.next(a), b = x.b.next(b)) {
+        ROLLED for (int k = 0; k < tile.k_blocks; k++, ring.advance(), a.advance(), b.advance()) {
             ring.wait_empty();
             if (!elected()) continue;
             if constexpr (SHARES_B) fetch_b(blockIdx.x % 2);
@@ -95,11 +131,17 @@ template <int PASSES_, int PASS_COLUMNS_, int STAGES, bool GATED_, bool COLUMN_S
         __syncwarp();
     }
 
-    template <bool SHARED, bool STREAMED>
-    INLINE void fetch(int stage_row, const TensorMap& map, int x, int y, int z) const {
-        const u32 to = operands + ring.slot * STAGE_BYTES + stage_row * BLOCK;
-        if constexpr (SHARED) multicast_box(to, map, x, y, z, ring.full());
-        else load_box<STREAMED>(to, map, x, y, z, ring.full());
+    // Fetches half an operand, `on` matrices past the cursor's. `Across`, that is a box for each 64 of its LINES.
+    template <bool SHARED, bool STREAMED, int LINES, class T>
+    INLINE void fetch(int stage_row, const Cursor<T>& at, int line, int on) const {
+        constexpr bool ACROSS = Stored<T>::ACROSS;
+        static_assert(!ACROSS || LINES % 64 == 0);
+        UNROLL for (int first = 0; first < (ACROSS ? LINES : 1); first += 64) {
+            const u32 to = operands + ring.slot * STAGE_BYTES + (stage_row + first) * BLOCK;
+            const int x = ACROSS ? line + first : at.x, y = ACROSS ? at.x : line;
+            if constexpr (SHARED) multicast_box(to, at.map, x, y, at.z + on, ring.full());
+            else load_box<STREAMED>(to, at.map, x, y, at.z + on, ring.full());
+        }
     }
 
     // One warp. Word copies take any stride and any first row, which boxes would not.
@@ -107,12 +149,14 @@ template <int PASSES_, int PASS_COLUMNS_, int STAGES, bool GATED_, bool COLUMN_S
     INLINE void load_scales(const Tile& tile) {
         constexpr int B_WORDS = (B_SCALES + 31) / 32;
         const int lane = threadIdx.x % 32;
+        const Operand& b = x.listed(tile) ? x.members[tile.group] : x.b;
+        const i64 b_stride = b.scale_k_stride;
         const float *a_from[4], *b_from[B_WORDS];
         UNROLL for (int i = 0; i < 4; i++)
             a_from[i] = x.a.scales_of(tile, tile.a_row + min(lane + 32 * i, tile.rows - 1));
         UNROLL for (int i = 0; i < B_WORDS; i++) {
             const int offset = COLUMN_SCALES ? lane + 32 * i : GATED ? 0 : lane % 2 * PASS_COLUMNS;
-            b_from[i] = x.b.scales_of(tile, min(tile.column + offset, x.b.rows - 1));
+            b_from[i] = b.scales_of(tile, min(tile.column + offset, x.b.rows - 1));
             if constexpr (GATED) b_from[i] += lane % 2 * x.b.scale_half_stride;
         }
         ROLLED for (int k = 0; k < tile.k_blocks; k++, ring.advance()) {
@@ -123,7 +167,7 @@ template <int PASSES_, int PASS_COLUMNS_, int STAGES, bool GATED_, bool COLUMN_S
             }
             UNROLL for (int i = 0; i < B_WORDS; i++) {
                 if (lane < B_SCALES) copy_word(b_scale(lane + 32 * i), b_from[i]);
-                b_from[i] += x.b.scale_k_stride;
+                b_from[i] += b_stride;
             }
             arrive_after_words(ring.full());
         }

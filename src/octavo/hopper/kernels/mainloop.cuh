@@ -5,9 +5,9 @@
 // own MMAs take. So every branch and every load is placed where this warpgroup's MMAs are in flight.
 //
 // FAST leaves the whole sum in the tensor cores, in units of the current block's scale, and converts between blocks.
+// With OUTER scales there is nothing to convert, and 16-bit operands are summed in full fp32 there anyway.
 #pragma once
 #include "loader.cuh"
-#include "ptx_mma.cuh"
 
 // Works on the first PASSES passes of the tile.
 template <class Loader, int PASSES, bool FAST> struct Reduction {
@@ -54,6 +54,10 @@ template <class Loader, int PASSES, bool FAST> struct Reduction {
 
     INLINE Step read_step() {
         Step step{loader};
+        if constexpr (Loader::SCALES == OUTER) {
+            UNROLL for (int i = 0; i < 2 * PASSES; i++) step.factors[i / 2][i % 2] = 1;
+            return step;
+        }
         const float2 rows = load_shared<float2>(loader.a_scale(row));
         const float2 columns = Loader::COLUMN_SCALES ? float2{1, 1} : load_shared<float2>(loader.b_scale(0));
         UNROLL for (int i = 0; i < 2 * PASSES; i++)
@@ -80,12 +84,9 @@ template <class Loader, int PASSES, bool FAST> struct Reduction {
     INLINE float* sums(int pass) const { return FAST ? total + pass * PER_PASS : scratch; }
 
     INLINE void start(const Step& step, int pass) const {
-        const u32 a = step.stage.a_descriptor(64 * warpgroup), b = step.stage.b_descriptor(pass * Loader::PASS_COLUMNS);
         if constexpr (FAST) multiply(pass, step.factors[pass]);
-        pin<PER_PASS>(sums(pass));
-        mma_begin();
-        UNROLL for (int j = 0; j < 4; j++) mma<Loader::PASS_COLUMNS>(sums(pass), a + 2 * j, b + 2 * j, FAST || j);
-        mma_commit();
+        constexpr int N = Loader::PASS_COLUMNS;
+        step.stage.template multiply<N>(sums(pass), 64 * warpgroup, pass * N, FAST);
     }
 
     INLINE void finish(const Step& step, int pass) const {
@@ -130,9 +131,25 @@ template <class Loader, bool FAST> struct Mainloop {
                 loader.release();
             }
         } else if (loader.passes(tile) == Loader::PASSES) {
-            Reduction<Loader, Loader::PASSES, FAST>{loader, warpgroup, row, total, scratch}.run(tile.k_blocks);
+            reduce<Loader::PASSES>(total, scratch, tile.k_blocks);
         } else {
-            Reduction<Loader, 1, FAST>{loader, warpgroup, row, total, scratch}.run(tile.k_blocks);
+            reduce<1>(total, scratch, tile.k_blocks);
+        }
+    }
+
+    template <int PASSES> INLINE void reduce(float* total, float* scratch, int k_blocks) {
+        if constexpr (FAST && Loader::SCALES == OUTER) {
+            constexpr int N = PASSES * Loader::PASS_COLUMNS;
+            ROLLED for (int k = 0; k < k_blocks; k++, loader.ring.advance()) {
+                loader.ring.wait_full();
+                loader.template multiply<N>(total, 64 * warpgroup, 0, true);
+                mma_wait();
+                pin<N / 2>(total);
+                loader.release();
+                __syncwarp();
+            }
+        } else {
+            Reduction<Loader, PASSES, FAST>{loader, warpgroup, row, total, scratch}.run(k_blocks);
         }
     }
 };

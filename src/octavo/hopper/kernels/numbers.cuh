@@ -24,6 +24,8 @@ template <class E> INLINE u32 pack_fp8(const float* v) {
     return same<E, e5m2> ? pack_e5m2(v[0], v[1], v[2], v[3]) : pack_e4m3(v[0], v[1], v[2], v[3]);
 }
 
+INLINE float sigmoid(float x) { return fast_reciprocal(1 + fast_exp2(-1.442695041f * x)); }
+
 INLINE float pick(float2 pair, int index) { return index ? pair.y : pair.x; }
 
 template <class T> INLINE float widen(T value) {

@@ -38,6 +38,10 @@ template <class T> INLINE void read_vector(u32* words, const u8* from) {
     }
 }
 
+INLINE void write_vector(void* to, const u32 (&words)[4]) {
+    *static_cast<uint4*>(to) = {words[0], words[1], words[2], words[3]};
+}
+
 // Values stay packed as they came, which halves the registers and so doubles the loads in flight.
 template <class T> struct Patch {
     u32 words[8][2 * sizeof(T)] = {};

@@ -95,6 +95,13 @@ INLINE void wait_for_words() { asm volatile("cp.async.wait_all;" ::: "memory"); 
 
 INLINE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory"); }
 
+// A map in global memory is published by the threads that wrote it, and acquired by each CTA that uses it.
+INLINE void publish_maps() { asm volatile("fence.proxy.tensormap::generic.release.gpu;" ::: "memory"); }
+
+INLINE void acquire_map(const TensorMap& map) {
+    asm volatile("fence.proxy.tensormap::generic.acquire.gpu [%0], 128;" ::"l"(&map) : "memory");
+}
+
 #define LOAD_BOX "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
 #define BOX " [%0], [%1, {%2, %3, %4}], [%5]"
 #define BOX_OPERANDS "r"(to), "l"(&map), "r"(x), "r"(y), "r"(z), "r"(barrier)

@@ -11,7 +11,8 @@ struct Target {
     u32 line_stride, length;  // A line's length counts its padding.
     float* scales;            // May be null. Under PER_TILE, 128 lines count as one.
     i64 scale_matrix_stride, scale_line_stride, scale_block_stride;
-    const float* given;  // Under GIVEN, each line's amax, with the scales' strides.
+    const float* given;  // Under GIVEN, the amax of each member's lines.
+    i64 given_member_stride, given_line_stride;
 
     INLINE u8* at(u32 matrix, u32 line, u32 block, u32 offset) const {
         return data + matrix * matrix_stride + block * block_stride + (u64(line) * line_stride + offset);
@@ -91,10 +92,9 @@ template <class T, Scaling ROWS, Scaling COLUMNS, bool CHAINED, bool SUMS, class
         const int t = threadIdx.x % BLOCK;
         if (threadIdx.x < BLOCK) {
             if constexpr (ROWS == GIVEN)
-                factors[0][t] = t < block.rows ? factor_of(x.by_rows, block.first_row + t, column_block == 0) : 0;
+                factors[0][t] = t < block.rows ? factor_of(x.by_rows, block.first_row + t, column_block) : 0;
         } else if constexpr (COLUMNS == GIVEN) {
-            const bool first = row_block == 0 || from.groups.table;
-            factors[1][t] = first_column + t < from.columns ? factor_of(x.by_columns, first_column + t, first) : 0;
+            factors[1][t] = first_column + t < from.columns ? factor_of(x.by_columns, first_column + t, row_block) : 0;
         }
         float poison = 0;
         if (x.amax) {
@@ -106,16 +106,17 @@ template <class T, Scaling ROWS, Scaling COLUMNS, bool CHAINED, bool SUMS, class
             Tops<T>::publish_whole(x.amax + member(), top);
         }
         __syncthreads();
-        if constexpr (ROWS == GIVEN) write_rows(patch.template cast<E, false>(factors[0] + row, poison));
         if constexpr (COLUMNS == GIVEN) write_columns(patch.template cast<E, true>(factors[1] + column, poison));
+        if constexpr (ROWS == GIVEN) write_rows(patch.template cast<E, false>(factors[0] + row, poison));
         if constexpr (SUMS) write_sums(patch);
     }
 
-    // Returns what a line is multiplied by. If the tile `writes`, this also stores the line's scale.
-    INLINE float factor_of(const Target& to, int line, bool writes) const {
-        const i64 at = member() * to.scale_matrix_stride + line * to.scale_line_stride;
-        const float factor = x.amax ? to.given[at] : stretch<E>(to.given[at]);
-        if (writes && (to.scale_line_stride || threadIdx.x % BLOCK == 0)) to.scales[at] = 1 / factor;
+    // Returns what a line is multiplied by, and stores its scale. One thread stores a scale that many share.
+    INLINE float factor_of(const Target& to, int line, u32 along) const {
+        const float given = to.given[member() * to.given_member_stride + line * to.given_line_stride];
+        const float factor = x.amax ? given : stretch<E>(given);
+        if ((to.scale_block_stride || along == 0) && (to.scale_line_stride || threadIdx.x % BLOCK == 0))
+            to.put_scale(matrix, line, along, 1 / factor);
         return factor;
     }
 

@@ -7,6 +7,10 @@ struct Tile {
     enum { SHARES_A = 1, SHARES_B = 2, IDLE = 4 /* a copy of its partner, to make a pair */, TAIL = 8, NO_MORE = 16 };
     int a_row, out_row, rows, column, group, first_k, k_blocks, flags;
 
+    // How many zeros lead the first step, so that a sum over unpadded rows ends with its group. They are out of the
+    // map's bounds, where rows after the group's last would not be.
+    INLINE int zeros() const { return flags >> 8; }
+
     INLINE Tile from_lane(int lane) const {
         const auto get = [lane](int value) { return __shfl_sync(ALL_LANES, value, lane); };
         return {get(a_row), get(out_row), get(rows), get(column), get(group), get(first_k), get(k_blocks), get(flags)};
@@ -19,6 +23,7 @@ struct Work {
     int matrices;   // Dense: in the stack. RaggedK: sections, each starting on a multiple of 128 in A's rows.
     int k_blocks, column_tiles, tile_columns, band;
     int with_tail;  // RaggedM: whether the rows past the last group are written too.
+    int step_shift, unpadded;  // RaggedK: a step is 2^step_shift rows; whether first_k counts rows, not blocks.
 };
 
 INLINE int round_to_even(int count) { return (count + 1) & ~1; }
@@ -86,8 +91,10 @@ struct RaggedK {
         const bool idle = index == per_group;
         const auto [m, column] = walk(index - idle, per_section * work.matrices, work);
         const int row = m % per_section * BLOCK;
+        const int steps = (span.rows + (1 << work.step_shift) - 1) >> work.step_shift;
+        const int zeros = work.unpadded ? (steps << work.step_shift) - span.rows : 0;
         return {m * BLOCK, m / per_section * work.rows + row, min(work.rows - row, BLOCK), column,
-                group, span.first_block, span.blocks, idle ? Tile::IDLE : 0};
+                group, work.unpadded ? span.first_row : span.first_block, steps, zeros << 8 | (idle ? Tile::IDLE : 0)};
     }
 };
 

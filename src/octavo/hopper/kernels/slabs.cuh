@@ -10,21 +10,27 @@ struct Output {
     void* data;
     i64 matrix_stride, row_stride, column_stride;
     int columns, item_bytes;
+    int first_row;  // Of all the groups' rows, the one that is this array's first.
 
     INLINE u8* at(int matrix, int row, int column) const {
-        const i64 index = matrix * matrix_stride + row * row_stride + column * column_stride;
+        const i64 index = matrix * matrix_stride + (row - first_row) * row_stride + column * column_stride;
         return static_cast<u8*>(data) + index * item_bytes;
     }
+};
+
+// A warp's or a warpgroup's share of a tile. It may have no rows.
+struct Strip {
+    int group, row, rows, column;
+    bool tail;
 };
 
 // Where a slab goes.
 struct Destination {
     const Output& out;
     int matrix, column;
-};
 
-// A warp's or a warpgroup's share of a tile. It may have no rows.
-struct Strip { int group, row, rows, column; };
+    INLINE int row(const Strip& strip) const { return strip.row - out.first_row; }
+};
 
 // One math warp's 16 rows of its warpgroup's slabs.
 struct Slabs {

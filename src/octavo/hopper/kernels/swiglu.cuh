@@ -3,8 +3,6 @@
 #pragma once
 #include "epilogue.cuh"
 
-INLINE float sigmoid(float x) { return fast_reciprocal(1 + fast_exp2(-1.442695041f * x)); }
-
 struct SwigluArguments {
     Output h, activation /* s * a */, gradient /* dh */;
     Floats row_weights;

@@ -13,6 +13,11 @@ using f32 = float;
 struct e4m3 { u8 bits; };
 struct e5m2 { u8 bits; };
 
+// An operand of 16-bit elements whose reduced axis is the strided one.
+template <class T> struct Across { T value; };
+template <class T> struct Stored { using Element = T; static constexpr bool ACROSS = false; };
+template <class T> struct Stored<Across<T>> { using Element = T; static constexpr bool ACROSS = true; };
+
 struct alignas(64) TensorMap { u64 opaque[16]; };
 
 template <class A, class B> constexpr bool same = false;

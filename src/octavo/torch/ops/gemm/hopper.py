@@ -1,15 +1,39 @@
-"""The GEMMs on the Hopper kernels. `reference` documents the function."""
+"""The GEMMs on the Hopper kernels. `reference` documents the function.
+
+Two FP8 operands go to the FP8 tensor cores if their scales change at most every 128 along K. Other quantised operands
+are decoded to BF16, which holds them exactly.
+"""
+
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from octavo.formats import BLOCK, FP8_BLOCK
+from octavo.formats import BLOCK
+from octavo.hopper import descriptors, groups, operands
 from octavo.hopper import gemm as kernels
 from octavo.hopper.arrays import Context
-from octavo.torch import backends, bridge, groups
+from octavo.hopper.decode import leaves_scales
+from octavo.hopper.operands import Operand
+from octavo.torch import bridge
 from octavo.torch.library import Operands
+from octavo.torch.ops.gemm import few_rows, layouts
 from octavo.torch.ops.gemm.reference import Options, gemm_op
-from octavo.torch.quantized import Quantized, assemble, restack
+from octavo.torch.ops.quantize.decoded import decoded
+from octavo.torch.quantized import Quantized, restack
+
+
+def _is_fp8(x: Tensor | Quantized) -> bool:
+    if not isinstance(x, Quantized):
+        return False
+    return not x.format.packed and x.format.scale in ("pow2", "fp32") and x.format.block[1] in (BLOCK, None)
+
+
+def _sixteen_bit_type(x: Tensor | Quantized) -> torch.dtype | None:
+    if not isinstance(x, Quantized):
+        return None if x.dtype == torch.float32 else x.dtype
+    # Scales kept in fp32 may be any number, whichever rule the format names.
+    return torch.bfloat16 if x.format.scale not in ("pow2", "fp32") or leaves_scales(x.format) else None
 
 
 def refusal(
@@ -24,13 +48,18 @@ def refusal(
     betas: Tensor | None,
     options: Options,
 ) -> str | None:
-    if isinstance(b, list) or isinstance(out, list):
-        return "the Hopper kernels take no lists"
-    if not isinstance(a, Quantized) or not isinstance(b, Quantized):
-        return "the Hopper kernels multiply only quantised operands"
-    if options.gelu != "none" or options.max_sms is not None or alphas is not None or betas is not None:
-        return "the Hopper kernels have no GELU, limit on SMs, or alpha and beta for each group"
-    return backends.unserved(None, backends.foreign(a, b))
+    right = b[0] if isinstance(b, list) else b
+    if options.max_sms == 1:
+        return "the Hopper GEMM runs on pairs of SMs"
+    if _is_fp8(a) and _is_fp8(right):
+        return None
+    if _sixteen_bit_type(a) is None or _sixteen_bit_type(a) != _sixteen_bit_type(right):
+        return "the Hopper GEMM needs two FP8 operands in blocks of 128 or more, or two that one 16-bit type holds"
+    plain = not isinstance(a, Quantized) and not isinstance(right, Quantized)
+    bare = group_sizes is None and bias is None and options == Options()
+    if plain and bare and isinstance(out, Tensor) and out.dtype == a.dtype:
+        return "cuBLAS serves a bare dense product"
+    return None
 
 
 @gemm_op
@@ -46,51 +75,106 @@ def gemm(
     betas: Tensor | None,
     options: Options,
 ) -> None:
-    assert isinstance(a, Quantized) and isinstance(b, Quantized) and isinstance(out, Tensor)
-    target = out
-    if group_sizes is not None:
-        a, b = (_contiguous(a), _contiguous(b)) if b.ndim == 2 else (_by_rows(a), b)
-    elif a.ndim > 2:
-        # Rows with scales of their own, times one matrix, are one tall GEMM. Anything else is one stack.
-        last = a.ndim - (2 if b.ndim == 2 and not a.format.tiled else 3)
-        a, target = restack(a, lambda buffer: buffer.flatten(0, last)), out.flatten(0, last)
-        b = b if b.ndim == 2 else restack(b, lambda buffer: buffer.flatten(0, last))
-    bridge.launch(_gemm, target, a, b, group_sizes, bias, options.alpha, options.beta, options.fast_accumulation)
+    simple = alphas is None and betas is None and options.gelu == "none" and isinstance(out, Tensor)
+    if simple and isinstance(b, Quantized) and few_rows.fits(a, b, group_sizes):
+        assert isinstance(a, Tensor) and isinstance(out, Tensor)
+        few_rows.gemm(a, b, group_sizes, bias, out, options.alpha, options.beta, None, options.max_sms)
+        return
+    saved = gelu_input if pre_activation is None else pre_activation
+    copies: list[tuple[Tensor, Tensor]] = []
+    if a.ndim > 2:
+        assert isinstance(out, Tensor) and not isinstance(b, list)
+        # Rows that need no scales but their own, times one matrix, are one tall GEMM. Anything else is one stack.
+        last = a.ndim - (2 if b.ndim == 2 and (isinstance(a, Tensor) or a.format.per_line) else 3)
+        a, b = _flatten(a, last), b if b.ndim == 2 else _flatten(b, last)
+        copies = [(whole, whole.flatten(0, last)) for whole in (out, pre_activation) if whole is not None]
+        out, saved = copies[0][1], copies[1][1] if len(copies) > 1 else _flatten(gelu_input, last)
+    ragged_k = group_sizes is not None and not isinstance(b, list) and b.ndim == 2
+    if isinstance(out, list) and not ragged_k and pre_activation is not None:
+        # The kernel stops at the last member's rows.
+        pre_activation[sum(map(len, out)) :].zero_()
+    rows = a.shape[1 if ragged_k else 0]
+    lines, (a, b) = a.shape[-2], _readable(a, b, group_sizes, ragged_k)
+    bridge.launch(_gemm, a, b, group_sizes, ragged_k, rows, lines, bias, out, saved, alphas, betas, *options)
     # Flattening copies where strides cannot express it.
-    if target.data_ptr() != out.data_ptr():
-        out.copy_(target.view(out.shape))
+    for whole, flat in copies:
+        if flat.data_ptr() != whole.data_ptr():
+            whole.copy_(flat.view(whole.shape))
+
+
+def _flatten(x: Any, last: int) -> Any:
+    if isinstance(x, Quantized):
+        return restack(x, lambda buffer: buffer.flatten(0, last))
+    return None if x is None else x.flatten(0, last)
+
+
+def _readable(a: Tensor | Quantized, b: Any, group_sizes: Tensor | None, ragged_k: bool) -> tuple[Any, Any]:
+    """Return a and b.mT, both [lines, K] unless blocked, in layouts that the kernel can read together."""
+    if ragged_k and group_sizes is not None:
+        if isinstance(a, Tensor) and isinstance(b, Tensor):
+            return layouts.along(a, -2), layouts.along(b.mT, -2)
+        return layouts.blocked(a.mT, group_sizes), layouts.blocked(b, group_sizes)
+    if group_sizes is not None:
+        a = layouts.by_rows(a)
+    members = [member.mT for member in b] if isinstance(b, list) else [b.mT]
+    # FP8 operands are copied by a kernel of the sequence, which is quicker at a transpose.
+    if not (_is_fp8(a) and _is_fp8(members[0])):
+        a = layouts.along(a, layouts.innermost(a, -1) if group_sizes is None else -1)
+        axis = layouts.innermost(members[0], -1)
+        members = [layouts.along(member, axis) for member in members]
+    return a, members if isinstance(b, list) else members[0]
+
+
+def _operand(context: Context, x: Tensor | Quantized, fp8: bool, blocked: bool) -> Operand:
+    if isinstance(x, Tensor):
+        return operands.plain(bridge.stack(x, 4) if blocked else bridge.array(x))
+    if fp8:
+        return bridge.operand(context, x)
+    values = decoded(context, x)
+    data = operands.plain(values.view((1, *values.shape), (0, *values.strides)) if blocked else values).data
+    scales = x.scales if leaves_scales(x.format) else x.tensor_scale
+    if scales is None:
+        return operands.plain(data)
+    if blocked:
+        runs = bridge.array(scales)
+        return operands.outer(data, operands.blocked(values, runs.view(runs.shape[:2], runs.strides[:2]), False).scales)
+    return operands.outer(data, bridge.stack(scales))
 
 
 def _gemm(
     context: Context,
-    out: Tensor,
-    a: Quantized,
-    b: Quantized,
+    a: Tensor | Quantized,
+    b: Operands,
     group_sizes: Tensor | None,
+    ragged_k: bool,
+    rows: int,
+    lines: int,
     bias: Tensor | None,
-    alpha: float,
-    beta: float,
-    fast: bool,
+    out: Tensor | list[Tensor],
+    pre_activation: Tensor | None,
+    alphas: Tensor | None,
+    betas: Tensor | None,
+    *fields: Any,
 ) -> None:
+    options, members = Options(*fields), b if isinstance(b, list) else [b]
+    carriers = [q for q in (a, members[0]) if isinstance(q, Quantized)]
     if group_sizes is None:
-        schedule = kernels.dense(out.shape[-2], len(out) if out.ndim == 3 else 1)
-    elif b.ndim == 2:
-        schedule = kernels.ragged_k(bridge.plan(context, group_sizes, a.shape[1], a, b), a.shape[0])
+        schedule = kernels.dense(lines, rows if a.ndim == 3 else 1)
+    elif ragged_k:
+        schedule = kernels.ragged_k(bridge.plan(context, group_sizes, rows, *carriers), lines)
+    elif isinstance(out, list):
+        # Laid out by the members' heights, no group can overrun its member, whatever the sizes say.
+        heights = descriptors.upload_sizes(context, [len(member) for member in out])
+        expected = [group_sizes, *[q.group_sizes for q in carriers if q.group_sizes is not None]]
+        schedule = kernels.ragged_m(groups.plan(context, heights, rows, [*map(bridge.array, expected)]), False)
     else:
-        schedule = kernels.ragged_m(bridge.plan(context, group_sizes, a.shape[0], a, b))
-    left, right, added = bridge.operand(context, a), bridge.operand(context, b.mT), bridge.optional(bias)
-    kernels.multiply(context, schedule, left, right, bridge.array(out), fast, added, alpha=alpha, beta=beta)
-
-
-def _contiguous(q: Quantized) -> Quantized:
-    return assemble(q.data.contiguous(), q.scales, q.group_sizes, None, q.format, q.axis, q.dtype, q.rows)
-
-
-def _by_rows(q: Quantized) -> Quantized:
-    """Return grouped tiles, which are laid out for a weight gradient, as the same values in 1x128 blocks."""
-    if q.rows is None or q.group_sizes is None:
-        return q
-    blocks = groups.blocks(q.group_sizes, q.rows)
-    data = blocks.scatter(q.data.view(torch.uint8).mT).view(q.data.dtype)
-    scales = blocks.scatter(q.scales[:, None].expand(-1, BLOCK, -1))
-    return assemble(data, scales, q.group_sizes, None, FP8_BLOCK, -1, q.dtype)
+        schedule = kernels.ragged_m(bridge.plan(context, group_sizes, rows, *carriers))
+    fp8, blocked = _is_fp8(a) and _is_fp8(members[0]), ragged_k and bool(carriers)
+    left, *right = [_operand(context, x, fp8, blocked) for x in (a, *members)]
+    kernels.multiply(
+        context, schedule, left, right if isinstance(b, list) else right[0],
+        [*map(bridge.array, out)] if isinstance(out, list) else bridge.array(out),
+        options.fast_accumulation, bridge.optional(bias), alpha=options.alpha, beta=options.beta,
+        alphas=bridge.optional(alphas), betas=bridge.optional(betas),
+        gelu=options.gelu, pre_activation=bridge.optional(pre_activation), max_sms=options.max_sms,
+    )  # fmt: skip

@@ -1,0 +1,45 @@
+"""The passes of experts with outer scales or none. gating.cuh describes the kernels. Arrays are 16-bit."""
+
+import functools
+import struct
+
+from octavo.hopper.arrays import Array, Context, pointer, small
+from octavo.hopper.groups import Routing
+from octavo.hopper.kernel import Kernel, template
+from octavo.hopper.maxima import Maxima
+from octavo.hopper.source import describe
+
+GATHER = {t: Kernel("gather", "gating.cuh", template("Gather", t), 256, 4) for t in ("bf16", "f16")}
+_ARGUMENTS = struct.Struct("4q 3Q")
+
+
+@functools.cache
+def kernel(dtype: str, gradient: bool) -> Kernel:
+    name = "gating_gradient" if gradient else "gating"
+    return Kernel(name, "gating.cuh", template("Gating", dtype, gradient), 256, 2 if gradient else 3)
+
+
+def gather(context: Context, routing: Routing, source: Array, out: Array) -> None:
+    """Copy each row's token into `out`, which is contiguous. The rows past the last group are left unwritten."""
+    ctas, arguments = describe(source, routing.groups, routing.order)
+    context.launch(GATHER[source.dtype], ctas, arguments + struct.pack("Q", out.pointer))
+
+
+def swiglu(
+    context: Context,
+    routing: Routing,
+    h: Array,
+    out: Array,
+    maxima: Maxima,
+    g: Array | None = None,
+    partials: Array | None = None,
+) -> None:
+    """Set `out` to the rows' weights times SwiGLU of h [rows, 2I], and raise `maxima` to out's. All are contiguous.
+
+    Given the gradient `g` of that, set `out` to the gradient of h, and fill the weights' `partials` [blocks, rows].
+    """
+    ctas, arguments = describe(h.view((h.shape[0], h.shape[1] // 2), h.strides), routing.groups)
+    arguments += maxima.pack() + _ARGUMENTS.pack(
+        *small(routing.row_weights), out.pointer, pointer(g), pointer(partials)
+    )
+    context.launch(kernel(h.dtype, g is not None), ctas, arguments)
