@@ -7,12 +7,15 @@ import torch
 import octavo.torch as ot
 from octavo.cli import main
 from octavo.cli.bench import moe, runner
+from octavo.formats import FORMATS
+from octavo.recipes import RECIPES
 
 SMALL = {
     "gemm": ["--sizes", "48,160,272"],
     "grouped": ["--sizes", "3,40,48,144"],
     "linear": ["--sizes", "72,136,40", "--bias"],
     "moe": ["--sizes", "96,64,48,4,2", "--round-seconds", "0.01"],
+    "quantize": ["--sizes", "96,160"],
 }
 
 
@@ -47,6 +50,101 @@ def test_suite_checks_times_and_reports(tmp_path, capsys, suite, baseline, ours)
         )
         assert own["speedup"][baseline] == pytest.approx(rival["metrics"]["time_us"] / own["metrics"]["time_us"])
         assert f"{own['speedup'][baseline]:.3f}" in out
+
+
+@pytest.mark.parametrize(
+    ("suite", "beside"),
+    [
+        ("gemm", ["cublas-bf16"]),
+        ("grouped", ["torch-bf16"]),
+        ("linear", ["torch-bf16"]),
+        ("moe", ["baseline", "octavo"]),
+    ],
+)
+def test_every_recipe_runs_beside_the_baseline(tmp_path, suite, beside):
+    status, document = bench(tmp_path, suite, "--recipe", *RECIPES, "None")
+    assert status == 0
+    results = {r["contender"]: r for r in document["results"]}
+    assert list(results)[: len(beside)] == beside
+    assert not {"octavo-fast", "octavo-cached"} & results.keys()
+    for name in [f"octavo-{recipe}" for recipe in (*RECIPES, "none") if recipe != "fp8_block"]:
+        for rival in beside:
+            ratio = results[rival]["metrics"]["time_us"] / results[name]["metrics"]["time_us"]
+            assert results[name]["speedup"][rival] == pytest.approx(ratio)
+    if suite in ("linear", "moe"):
+        errors = [results[name]["metrics"]["error"] for name in ("octavo-none", "octavo", "octavo-mxfp4")]
+        assert 2 * errors[0] < errors[1] < errors[2] / 2
+
+
+def test_mx_recipes_are_also_folded_and_few_rows_also_stay_in_bf16(tmp_path):
+    _, document = bench(tmp_path, "gemm", "--sizes", "130,32,64", "--recipe", "mxfp4", "nvfp4")
+    few, many = ([r["contender"] for r in document["results"][1:] if r["sizes"][0] == m] for m in (48, 130))
+    assert few == ["octavo-mxfp4", "octavo-mxfp4-fold", "octavo-mxfp4-bf16", "octavo-nvfp4", "octavo-nvfp4-bf16"]
+    assert many == ["cublas-bf16", "octavo-mxfp4", "octavo-mxfp4-fold", "octavo-nvfp4"]
+
+
+def test_lists_are_set_beside_their_packed_twins(tmp_path, capsys, monkeypatch):
+    grouped_gemm, lists = ot.grouped_gemm, set()
+
+    def watched(a, b, sizes, out=None, **options):
+        lists.add((isinstance(b, list), isinstance(out, list)))
+        return grouped_gemm(a, b, sizes, out=out, **options)
+
+    monkeypatch.setattr(ot, "grouped_gemm", watched)
+    status, document = bench(tmp_path, "grouped", "--recipe", "fp8_block", "none", "--contenders", "octavo")
+    assert status == 0
+    assert lists == {(False, False), (True, False), (False, True)}
+    results, out = document["results"], capsys.readouterr().out
+    assert [r["contender"] for r in results] == ["octavo", "octavo-list", "octavo-none", "octavo-none-list"] * 3
+    for packed, listed in zip(results[::2], results[1::2], strict=True):
+        assert listed["speedup"] == {
+            "packed": pytest.approx(packed["metrics"]["time_us"] / listed["metrics"]["time_us"])
+        }
+        assert f"{listed['speedup']['packed']:.3f}" in out
+
+
+def test_quantize_counts_the_bytes_that_each_format_moves(tmp_path, capsys):
+    status, document = bench(tmp_path, "quantize")
+    assert status == 0
+    assert [r["contender"] for r in document["results"]] == ["copy", *(f"octavo-{name}" for name in FORMATS)] * 2
+    metrics = {r["contender"]: r["metrics"] for r in document["results"] if r["task"] == "columns"}
+    copy, mx, nv = metrics["copy"], metrics["octavo-mxfp4"], metrics["octavo-nvfp4"]
+    for own, per_element in ((copy, 4), (mx, 2.5 + 1 / 32), (nv, 2.5 + 1 / 16)):
+        assert own["tbps"] * own["time_us"] * 1e6 == pytest.approx(96 * 160 * per_element)
+        assert own["copy_share"] == pytest.approx(own["tbps"] / copy["tbps"])
+    assert nv["copy_share_with_amax"] / nv["copy_share"] == pytest.approx(1 + 2 / (2.5 + 1 / 16))
+    assert "copy_share_with_amax" not in mx
+    assert f"{mx['copy_share']:.3f}" in capsys.readouterr().out
+
+
+def test_one_wrong_quantised_element_fails_the_run(tmp_path, monkeypatch):
+    quantize = ot.quantize
+
+    def spoilt(*args):
+        q = quantize(*args)
+        q.data.view(torch.uint8)[5, 7] ^= 1
+        return q
+
+    monkeypatch.setattr(ot, "quantize", spoilt)
+    status, document = bench(tmp_path, "quantize", "--format", "mxfp8", "--tasks", "rows")
+    assert status == 1
+    assert "row 5" in document["results"][1]["failure"]
+
+
+def test_a_contender_that_fails_while_it_is_timed_spares_the_rest(tmp_path, monkeypatch):
+    gemm, calls = ot.gemm, []
+
+    def tiring(a, b, **options):
+        calls.append(a.format.key)
+        if calls.count(FORMATS["fp8_row"].key) == 2 and a.format == FORMATS["fp8_row"]:
+            raise torch.OutOfMemoryError("no room")
+        return gemm(a, b, **options)
+
+    monkeypatch.setattr(ot, "gemm", tiring)
+    status, document = bench(tmp_path, "gemm", "--recipe", "fp8_row", "fp8_tensor")
+    assert status == 1
+    assert [r["failure"] for r in document["results"]] == [None, "OutOfMemoryError: no room", None]
+    assert ["time_us" in r["metrics"] for r in document["results"]] == [True, False, True]
 
 
 def test_geometric_mean_spans_the_sizes(tmp_path):
@@ -107,6 +205,7 @@ def test_skewed_routing():
         (["gemm", "--sizes", "1,0,2"], "whole number from 1"),
         (["moe", "--sizes", "8,8,8,2,3"], "TOP_K must be at most EXPERTS"),
         (["moe", "--workloads", "llama"], "unknown workload 'llama'"),
+        (["moe", "--recipe", "int8"], "invalid choice: 'int8'"),
         (["moe", "--round-seconds", "nan"], "positive number"),
         (["linear", "--json", "no/such/folder.json"], "folder that exists"),
     ],

@@ -5,6 +5,10 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
+# The limits on a layer's error and on its worst row's, by its coarsest element type. E4M3 costs a GEMM about 4%, E5M2
+# 6% and E2M1 20%, and an MoE gradient passes through three. A lost row scores about 1, which E2M1's noise can hide.
+LAYER_LIMITS = {"bf16": (0.03, 0.15), "e4m3": (0.12, 0.5), "e5m2": (0.18, 0.75), "e2m1": (0.55, 2.5)}
+
 
 class WrongResult(Exception):
     """A contender's result is too far from fp32."""
@@ -27,19 +31,24 @@ def compare(name: str, got: Tensor, want: Tensor, *, limit: float, row_limit: fl
     return error, float(worst)
 
 
-def of_gemm(got: Tensor, want: Tensor) -> dict[str, float]:
+def of_gemm(got: Tensor, want: Tensor, name: str = "the product") -> dict[str, float]:
     """Judge a GEMM by `want`, the fp32 product of the very values that it multiplied."""
-    error, worst = compare("the product", got, want, limit=0.01, row_limit=0.02)
+    error, worst = compare(name, got, want, limit=0.01, row_limit=0.02)
     # Rounding to BF16 would hide the accumulator's error. The two are independent, so their squares add.
     rounding = float((want.to(got.dtype) - want).norm() / want.norm().clamp_min(1e-30))
     return {"error": error, "row_error": worst, "accumulation_error": max(error**2 - rounding**2, 0) ** 0.5}
 
 
-def of_layer(got: Sequence[Tensor], want: Mapping[str, Tensor]) -> dict[str, float]:
+def of_quantized(got: Tensor, want: Tensor, source: Tensor) -> dict[str, float]:
+    """Require dequantised values to be the reference's, `want`, and return their error from `source`."""
+    compare("the quantised matrix", got, want, limit=0, row_limit=0)
+    error, worst = compare("the quantised matrix", got.float(), source.float(), limit=1, row_limit=1)
+    return {"error": error, "row_error": worst}
+
+
+def of_layer(got: Sequence[Tensor], want: Mapping[str, Tensor], element: str = "e4m3") -> dict[str, float]:
     """Judge a layer's output and gradients by the unquantised fp32 layer's, and return the worst among them."""
-    # E4M3 costs a GEMM about 4%, and an MoE gradient passes through three. A lost row scores about 1.
-    errors, rows = zip(
-        *(compare(name, a, b, limit=0.12, row_limit=0.5) for a, (name, b) in zip(got, want.items(), strict=True)),
-        strict=True,
-    )
+    limit, row_limit = LAYER_LIMITS[element]
+    pairs = zip(got, want.items(), strict=True)
+    errors, rows = zip(*(compare(name, a, b, limit=limit, row_limit=row_limit) for a, (name, b) in pairs), strict=True)
     return {"error": max(errors), "row_error": max(rows)}

@@ -2,13 +2,20 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
+import octavo.torch as ot
 from octavo.cli.bench import accuracy
+from octavo.cli.bench.suites import DEFAULT
+from octavo.formats import ELEMENTS, Format
 from octavo.recipes import Recipe
+
+# A `Quantized`, or under the recipe "none" a tensor.
+Operand = Any
 
 
 @dataclass(frozen=True)
@@ -19,6 +26,8 @@ class Contender:
     check: Callable[[], dict[str, float]]
     forward: Callable[[], Tensor] | None = None
     context: Callable[[], AbstractContextManager[object]] = nullcontext
+    bytes: int = 0  # where contenders differ in it, the least that this one must move
+    amax_bytes: int = 0  # a further read of the input, to find its amax
 
 
 @dataclass(frozen=True)
@@ -29,6 +38,7 @@ class Case:
     flops: dict[str, int]  # of each GEMM, real rows only
     bytes: int  # the least that must cross the memory bus
     weights: int = 0  # elements, and so the bytes of an FP8 copy
+    asked: Mapping[str, Callable[[], Contender]] = field(default_factory=dict)  # those of the chosen recipes or formats
 
 
 def product(run: Callable[[], Tensor], want: Callable[[], Tensor]) -> Contender:
@@ -36,15 +46,24 @@ def product(run: Callable[[], Tensor], want: Callable[[], Tensor]) -> Contender:
 
 
 def layer(
-    forward: Callable[[], Tensor], leaves: Sequence[Tensor], dy: Tensor, want: Callable[[], Mapping[str, Tensor]]
+    forward: Callable[[], Tensor],
+    leaves: Sequence[Tensor],
+    dy: Tensor,
+    want: Callable[[], Mapping[str, Tensor]],
+    name: str = DEFAULT,
 ) -> Contender:
-    """A forward and backward step. `want` gives the output, then the gradient of each leaf."""
+    """A forward and backward step in the recipe `name`. `want` gives the output, then the gradient of each leaf."""
 
     def step() -> tuple[Tensor, ...]:
         y = forward()
         return y.detach(), *torch.autograd.grad(y, leaves, dy)
 
-    return Contender(step, lambda: accuracy.of_layer(step(), want()), forward)
+    def check() -> dict[str, float]:
+        if name == "fp8_delayed":
+            step()  # Its first step has no amax to go by.
+        return accuracy.of_layer(step(), want(), coarsest(name))
+
+    return Contender(step, check, forward)
 
 
 def normal(*shape: int) -> Tensor:
@@ -56,5 +75,24 @@ def device() -> torch.device:
     return torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
-def recipe(*, fast: bool) -> Recipe:
-    return replace(Recipe.named("fp8_block"), fast_accumulation=fast)
+def recipe(name: str = DEFAULT, *, fast: bool = False) -> Recipe | None:
+    return None if name == "none" else replace(Recipe.named(name), fast_accumulation=fast)
+
+
+def formats(name: str, gemm: str) -> tuple[Format | None, Format | None]:
+    """Return the formats of the operands of a recipe's "fprop", "dgrad" or "wgrad"."""
+    return (None, None) if name == "none" else getattr(Recipe.named(name), gemm)
+
+
+def coarsest(name: str) -> str:
+    """Return the element type that limits a recipe's accuracy."""
+    used = [format.element for gemm in ("fprop", "dgrad", "wgrad") for format in formats(name, gemm) if format]
+    return min(used, key=lambda element: ELEMENTS[element].mantissa_bits, default="bf16")
+
+
+def operand(x: Tensor, format: Format | None, axis: int = -1, group_sizes: Tensor | None = None) -> Operand:
+    return x if format is None else ot.quantize(x, format, axis, group_sizes)
+
+
+def values(operand: Operand) -> Tensor:
+    return operand.float() if isinstance(operand, Tensor) else operand.dequantize(torch.float32)

@@ -1,21 +1,26 @@
-"""Grouped GEMM: the forward [T,K] @ [E,N,K].mT, and the weight gradient [T,N].T @ [T,K] -> [E,N,K]."""
+"""Grouped GEMM: the forward [T,K] @ [E,N,K].mT, and the weight gradient [T,N].T @ [T,K] -> [E,N,K].
 
-from collections.abc import Callable
+In a list contender, each weight or each weight gradient is an allocation of its own.
+"""
+
+from collections.abc import Callable, Sequence
 from functools import cache, partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
 import octavo.torch as ot
 from octavo.cli.bench import accuracy, deepgemm
-from octavo.cli.bench.case import Case, Contender, device, normal, product
+from octavo.cli.bench.case import Case, Contender, Operand, device, formats, normal, operand, product, values
+from octavo.cli.bench.suites import DEFAULT, LISTED, label
 
 
-def case(task: str, groups: int, mean_rows: int, n: int, k: int) -> Case:
+def case(task: str, groups: int, mean_rows: int, n: int, k: int, *, recipes: Sequence[str] = ()) -> Case:
     rows = ((torch.rand(groups) + 0.5) * mean_rows).round().int().clamp_min(1).tolist()
     if task == "forward":
-        return _forward(rows, n, k)
-    return _wgrad(rows, n, k, accumulate=task == "wgrad-fp32")
+        return _forward(rows, n, k, recipes)
+    return _wgrad(rows, n, k, recipes, accumulate=task == "wgrad-fp32")
 
 
 def _sizes_and_ends(rows: list[int]) -> tuple[Tensor, Tensor]:
@@ -23,69 +28,99 @@ def _sizes_and_ends(rows: list[int]) -> tuple[Tensor, Tensor]:
     return sizes, sizes.cumsum(0, dtype=torch.int32)
 
 
-def _forward(rows: list[int], n: int, k: int) -> Case:
+def _packed_and_listed(octavo: Callable[..., Contender], recipes: Sequence[str]) -> dict[str, Callable[[], Contender]]:
+    return {
+        label(recipe, form): partial(octavo, recipe, listed=form == LISTED)
+        for recipe in recipes
+        for form in ("", LISTED)
+    }
+
+
+def _forward(rows: list[int], n: int, k: int, recipes: Sequence[str]) -> Case:
     x, w = normal(sum(rows), k), normal(len(rows), n, k)
     sizes, ends = _sizes_and_ends(rows)
-    qx, qw = ot.quantize(x, "fp8_block"), ot.quantize(w, "fp8_tile")
 
-    def exact(x: Tensor, w: Tensor) -> Tensor:
-        return torch.cat([part.float() @ weight.float().mT for part, weight in zip(x.split(rows), w, strict=True)])
+    @cache
+    def operands(recipe: str) -> tuple[Operand, Operand]:
+        left, right = formats(recipe, "fprop")
+        return operand(x, left, -1, None if left is None or left.per_line else sizes), operand(w, right)
 
-    want = cache(lambda: exact(qx.dequantize(torch.float32), qw.dequantize(torch.float32)))
+    @cache
+    def want(recipe: str) -> Tensor:
+        left, right = map(values, operands(recipe))
+        return torch.cat([part @ weight.mT for part, weight in zip(left.split(rows), right, strict=True)])
 
     def deep_gemm() -> Contender:
-        run, real = deepgemm.grouped(x, qw, rows)
-        return Contender(run, lambda: accuracy.of_gemm(run()[real], want()))
+        run, real = deepgemm.grouped(x, operands(DEFAULT)[1], rows)
+        return Contender(run, lambda: accuracy.of_gemm(run()[real], want(DEFAULT)))
+
+    def octavo(recipe: str, *, listed: bool = False, fast: bool = False) -> Contender:
+        (qx, qw), format = operands(recipe), formats(recipe, "fprop")[1]
+        weights = [operand(matrix.clone(), format).mT for matrix in w] if listed else qw.mT
+        return product(partial(ot.grouped_gemm, qx, weights, sizes, fast_accumulation=fast), partial(want, recipe))
 
     return Case(
         {
-            "torch-bf16": lambda: product(partial(torch._grouped_mm, x, w.mT, ends), lambda: exact(x, w)),
+            "torch-bf16": lambda: product(partial(torch._grouped_mm, x, w.mT, ends), partial(want, "none")),
             "deepgemm": deep_gemm,
-            "octavo": lambda: product(partial(ot.grouped_gemm, qx, qw.mT, sizes), want),
-            "octavo-fast": lambda: product(partial(ot.grouped_gemm, qx, qw.mT, sizes, fast_accumulation=True), want),
+            "octavo": partial(octavo, DEFAULT),
+            "octavo-fast": partial(octavo, DEFAULT, fast=True),
         },
         flops={"forward": 2 * sum(rows) * n * k},
         bytes=x.numel() + w.numel() + 2 * sum(rows) * n,
+        asked=_packed_and_listed(octavo, recipes),
     )
 
 
-def _wgrad(rows: list[int], n: int, k: int, *, accumulate: bool) -> Case:
+def _wgrad(rows: list[int], n: int, k: int, recipes: Sequence[str], *, accumulate: bool) -> Case:
     dy, x = normal(sum(rows), n), normal(sum(rows), k)
     sizes, ends = _sizes_and_ends(rows)
-    qdy = ot.quantize(dy, "fp8_block", axis=0, group_sizes=sizes)
-    qx = ot.quantize(x, "fp8_tile", axis=0, group_sizes=sizes)
+
+    @cache
+    def operands(recipe: str) -> tuple[Operand, Operand]:
+        left, right = formats(recipe, "wgrad")
+        return operand(dy, left, 0, sizes), operand(x, right, 0, sizes)
 
     def exact(dy: Tensor, x: Tensor) -> Tensor:
-        return torch.stack([a.float().mT @ b.float() for a, b in zip(dy.split(rows), x.split(rows), strict=True)])
+        return torch.stack([a.mT @ b for a, b in zip(dy.split(rows), x.split(rows), strict=True)])
 
-    want = cache(lambda: exact(qdy.dequantize(torch.float32), qx.dequantize(torch.float32)))
+    @cache
+    def want(recipe: str) -> Tensor:
+        return exact(*map(values, operands(recipe)))
 
-    def adding(add_into: Callable[[Tensor], object], want: Callable[[], Tensor]) -> Contender:
-        # As large as the product, so that the check notices a contender that overwrites it.
-        total = normal(len(rows), n, k).float() * (sum(rows) / len(rows)) ** 0.5
+    def writing(into: Callable[[Any], object], want: Callable[[], Tensor], *, listed: bool = False) -> Contender:
+        # As large as the product, so that the check notices a contender that overwrites what it should add to.
+        start = normal(len(rows), n, k).mul_((sum(rows) / len(rows)) ** 0.5)
+        start = start.float() if accumulate else start
+        out = [matrix.clone() for matrix in start] if listed else start
 
         def check() -> dict[str, float]:
-            before = total.clone()
-            add_into(total)
-            return accuracy.of_gemm(total - before, want())
+            before = torch.stack([*out])
+            into(out)
+            after = torch.stack([*out])
+            return accuracy.of_gemm(after - before if accumulate else after, want())
 
-        return Contender(partial(add_into, total), check)
+        return Contender(partial(into, out), check)
 
-    def octavo(*, fast: bool) -> Contender:
-        run = partial(ot.grouped_gemm, qdy.mT, qx, sizes, fast_accumulation=fast)
-        return adding(lambda total: run(out=total, beta=1.0), want) if accumulate else product(run, want)
+    def octavo(recipe: str, *, listed: bool = False, fast: bool = False) -> Contender:
+        qdy, qx = operands(recipe)
+        run = partial(ot.grouped_gemm, qdy.mT, qx, sizes, beta=float(accumulate), fast_accumulation=fast)
+        if accumulate or listed:
+            return writing(lambda out: run(out=out), partial(want, recipe), listed=listed)
+        return product(run, partial(want, recipe))
 
     def deep_gemm() -> Contender:
-        add_into, operands = deepgemm.wgrad(dy, x, rows)
-        return adding(add_into, lambda: exact(*operands()))
+        add_into, dequantized = deepgemm.wgrad(dy, x, rows)
+        return writing(add_into, lambda: exact(*dequantized()))
 
     return Case(
         {
-            "torch-bf16": lambda: product(partial(torch._grouped_mm, dy.mT, x, ends), lambda: exact(dy, x)),
+            "torch-bf16": lambda: product(partial(torch._grouped_mm, dy.mT, x, ends), partial(want, "none")),
             **({"deepgemm": deep_gemm} if accumulate else {}),  # It can only add into fp32.
-            "octavo": partial(octavo, fast=False),
-            "octavo-fast": partial(octavo, fast=True),
+            "octavo": partial(octavo, DEFAULT),
+            "octavo-fast": partial(octavo, DEFAULT, fast=True),
         },
         flops={"wgrad": 2 * sum(rows) * n * k},
         bytes=dy.numel() + x.numel() + (8 if accumulate else 2) * len(rows) * n * k,
+        asked=_packed_and_listed(octavo, recipes),
     )

@@ -1,5 +1,6 @@
 """A linear layer's eager step, with BF16 weights that are quantised anew each time."""
 
+from collections.abc import Sequence
 from functools import cache, partial
 
 import torch
@@ -9,9 +10,10 @@ from torch import Tensor, nn
 import octavo.torch as ot
 from octavo.cli.bench import te
 from octavo.cli.bench.case import Case, Contender, layer, normal, recipe
+from octavo.cli.bench.suites import DEFAULT, label
 
 
-def case(*sizes: int, bias: bool) -> Case:
+def case(*sizes: int, bias: bool, recipes: Sequence[str] = ()) -> Case:
     tokens, fan_in, fan_out = sizes
     x, dy = normal(tokens, fan_in).requires_grad_(), normal(tokens, fan_out)
     plain = nn.Linear(fan_in, fan_out, bias, x.device, x.dtype)
@@ -24,24 +26,25 @@ def case(*sizes: int, bias: bool) -> Case:
         tensors = y.detach(), *torch.autograd.grad(y, leaves, dy.float())
         return dict(zip(("y", "dx", "dweight", "dbias"), tensors, strict=False))
 
-    def step_of(module: nn.Linear) -> Contender:
-        return layer(partial(module, x), [x, *module.parameters()], dy, want)
+    def step_of(module: nn.Linear, name: str = DEFAULT) -> Contender:
+        return layer(partial(module, x), [x, *module.parameters()], dy, want, name)
 
-    def octavo(*, fast: bool) -> Contender:
-        module = ot.Linear(fan_in, fan_out, bias, x.device, x.dtype, recipe=recipe(fast=fast))
+    def octavo(name: str = DEFAULT, *, fast: bool = False) -> Contender:
+        module = ot.Linear(fan_in, fan_out, bias, x.device, x.dtype, recipe=recipe(name, fast=fast))
         module.load_state_dict(plain.state_dict())
-        return step_of(module)
+        return step_of(module, name)
 
     weights = fan_in * fan_out
     return Case(
         {
             "torch-bf16": partial(step_of, plain),
             "te-block": partial(te.linear, plain, x, dy, want),
-            "octavo": partial(octavo, fast=False),
+            "octavo": octavo,
             "octavo-fast": partial(octavo, fast=True),
         },
         flops=dict.fromkeys(("forward", "dgrad", "wgrad"), 2 * tokens * weights),
         # In BF16: x and the weight are read by both passes; y, dy, dx and the weight gradient move once.
         bytes=2 * (3 * x.numel() + 3 * weights + 2 * dy.numel()),
         weights=weights,
+        asked={label(name): partial(octavo, name) for name in recipes},
     )

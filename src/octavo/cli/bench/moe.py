@@ -1,5 +1,6 @@
 """An MoE layer's step: SwiGLU experts without biases, given routing, and gradients for all four inputs."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache, partial
 
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 import octavo.torch as ot
 from octavo.cli.bench import baseline, te
 from octavo.cli.bench.case import Case, Contender, device, layer, normal, recipe
+from octavo.cli.bench.suites import DEFAULT, label
 
 
 def routing(tokens: int, experts: int, k: int, *, skewed: bool = False) -> tuple[Tensor, Tensor]:
@@ -44,7 +46,7 @@ def exact(x: Tensor, ids: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor
     return {"y": y, "dx": dx, "d expert_weights": dweights, "d gate_up": dgate_up, "d down": ddown}
 
 
-def case(tokens: int, hidden: int, width: int, experts: int, k: int) -> Case:
+def case(tokens: int, hidden: int, width: int, experts: int, k: int, *, recipes: Sequence[str] = ()) -> Case:
     x, dy = normal(tokens, hidden).requires_grad_(), normal(tokens, hidden)
     gate_up = nn.Parameter(normal(experts, 2 * width, hidden).mul_(hidden**-0.5))
     down = nn.Parameter(normal(experts, hidden, width).mul_(width**-0.5))
@@ -57,11 +59,11 @@ def case(tokens: int, hidden: int, width: int, experts: int, k: int) -> Case:
         ids, weights = routes[False]
         return layer(partial(function, x, ids, weights, gate_up, down), [x, weights, gate_up, down], dy, wants[False])
 
-    def octavo(*, cached: bool = False, skewed: bool = False, fast: bool = False) -> Contender:
-        module = ot.Experts(experts, hidden, width, device="meta", dtype=x.dtype, recipe=recipe(fast=fast))
+    def octavo(name: str = DEFAULT, *, cached: bool = False, skewed: bool = False, fast: bool = False) -> Contender:
+        module = ot.Experts(experts, hidden, width, device=x.device, dtype=x.dtype, recipe=recipe(name, fast=fast))
         module.gate_up_proj, module.down_proj = gate_up, down
         ids, weights = routes[skewed]
-        contender = layer(partial(module, x, ids, weights), [x, weights, gate_up, down], dy, wants[skewed])
+        contender = layer(partial(module, x, ids, weights), [x, weights, gate_up, down], dy, wants[skewed], name)
         return replace(contender, context=partial(ot.cached_weights, module)) if cached else contender
 
     unit, elements = 2 * tokens * k * hidden * width, gate_up.numel() + down.numel()
@@ -79,4 +81,5 @@ def case(tokens: int, hidden: int, width: int, experts: int, k: int) -> Case:
         # y, dy, dx and the weight gradients move once.
         bytes=2 * (5 * x.numel() + 3 * elements + 2 * tokens * k * 2 * width),
         weights=elements,
+        asked={label(name): partial(octavo, name) for name in recipes},
     )

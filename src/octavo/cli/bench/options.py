@@ -8,16 +8,28 @@ from pathlib import Path
 
 from octavo.cli.bench.suites import SUITES, Suite, Workload
 from octavo.cli.info import NO_TORCH
+from octavo.formats import FORMATS
+from octavo.recipes import RECIPES
 
 
 def declare(parser: argparse.ArgumentParser) -> None:
     commands = parser.add_subparsers(required=True, dest="suite")
     for name, suite in SUITES.items():
         command = commands.add_parser(name, help=suite.summary, description=f"Check and time {suite.summary}.")
-        command.set_defaults(run=partial(_run, command), tasks=list(suite.tasks), first_step=False)
+        command.set_defaults(
+            run=partial(_run, command), tasks=list(suite.tasks), recipe=[], format=[], first_step=False
+        )
         _declare_common(command, suite)
-    add = commands.choices["grouped"].add_argument
-    add("--tasks", nargs="+", choices=list(SUITES["grouped"].tasks), help="the tables to make (default: all)")
+    add = commands.choices["quantize"].add_argument
+    add(
+        "--format",
+        nargs="+",
+        type=str.lower,
+        choices=list(FORMATS),
+        default=list(FORMATS),
+        metavar="NAME",
+        help=f"among {', '.join(FORMATS)} (default: all)",
+    )
     commands.choices["linear"].add_argument("--bias", action="store_true", help="give the layers a bias")
     add = commands.choices["moe"].add_argument
     add("--round-seconds", type=_positive, default=0.25, metavar="S", help="length of a repeat (default: %(default)s)")
@@ -43,6 +55,20 @@ def _declare_common(command: argparse.ArgumentParser, suite: Suite) -> None:
         help=f"among {', '.join(suite.contenders)} (default: all that are installed)"
         + "".join(f"; {name} runs only when named" for name in suite.on_request),
     )
+    if suite.recipes:
+        names = [*RECIPES, "none"]
+        add(
+            "--recipe",
+            nargs="+",
+            action="extend",
+            type=str.lower,
+            choices=names,
+            metavar="NAME",
+            help=f"among {', '.join(names)}; each runs beside --contenders, which then defaults to "
+            f"{' and '.join(suite.beside)}: {suite.recipes}",
+        )
+    if len(suite.tasks) > 1:
+        add("--tasks", nargs="+", choices=list(suite.tasks), help="the tables to make (default: all)")
     add("--repeats", type=_count, default=suite.repeats, metavar="N", help="timings a median (default: %(default)s)")
     add("--json", type=_output, metavar="FILE", help="also write the results, hardware and versions here")
     add(

@@ -9,6 +9,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from octavo.cli.bench.suites import PACKED, Suite
+
 
 @dataclass
 class Result:
@@ -30,6 +32,9 @@ class Result:
 _COLUMNS = {
     "time_us": ("time us", ".1f", ""),
     "tflops": ("TFLOP/s", ".4g", ""),
+    "tbps": ("TB/s", ".4g", ""),
+    "copy_share": ("of copy", ".3f", "bytes a second over a copy's, counting the input once, the data and the scales"),
+    "copy_share_with_amax": ("with amax", ".3f", "the same, counting a second read where a format needs an amax first"),
     "error": (
         "error",
         ".2e",
@@ -49,17 +54,18 @@ _COLUMNS = {
 class Table:
     """Prints a line as soon as its result is known."""
 
-    def __init__(self, workloads: Sequence[str], rivals: Sequence[str], metrics: Sequence[str]) -> None:
+    def __init__(self, workloads: Sequence[str], rivals: Sequence[str], suite: Suite, names: int) -> None:
+        """`names` is the width of the contenders' column."""
         self.width = max(map(len, ["workload", *workloads]))
-        self.rivals = rivals
-        self.metrics = ["error", "row_error", *metrics]
+        self.rivals, self.rate, self.names = rivals, suite.rate, names
+        self.metrics = ["error", "row_error", *suite.metrics]
 
     def _line(self, workload: str, contender: str, cells: Sequence[str]) -> None:
-        print(f"{workload:<{self.width}}  {contender:<13} {' '.join(cells)}".rstrip(), flush=True)
+        print(f"{workload:<{self.width}}  {contender:<{self.names}} {' '.join(cells)}".rstrip(), flush=True)
 
     def heading(self, title: str) -> None:
         print(f"\n{title}")
-        speed, rest = ([f"{_COLUMNS[key][0]:>9}" for key in keys] for keys in (("time_us", "tflops"), self.metrics))
+        speed, rest = ([f"{_COLUMNS[key][0]:>9}" for key in keys] for keys in (("time_us", self.rate), self.metrics))
         self._line("workload", "contender", [*speed, *(f"{'x ' + rival:>13}" for rival in self.rivals), *rest])
 
     def row(self, result: Result) -> None:
@@ -67,11 +73,13 @@ class Table:
             return f"{format(result.metrics[key], _COLUMNS[key][1]) if key in result.metrics else '-':>9}"
 
         ratios = (f"{result.speedup[r]:13.3f}" if r in result.speedup else f"{'-':>13}" for r in self.rivals)
-        cells = [cell("time_us"), cell("tflops"), *ratios, *map(cell, self.metrics)]
+        cells = [cell("time_us"), cell(self.rate), *ratios, *map(cell, self.metrics)]
         self._line(result.workload, result.contender, [f"FAILED: {result.failure}"] if result.failure else cells)
 
     def legend(self) -> None:
-        print("\nx NAME: that contender's time over this one's")
+        print()
+        if self.rivals:
+            print("x NAME: that contender's time over this one's")
         for heading, _, meaning in (_COLUMNS[key] for key in self.metrics):
             if meaning:
                 print(f"{heading}: {meaning}")
@@ -84,7 +92,7 @@ def means(results: Sequence[Result]) -> list[dict[str, Any]]:
         # Only against the rivals listed above it: the rest are reciprocals.
         above = {r.contender for r in results[:index] if (r.task, r.workload) == (result.task, result.workload)}
         for rival, ratio in result.speedup.items():
-            if rival in above:
+            if rival in above or rival == PACKED:
                 series[result.task, result.family, result.contender, rival].append(ratio)
     return [
         dict(zip(("task", "family", "contender", "rival"), key, strict=True))

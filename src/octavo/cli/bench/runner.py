@@ -4,16 +4,18 @@ import argparse
 import gc
 import sys
 import traceback
-from dataclasses import asdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict, replace
 from importlib.util import find_spec
 
 import torch
 
-from octavo.cli.bench import first_step, gemm, grouped, linear, measure, moe, profile, report
+from octavo.cli.bench import first_step, gemm, grouped, linear, measure, moe, profile, quantize, report
 from octavo.cli.bench.accuracy import WrongResult
-from octavo.cli.bench.case import Case, Contender, device, recipe
+from octavo.cli.bench.case import Case, Contender, device
 from octavo.cli.bench.report import Result
-from octavo.cli.bench.suites import SUITES, Workload
+from octavo.cli.bench.suites import DEFAULT, LISTED, PACKED, SUITES, Workload, label
 from octavo.cli.info import environment
 from octavo.torch.backends import explain
 
@@ -23,8 +25,9 @@ _PEER_MODULES = {"deepgemm": "deep_gemm", "te-block": "transformer_engine"}
 def run(args: argparse.Namespace) -> int:
     """Return 1 if Octavo failed anywhere. A peer's failure is only reported."""
     suite = SUITES[args.suite]
-    args.contenders = args.contenders or [name for name in suite.contenders if _installed(name)]
-    facts = environment() | {"backend": "{}: {}".format(*explain(recipe(fast=False), device()))}
+    usual = suite.beside if args.recipe else [name for name in suite.contenders if _installed(name)]
+    args.contenders = [*(args.contenders or usual), *map(label, args.recipe)]
+    facts = environment() | {"backend": "{}: {}".format(*explain(DEFAULT, device()))}
     for name, value in facts.items():
         print(f"{name:<10}{value}")
     if not torch.cuda.is_available():
@@ -40,7 +43,11 @@ def run(args: argparse.Namespace) -> int:
             report.write_json(args.json, head | {"environment": facts, "options": method} | found)
 
     rivals = [name for name in suite.rivals if name in args.contenders]
-    table = report.Table([workload.name for workload in args.workloads], rivals, suite.metrics)
+    if args.recipe and args.suite == "grouped":
+        rivals.append(PACKED)
+    # With room for a suffix.
+    width = max((len(f"octavo-{name}-{LISTED}") for name in (*args.recipe, *args.format)), default=13)
+    table = report.Table([workload.name for workload in args.workloads], rivals, suite, width)
     for task in dict.fromkeys(args.tasks):
         table.heading(f"{suite.tasks[task]} ({suite.dimensions})")
         for workload in args.workloads:
@@ -80,13 +87,15 @@ def _case(args: argparse.Namespace, task: str, workload: Workload) -> Case:
     torch.manual_seed(0)
     match args.suite:
         case "gemm":
-            return gemm.case(*workload.sizes)
+            return gemm.case(*workload.sizes, recipes=args.recipe)
         case "grouped":
-            return grouped.case(task, *workload.sizes)
+            return grouped.case(task, *workload.sizes, recipes=args.recipe)
         case "linear":
-            return linear.case(*workload.sizes, bias=args.bias)
+            return linear.case(*workload.sizes, bias=args.bias, recipes=args.recipe)
+        case "quantize":
+            return quantize.case(task, *workload.sizes, formats=args.format)
         case _:
-            return moe.case(*workload.sizes)
+            return moe.case(*workload.sizes, recipes=args.recipe)
 
 
 def _contest(args: argparse.Namespace, task: str, workload: Workload) -> list[Result]:
@@ -94,25 +103,27 @@ def _contest(args: argparse.Namespace, task: str, workload: Workload) -> list[Re
         case = _case(args, task, workload)
     except (RuntimeError, ValueError) as error:  # Mostly sizes that are past a limit, or do not fit in memory.
         return [Result(task, workload.name, workload.sizes, workload.family, "octavo", _describe(error))]
-    names = [name for name in case.contenders if name in args.contenders]
-    results = {name: Result(task, workload.name, workload.sizes, workload.family, name) for name in names}
-    sound = {name: contender for name in names if (contender := _checked(case, results[name]))}
+    makers = {name: make for name, make in case.contenders.items() if name in args.contenders} | case.asked
+    results = {name: Result(task, workload.name, workload.sizes, workload.family, name) for name in makers}
+    sound = {name: contender for name, make in makers.items() if (contender := _checked(make, results[name]))}
     if args.suite == "moe":
         seconds = measure.sustained(sound, args.repeats, args.round_seconds)
     else:
         seconds = measure.burst(sound, args.repeats)
+    sound = {name: contender for name, contender in sound.items() if not results[name].failure}
+    seconds = {name: seconds[name] for name in sound}
     for name, time in seconds.items():
-        results[name].metrics |= {"time_us": time * 1e6, "tflops": sum(case.flops.values()) / time / 1e12}
-        # Skewed routing is other work than the baseline's, so it is set only beside Octavo's own time.
-        rivals = ("octavo",) if name == "octavo-skewed" else SUITES[args.suite].rivals
-        results[name].speedup = {rival: seconds[rival] / time for rival in rivals if rival in seconds}
+        results[name].metrics |= {"time_us": time * 1e6, **_rates(case, name, sound, seconds)}
+        results[name].speedup = _speedups(name, SUITES[args.suite].rivals, seconds)
     if torch.cuda.is_available():
         layers = {name: contender for name, contender in sound.items() if contender.forward}
         for name, time in measure.host(layers, args.repeats, seconds).items():
-            results[name].metrics |= {"host_us": time * 1e6, **measure.memory(layers[name])}
-        if (baseline := SUITES[args.suite].rivals[0]) in layers:
-            for name in layers:
-                results[name].metrics |= _costs(results[name].metrics, results[baseline].metrics, case.weights)
+            with _reporting(results[name]):
+                results[name].metrics |= {"host_us": time * 1e6, **measure.memory(layers[name])}
+        measured = {name: results[name].metrics for name in layers if not results[name].failure}
+        if (baseline := SUITES[args.suite].beside[0]) in measured:
+            for metrics in measured.values():
+                metrics |= _costs(metrics, measured[baseline], case.weights)
     if args.profile:
         for name, contender in sound.items():
             results[name].kernels_us = profile.kernels(contender)
@@ -120,18 +131,55 @@ def _contest(args: argparse.Namespace, task: str, workload: Workload) -> list[Re
     return list(results.values())
 
 
-def _checked(case: Case, result: Result) -> Contender | None:
-    """Build a contender and check it, which also compiles it. A failure goes into `result`."""
+@contextmanager
+def _reporting(result: Result) -> Iterator[None]:
+    """Put any failure into `result`, so that it spares the other contenders."""
     try:
-        contender = case.contenders[result.contender]()
-        with contender.context():
-            result.metrics |= contender.check()
+        yield
     except Exception as error:  # Peers refuse shapes with exceptions of every type.
         result.failure = _describe(error)
         if _ours(result.contender) and not isinstance(error, WrongResult):
             traceback.print_exc()
+
+
+def _checked(make: Callable[[], Contender], result: Result) -> Contender | None:
+    """Build a contender and check it, which also compiles it. If it fails later, it does nothing from then on."""
+    with _reporting(result):
+        contender = make()
+        with contender.context():
+            result.metrics |= contender.check()
+    if result.failure:
         return None
-    return contender
+
+    def run() -> object:
+        try:
+            return None if result.failure else contender.run()
+        except Exception as error:  # As in `_reporting`, which would add to the host's time.
+            result.failure = _describe(error)
+            return None
+
+    return replace(contender, run=run)
+
+
+def _rates(case: Case, name: str, sound: Mapping[str, Contender], seconds: Mapping[str, float]) -> dict[str, float]:
+    if case.flops:
+        return {"tflops": sum(case.flops.values()) / seconds[name] / 1e12}
+    own = sound[name]
+    rates = {"tbps": own.bytes / seconds[name] / 1e12}
+    if "copy" in sound:
+        share_per_byte = seconds["copy"] / sound["copy"].bytes / seconds[name]
+        rates["copy_share"] = own.bytes * share_per_byte
+        if own.amax_bytes:
+            rates["copy_share_with_amax"] = (own.bytes + own.amax_bytes) * share_per_byte
+    return rates
+
+
+def _speedups(name: str, rivals: Sequence[str], seconds: Mapping[str, float]) -> dict[str, float]:
+    # Skewed routing is other work than the baseline's, so it is set only beside Octavo's own time.
+    others = {rival: rival for rival in (("octavo",) if name == "octavo-skewed" else rivals)}
+    if name.endswith(f"-{LISTED}"):
+        others[PACKED] = name.removesuffix(f"-{LISTED}")
+    return {key: seconds[other] / seconds[name] for key, other in others.items() if other in seconds}
 
 
 def _describe(error: Exception) -> str:

@@ -2,6 +2,15 @@
 
 from dataclasses import dataclass
 
+DEFAULT = "fp8_block"
+# A contender on lists has this suffix, and is set beside its twin without, which goes by the name PACKED.
+LISTED, PACKED = "list", "packed"
+
+
+def label(recipe: str, form: str = "") -> str:
+    """Return the name of the contender that runs a recipe in some form."""
+    return "-".join(filter(None, ("octavo", "" if recipe == DEFAULT else recipe, form)))
+
 
 @dataclass(frozen=True)
 class Workload:
@@ -18,7 +27,10 @@ class Workload:
 
 @dataclass(frozen=True)
 class Suite:
-    """One subcommand. Each task is a table; `rivals` are the contenders that get a column of ratios."""
+    """One subcommand. Each task is a table; `rivals` are the contenders that get a column of ratios.
+
+    `recipes` says what `--recipe` adds, and `beside` are the contenders that then run by default.
+    """
 
     summary: str
     dimensions: str
@@ -27,6 +39,9 @@ class Suite:
     contenders: tuple[str, ...]
     rivals: tuple[str, ...]
     metrics: tuple[str, ...]
+    beside: tuple[str, ...]
+    recipes: str = ""
+    rate: str = "tflops"
     on_request: tuple[str, ...] = ()
     repeats: int = 21
 
@@ -48,6 +63,9 @@ SUITES = {
         tasks={"forward": "Dense GEMM, BF16 out"},
         contenders=("cublas-bf16", "cublas-fp8", "deepgemm", "octavo", "octavo-fast"),
         rivals=("cublas-bf16", "cublas-fp8", "deepgemm"),
+        beside=("cublas-bf16",),
+        recipes="octavo-NAME multiplies ready operands, octavo-NAME-fold first folds MX operands into fp8_block, and "
+        "with few rows octavo-NAME-bf16 leaves the activations in BF16",
         metrics=("accumulation_error",),
     ),
     "grouped": Suite(
@@ -68,6 +86,8 @@ SUITES = {
         contenders=("torch-bf16", "deepgemm", "octavo"),
         on_request=("octavo-fast",),
         rivals=("torch-bf16", "deepgemm"),
+        beside=("torch-bf16",),
+        recipes="octavo-NAME is packed, and octavo-NAME-list has a list of weights or of weight gradients",
         metrics=("accumulation_error",),
     ),
     "linear": Suite(
@@ -83,6 +103,8 @@ SUITES = {
         contenders=("torch-bf16", "te-block", "octavo"),
         on_request=("octavo-fast",),
         rivals=("torch-bf16",),
+        beside=("torch-bf16",),
+        recipes="octavo-NAME is ot.Linear in that recipe",
         metrics=("host_us", "host_ratio", "held_mib", "peak_mib"),
     ),
     "moe": Suite(
@@ -98,7 +120,20 @@ SUITES = {
         contenders=("baseline", "te-block", "octavo", "octavo-cached", "octavo-skewed"),
         on_request=("octavo-fast",),
         rivals=("baseline", "octavo"),
+        beside=("baseline", "octavo"),
+        recipes="octavo-NAME is ot.Experts in that recipe",
         metrics=("host_us", "held_mib", "held_ratio", "peak_mib", "peak_excess"),
         repeats=5,
+    ),
+    "quantize": Suite(
+        summary="quantising a BF16 matrix, against a copy of it",
+        dimensions="ROWS,COLUMNS",
+        workloads=(Workload.of(16384, 4096),),
+        tasks={"rows": "Quantise along each row", "columns": "Quantise along each column"},
+        contenders=("copy",),
+        rivals=(),
+        beside=("copy",),
+        rate="tbps",
+        metrics=("copy_share", "copy_share_with_amax"),
     ),
 }
