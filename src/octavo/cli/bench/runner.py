@@ -103,7 +103,8 @@ def _contest(args: argparse.Namespace, task: str, workload: Workload) -> list[Re
         case = _case(args, task, workload)
     except (RuntimeError, ValueError) as error:  # Mostly sizes that are past a limit, or do not fit in memory.
         return [Result(task, workload.name, workload.sizes, workload.family, "octavo", _describe(error))]
-    makers = {name: make for name, make in case.contenders.items() if name in args.contenders} | case.asked
+    makers = {name: make for name, make in case.contenders.items() if name in args.contenders}
+    makers.update(case.asked)
     results = {name: Result(task, workload.name, workload.sizes, workload.family, name) for name in makers}
     sound = {name: contender for name, make in makers.items() if (contender := _checked(make, results[name]))}
     if args.suite == "moe":
