@@ -8,6 +8,7 @@ import torch
 import octavo.torch as ot
 from octavo.formats import FORMATS
 from octavo.torch import backends
+from octavo.torch.ops.gemm.custom import CustomQuantized
 from tests.support import BF16, FLOATS, FP16, FP32, assert_same, assert_sum, oracle, views
 from tests.support.gemms import DEFAULT, KINDS, SIZES, Gemm, make, operand, values
 
@@ -144,6 +145,34 @@ def test_a_given_output_factor_takes_effect(target, kind):
     one, four = (gemm.run(out_factor=torch.tensor(f, device=target.device), **options) for f in (1.0, 4.0))
     assert_same(four.data.float(), 4 * one.data.float())
     assert_same(one.dequantize(), out.to(torch.float8_e4m3fn).float())
+
+
+class Halves:
+    def quantize(self, x, *, role, transposed):
+        return x.float() / 2, 2
+
+    def qgemm(self, qx, qw, m_params, out_dtype, sx, sw, **_):
+        return (qx @ qw.mT * sx * sw).to(out_dtype)
+
+
+@kinds
+def test_a_users_own_product_gets_the_whole_epilogue(reference_target, kind):
+    gemm = make(reference_target, kind, (FP32, FP32))
+    groups = () if gemm.sizes is None else (reference_target.ints(gemm.sizes),)
+    if kind == "ragged_k":
+        a, b = CustomQuantized(gemm.a.mT, Halves(), 0, *groups).mT, CustomQuantized(gemm.b, Halves(), 0, *groups)
+    else:
+        a, b = CustomQuantized(gemm.a, Halves(), -1, *groups), CustomQuantized(gemm.b.mT, Halves()).mT
+    call, out, h = ot.grouped_gemm if groups else ot.gemm, gemm.like_result(FP32), gemm.like_result(FP32)
+    assert call(a, b, *groups, out_dtype=BF16).dtype == BF16
+    options = {"bias": gemm.bias(), "alpha": 0.5, "beta": 2.0, "gelu": True}
+    expected = gemm.check(out=out.clone(), pre_activation=h, **options), h.clone()
+    torch.testing.assert_close((call(a, b, *groups, out=out, pre_activation=h.zero_(), **options), h), expected)
+    for left, right in ((a, gemm.b), (gemm.a, b)):
+        with pytest.raises(TypeError, match="both be CustomQuantized"):
+            call(left, right, *groups, out=out)
+    with pytest.raises(ValueError, match="need built-in operands"):
+        call(a, b, *groups, max_sms=8)
 
 
 def test_every_option_compiles(target, fresh_compiler):

@@ -8,10 +8,9 @@ from torch import Tensor
 
 from octavo.formats import Format
 from octavo.torch import backends, checks, outputs
-from octavo.torch.library import Operands
 from octavo.torch.ops import arguments
 from octavo.torch.ops.bias_gradient.api import sum_rows
-from octavo.torch.ops.gemm import hopper, operands, reference
+from octavo.torch.ops.gemm import custom, hopper, operands, reference
 from octavo.torch.ops.gemm.reference import Options
 from octavo.torch.ops.quantize.api import quantize
 from octavo.torch.quantized import Quantized
@@ -50,7 +49,7 @@ def gemm(
     """Return f(alpha * a @ b + bias) + beta * out, worked out in fp32 and rounded once. No gradient flows.
 
     Args:
-        a: [..., M, K]. One-dimensional blocks must lie along K.
+        a: [..., M, K]. One-dimensional blocks must lie along K. If one operand is a `CustomQuantized`, so is the other.
         b: [K, N], or a stack [..., K, N] equal to a's. Likewise.
         bias: [N].
         out: [..., M, N], which receives the result. If beta is 0, it is not read.
@@ -211,8 +210,8 @@ def _target(
 
 
 def _run(
-    a: Tensor | Quantized,
-    b: Operands,
+    a: Any,
+    b: Any,
     group_sizes: Tensor | None,
     bias: Tensor | None,
     out: Tensor | list[Tensor] | None,
@@ -229,28 +228,46 @@ def _run(
     checks.optional("pre_activation", pre_activation, shape, device)
     checks.optional("gelu_gradient", gelu_input, shape, device)
     checks.optional("bias_gradient", sums, shape[:-1], device)
+    customs = type(a) is custom.CustomQuantized or type(b) is custom.CustomQuantized
     if out is None:
         if options.beta != 0:
             raise ValueError(f"beta must be 0 when there is no out, got {options.beta if betas is None else betas}")
-        out = (a.data if isinstance(a, Quantized) else a).new_empty(shape, dtype=out_dtype or a.dtype)
+        like = torch.empty(0, device=device) if customs else a.data if isinstance(a, Quantized) else a
+        out = like.new_empty(shape, dtype=out_dtype or a.dtype)
+    if customs and (sums is not None or options.max_sms is not None):
+        raise ValueError("bias_gradient and max_sms need built-in operands, got a CustomQuantized")
     if given is not None or pre_activation is not None or sums is not None:
-        inputs = {"a": a, "b": b, "bias": bias, "group_sizes": group_sizes, "gelu_gradient": gelu_input}
-        inputs |= {"alpha": alphas, "beta": betas, "out_factor": None if target is None else target.factor}
+        inputs: dict[str, Any]
+        inputs = {"bias": bias, "group_sizes": group_sizes, "gelu_gradient": gelu_input, "alpha": alphas, "beta": betas}
+        # A user's product is whole before anything is written, so its operands may lie anywhere.
+        inputs |= {"out_factor": None if target is None else target.factor} | ({} if customs else {"a": a, "b": b})
         outputs.claim({"out": given, "pre_activation": pre_activation, "bias_gradient": sums}, inputs)
 
-    call = a, b, group_sizes, bias, out, pre_activation, gelu_input, alphas, betas, options
-    member = b[0] if isinstance(b, list) else b
-    # The reference cannot limit its SMs, so with a limit a fall to it must be told.
-    plain = not isinstance(a, Quantized) and not isinstance(member, Quantized) and options.max_sms is None
-    backend = backends.choose(device, checks.any_empty(a, member, group_sizes), hopper.refusal(*call), None, plain)
-    # A Quantized never requires a gradient, and no_grad would be a sixth of the simple call's host time.
-    if type(a) is type(b) is Quantized and bias is gelu_input is alphas is betas is None:
-        _BACKENDS[backend].gemm(*call)
-    else:
+    epilogue = group_sizes, bias, out, pre_activation, gelu_input, alphas, betas, options
+    if customs:
+        dtype = out.dtype if isinstance(out, Tensor) and reference.is_bare(bias, alphas, options) else torch.float32
         with torch.no_grad():
-            _BACKENDS[backend].gemm(*call)
+            reference.finish(custom.product(a, b, group_sizes, dtype, options.fast_accumulation), *epilogue)
+    else:
+        # A Quantized never requires a gradient, and no_grad would be a sixth of the simple call's host time.
+        tracked = not (type(a) is type(b) is Quantized and bias is gelu_input is alphas is betas is None)
+        _multiply((a, b, *epilogue), tracked)
     if sums is not None:
         sum_rows(a.mT, group_sizes, sums)
     if target is None or isinstance(out, list):
         return out
     return quantize(out, target.format, target.axis, target.group_sizes, factor=target.factor)
+
+
+def _multiply(call: tuple[Any, ...], tracked: bool) -> None:
+    """Give a backend the arguments of `reference.gemm`."""
+    a, b, group_sizes, options = *call[:3], call[-1]
+    member = b[0] if isinstance(b, list) else b
+    # The reference cannot limit its SMs, so with a limit a fall to it must be told.
+    plain = not isinstance(a, Quantized) and not isinstance(member, Quantized) and options.max_sms is None
+    name = backends.choose(a.device, checks.any_empty(a, member, group_sizes), hopper.refusal(*call), None, plain)
+    if tracked:
+        with torch.no_grad():
+            _BACKENDS[name].gemm(*call)
+    else:
+        _BACKENDS[name].gemm(*call)

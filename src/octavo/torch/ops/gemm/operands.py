@@ -8,14 +8,15 @@ from torch import Tensor
 
 from octavo.torch import checks, groups
 from octavo.torch.library import opaque
-from octavo.torch.ops import arguments
+from octavo.torch.ops.gemm.custom import CustomQuantized
 from octavo.torch.quantized import Quantized, assemble, unblock
 
 
 def check(a: Tensor | Quantized, b: Tensor | Quantized, b_name: str = "b") -> None:
     """Check that `a` and `b` can be multiplied."""
     for name, q, layout, reduced in (("a", a, "[..., M, K]", -1), (b_name, b, "[..., K, N]", -2)):
-        arguments.operand(name, q)
+        if not isinstance(q, (Quantized, CustomQuantized)):
+            checks.tensor(name, q)
         checks.dimensions(name, q.shape, layout, 2)
         if isinstance(q, Quantized) and not q.format.tiled and q.axis != reduced:
             raise ValueError(f"{name}'s blocks must lie along the reduced axis, {reduced}, got axis {q.axis}")

@@ -77,27 +77,48 @@ def gemm(
     them, or None. That is traced by torch.compile, so it looks at types, formats, dtypes and options, and at no address
     or token count. Only the reference gets an operand or `group_sizes` with an axis of size zero.
     """
-    alpha, beta = options.alpha, options.beta
     if isinstance(a, Tensor) and isinstance(b, Tensor) and isinstance(out, Tensor) and a.is_cuda:
-        bare = bias is None and alphas is None and alpha == 1 and beta == 0 and options.gelu == "none"
-        native = _native(a, b, group_sizes) if bare and a.dtype == b.dtype == out.dtype else None
+        alike = is_bare(bias, alphas, options) and a.dtype == b.dtype == out.dtype
+        native = _native(a, b, group_sizes) if alike else None
         if native is not None:
             out.copy_(native)
             return
     right = torch.stack([values(member) for member in b]) if isinstance(b, list) else values(b)
     result = product(values(a), right, group_sizes)
-    ragged_m = group_sizes is not None and right.ndim == 3
+    if group_sizes is not None:
+        rows = a.shape[0 if right.ndim == 3 else 1]
+        spoil_if_regrouped(result, group_sizes, rows, a, None if isinstance(b, list) else b)
+    finish(result, group_sizes, bias, out, pre_activation, gelu_input, alphas, betas, options)
+
+
+def is_bare(bias: Tensor | None, alphas: Tensor | None, options: Options) -> bool:
+    """Whether the result is the product itself."""
+    return bias is None and alphas is None and options.alpha == 1 and options.beta == 0 and options.gelu == "none"
+
+
+def finish(
+    result: Tensor,
+    group_sizes: Tensor | None,
+    bias: Tensor | None,
+    out: Tensor | list[Tensor],
+    pre_activation: Tensor | None,
+    gelu_input: Tensor | None,
+    alphas: Tensor | None,
+    betas: Tensor | None,
+    options: Options,
+) -> None:
+    """Do all that `gemm` does after the packed product, `result`, which this changes."""
+    alpha, beta, ragged_m = options.alpha, options.beta, result.ndim == 2 and group_sizes is not None
     if alphas is not None or alpha != 1:
         result *= _factors(alpha, alphas, 0, group_sizes, result)
     if bias is not None:
         result += broadcast(bias, group_sizes, result)
-    if group_sizes is not None:
-        spoil_if_regrouped(result, group_sizes, a.shape[0 if ragged_m else 1], a, None if isinstance(b, list) else b)
-        if ragged_m and isinstance(out, list):
+    if ragged_m and group_sizes is not None:
+        if isinstance(out, list):
             sizes = groups.offsets(group_sizes, len(result)).diff()
             differs = torch.stack([size != len(member) for size, member in zip(sizes, out, strict=True)])
             result.masked_fill_(differs.any(), math.nan)
-        if ragged_m and gelu_input is not None:
+        if gelu_input is not None:
             gelu_input = groups.live(gelu_input, group_sizes)
 
     if pre_activation is not None:
