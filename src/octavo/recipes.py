@@ -67,6 +67,8 @@ class Recipe:
     key: str = field(init=False, repr=False, compare=False)
     # Whether it only rounds to nearest in fp8_block and fp8_tile, for which the experts' fused path is defined.
     fused: bool = field(default=True, init=False, repr=False, compare=False)
+    # Whether each tensor is rounded to nearest in one FP8 format whose fp32 scales span the reduced axis.
+    outer: bool = field(default=False, init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         for name in _GEMMS:
@@ -90,7 +92,9 @@ class Recipe:
         delayed = "" if self.delayed is None else f"{self.delayed.history}:{self.delayed.margin}:{self.delayed.amax}"
         formats = ",".join([*keys, delayed, str(self.hadamard), str(self.stochastic_rounding)])
         basic = all(key in (FP8_BLOCK.key, FP8_TILE.key) for key in keys)
-        object.__setattr__(self, "fused", basic and not self.hadamard and not self.stochastic_rounding)
+        nearest = not self.hadamard and not self.stochastic_rounding
+        object.__setattr__(self, "fused", basic and nearest)
+        object.__setattr__(self, "outer", nearest and all(map(_is_outer, self.formats_by_tensor())))
         object.__setattr__(self, "formats_key", formats)
         object.__setattr__(self, "key", f"{formats},{self.fast_accumulation},{self.batch_invariant}")
 
@@ -164,6 +168,12 @@ class Recipe:
 
 def _keys(pair: Pair) -> tuple[str, str]:
     return ("", "") if pair is None else (pair[0].key, pair[1].key)
+
+
+def _is_outer(formats: list[Format]) -> bool:
+    if len(formats) != 2 or formats[0].key != formats[1].key:
+        return False
+    return not formats[0].packed and formats[0].scale == "fp32" and formats[0].block[1] is None
 
 
 def _uniform(name: str) -> Recipe:

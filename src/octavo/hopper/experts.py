@@ -52,7 +52,7 @@ def forward(
     activation = operands.empty_rows(context, groups.rows, gate_up.lines)
     gemm.swiglu(context, groups, rows, gate_up, gate_up_bias, row_weights, y.dtype, h, activation, fast)
     del rows, gate_up
-    _project(context, routing, activation, passes.weight(context, down), down_bias, y, fast)
+    project(context, routing, activation, passes.weight(context, down), down_bias, y, fast)
 
 
 def backward(
@@ -110,7 +110,7 @@ def backward(
     if out.x and transposed_gate_up:
         early = context.inside(out.gate_up)
         gate_up = operands.join_pairs(passes.weight(early, transposed_gate_up))
-        _project(early, routing, dh, gate_up, None, out.x, fast)
+        project(early, routing, dh, gate_up, None, out.x, fast)
         del gate_up
     dh_columns = out.gate_up and operands.empty_blocked(context, 1, 2 * padded, groups.blocks, False)
     dh_columns = gate_up_operands[0] if gate_up_operands else dh_columns
@@ -127,7 +127,7 @@ def backward(
         _tiles(context, groups, saved_x, order, gate_up_operands[1])
 
 
-def _project(
+def project(
     context: Context, routing: Routing, rows: Operand, weight: Operand, bias: Array | None, out: Array, fast: bool
 ) -> None:
     """Multiply each row by its expert's weight, and sum the results of each token into `out`."""

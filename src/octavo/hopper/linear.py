@@ -8,10 +8,6 @@ from octavo.hopper.groups import Groups
 from octavo.hopper.operands import Operand
 
 
-def _by_rows(rows: int, groups: Groups | None) -> gemm.Schedule:
-    return gemm.dense(rows) if groups is None else gemm.ragged_m(groups)
-
-
 def forward(
     context: Context,
     x: Array,
@@ -28,7 +24,7 @@ def forward(
     rows = ready_x or operands.empty_rows(context, *x.shape)
     if ready_x is None or x_columns is not None:
         passes.quantize(context, x, None if ready_x else rows, x_columns, groups=groups)
-    gemm.multiply(context, _by_rows(x.shape[0], groups), rows, tiles, y, fast, bias)
+    gemm.multiply(context, gemm.by_rows(x.shape[0], groups), rows, tiles, y, fast, bias)
 
 
 def backward(
@@ -56,7 +52,6 @@ def backward(
     if dbias and partials:
         sums.block_partials(context, partials, groups, dbias)
     if dx and rows and transposed_weight:
-        gemm.multiply(context, _by_rows(tokens, groups), rows, passes.weight(context, transposed_weight), dx, fast)
+        gemm.multiply(context, gemm.by_rows(tokens, groups), rows, passes.weight(context, transposed_weight), dx, fast)
     if dweight and columns and x_columns:
-        schedule = gemm.dense(width) if groups is None else gemm.ragged_k(groups, width)
-        gemm.multiply(context, schedule, columns, x_columns, dweight, fast)
+        gemm.multiply(context, gemm.by_columns(width, groups), columns, x_columns, dweight, fast)

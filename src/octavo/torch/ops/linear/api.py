@@ -10,7 +10,7 @@ from octavo.recipes import DEFAULT, UNQUANTIZED, Recipe
 from octavo.torch import backends, checks
 from octavo.torch.ops import arguments
 from octavo.torch.ops.gemm.custom import Quantizer
-from octavo.torch.ops.linear import composed, custom, delayed, hopper, unquantized, wgrad
+from octavo.torch.ops.linear import composed, custom, delayed, hopper, hopper_outer, unquantized, wgrad
 from octavo.torch.ops.linear.delayed import DelayedState
 from octavo.torch.ops.linear.options import AnyRecipe, Options, checked, resolve, uncompiled
 from octavo.torch.ops.linear.wgrad import DeferredGradients
@@ -161,9 +161,13 @@ def layer(
 
 def _implementation(x: Tensor, quantized_x: Quantized | None, weight: Tensor | Quantized, recipe: Recipe) -> ModuleType:
     """Return the module whose `forward` and `backward` serve a call. `composed` documents them, and serves any."""
-    if recipe.formats_key != DEFAULT.formats_key or arguments.foreign(quantized_x, weight):
+    if recipe.formats_key == DEFAULT.formats_key and not arguments.foreign(quantized_x, weight):
+        fused: ModuleType = hopper
+    elif recipe.outer and quantized_x is None and hopper_outer.takes(weight, recipe):
+        fused = hopper_outer
+    else:
         return composed
-    return hopper if backends.choose(x.device, checks.any_empty(x, weight)) == "hopper" else composed
+    return fused if backends.choose(x.device, checks.any_empty(x, weight)) == "hopper" else composed
 
 
 class _Linear(torch.autograd.Function):

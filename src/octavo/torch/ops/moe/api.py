@@ -8,14 +8,14 @@ import torch
 from torch import Tensor
 
 from octavo.formats import BLOCK, cdiv
-from octavo.recipes import DEFAULT, Recipe
+from octavo.recipes import DEFAULT, UNQUANTIZED, Recipe
 from octavo.torch import backends, checks
 from octavo.torch.ops import arguments
 from octavo.torch.ops.linear import delayed, wgrad
 from octavo.torch.ops.linear.delayed import DelayedState
 from octavo.torch.ops.linear.options import AnyRecipe, Options, checked, resolve, uncompiled
 from octavo.torch.ops.linear.wgrad import DeferredGradients
-from octavo.torch.ops.moe import composed, hopper, reference, routing, unfused
+from octavo.torch.ops.moe import composed, hopper, hopper_outer, reference, routing, unfused
 from octavo.torch.quantized import Quantized, assemble, put_together, restack, take_apart
 
 _NO_GRADS = (None,) * 6
@@ -162,14 +162,15 @@ def _experts(
 
     dtype = arguments.output_dtype(x)
     w1, w2 = (None if isinstance(w, Quantized) else w for w in (gate_up, down))
-    implementation = None if callable(activation) else _implementation(x, ids, qx, first, second, recipe)
+    implementation = None if callable(activation) else _implementation(x, ids, qx, first, second, recipe, dtype)
     if implementation is None:
         order = routing.order(ids, sizes, tokens, experts)
         layers = unfused.Layer(w1, first, gate_up_bias, options[0]), unfused.Layer(w2, second, down_bias, options[1])
         call = x, qx, order, weights, *layers, activation if callable(activation) else None, recipe, dtype
         return unfused.experts(*call) if defer is None else uncompiled(unfused.experts, *call)
 
-    if isinstance(first, Quantized) and first.ndim == 3:
+    recipe = recipe or UNQUANTIZED
+    if isinstance(first, Quantized) and first.ndim == 3 and implementation is not hopper_outer:
         first = restack(first, lambda buffer: buffer.unflatten(1, (2, buffer.shape[1] // 2)))
     factors = None if state is None else torch.stack([delayed.snapshot(each) for each in state])
     grads = arguments.grads(x, weights, w1, w2, gate_up_bias, down_bias)
@@ -194,8 +195,14 @@ def _implementation(
     gate_up: Tensor | Quantized,
     down: Tensor | Quantized,
     recipe: object,
+    dtype: torch.dtype,
 ) -> ModuleType | None:
     """Return the module whose `forward` and `backward` serve SwiGLU experts, or None to run them unfused."""
+    if recipe is None or (isinstance(recipe, Recipe) and recipe.outer):
+        if quantized_x is not None or not hopper_outer.takes(gate_up, down, recipe or UNQUANTIZED, dtype):
+            return None
+        backend = backends.choose(x.device, checks.any_empty(x, ids, down), plain=recipe is None)
+        return hopper_outer if backend == "hopper" else None
     if not isinstance(recipe, Recipe) or not recipe.fused or arguments.foreign(quantized_x, gate_up, down):
         return None
     # A tile that straddles the gate and up halves cannot be split without changing its values' scales.

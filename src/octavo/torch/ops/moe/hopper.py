@@ -84,7 +84,7 @@ def _forward(
 ) -> None:
     experts.forward(
         context,
-        _route(context, expert_ids, group_sizes, weights, x.shape[0], down.shape[0], quantized_x),
+        route(context, expert_ids, group_sizes, weights, x.shape[0], down.shape[0], quantized_x),
         bridge.array(x if quantized_x is None else quantized_x.data),
         None if quantized_x is None else bridge.array(quantized_x.scales),
         bridge.operand(context, gate_up) if isinstance(gate_up, Quantized) else _halves(gate_up),
@@ -139,7 +139,7 @@ def _backward(
     experts.backward(
         context,
         # Sorting again takes microseconds, and spares backward from sharing a tile counter with forward.
-        _route(context, expert_ids, group_sizes, weights, dy.shape[0], down.shape[0]),
+        route(context, expert_ids, group_sizes, weights, dy.shape[0], down.shape[0]),
         bridge.array(dy),
         bridge.array(saved[0]),
         _saved_x(saved, dy.shape[1]),
@@ -159,7 +159,7 @@ def _operands(buffers: Sequence[Tensor]) -> tuple[Operand, Operand] | None:
     return operands.blocked(dy, dy_scales, False), operands.blocked(x, x_scales, True)
 
 
-def _route(
+def route(
     context: Context,
     expert_ids: Tensor | None,
     group_sizes: Tensor | None,

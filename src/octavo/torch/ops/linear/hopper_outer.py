@@ -1,0 +1,176 @@
+"""The linear layer with outer scales on the Hopper kernels. `composed` documents each function."""
+
+import functools
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from octavo.formats import cdiv
+from octavo.hopper import maxima, outer, outer_linear
+from octavo.hopper.arrays import Array, Context
+from octavo.hopper.operands import Operand
+from octavo.recipes import Recipe
+from octavo.torch import bridge
+from octavo.torch.library import Grads, opaque
+from octavo.torch.ops.arguments import spread
+from octavo.torch.ops.quantize.reference import allocate_blocked
+from octavo.torch.quantized import Quantized
+
+recipe_of = functools.cache(Recipe.from_key)
+
+
+def takes(weight: Tensor | Quantized, recipe: Recipe) -> bool:
+    """Whether a weight is an ordinary tensor, or a ready copy that serves both of the recipe's GEMMs."""
+    return isinstance(weight, Tensor) or (
+        weight.format.tiled and weight.format.key == recipe.formats_by_tensor()[1][0].key
+    )
+
+
+def allocate_maxima(weight: Tensor | Quantized, recipe: Recipe) -> Tensor:
+    count = outer.maxima_count(recipe.formats_by_tensor()[1][0], weight.shape, weight.shape[:-2].numel())
+    return torch.empty(count, dtype=torch.float32, device=weight.device)
+
+
+def kept(buffers: Sequence[Tensor], rows: int | None = None) -> tuple[Operand | None, Array | None]:
+    """Read two buffers of columns and then a weight's maxima, if each is there. `rows` are those of a dense layer."""
+    arrays = [*map(bridge.array, buffers)]
+    columns = outer.columns(arrays[0], arrays[1], rows and cdiv(rows)) if len(arrays) > 1 else None
+    return columns, arrays[-1] if len(arrays) % 2 else None
+
+
+def rules(key: str, factors: Array | None, amaxes: Sequence[Array | None]) -> outer.Rules:
+    """Return those of the recipe with this key. `factors` is [3, G]; `amaxes` are for x, the weight and dy."""
+    formats = [first for first, _ in recipe_of(key).formats_by_tensor()]
+    return outer.Rules(*[outer.Rule(formats[i], factors and factors.at(i), amaxes[i]) for i in range(3)])
+
+
+def _allocate_forward(
+    x: Tensor,
+    quantized_x: Quantized | None,
+    weight: Tensor | Quantized,
+    bias: Tensor | None,
+    group_sizes: Tensor | None,
+    recipe: Recipe,
+    dtype: torch.dtype,
+    grads: Grads,
+    factors: Tensor | None,
+) -> list[Tensor]:
+    results = [x.new_empty(x.shape[0], weight.shape[-2], dtype=dtype)]
+    if grads[1] is not None:
+        results += allocate_blocked(x, recipe.formats_by_tensor()[0][0], group_sizes)
+    if grads[0] is not None and isinstance(weight, Tensor) and factors is None:
+        results.append(allocate_maxima(weight, recipe))
+    return [*results, factors.new_empty(2, factors.shape[1])] if factors is not None and any(grads) else results
+
+
+@opaque(_allocate_forward)
+def forward(
+    x: Tensor,
+    quantized_x: Quantized | None,
+    weight: Tensor | Quantized,
+    bias: Tensor | None,
+    group_sizes: Tensor | None,
+    recipe: Recipe,
+    dtype: torch.dtype,
+    grads: Grads,
+    factors: Tensor | None,
+) -> list[Tensor]:
+    y, *saved = results = _allocate_forward(x, quantized_x, weight, bias, group_sizes, recipe, dtype, grads, factors)
+    amaxes = saved.pop() if factors is not None and saved else None
+    bridge.launch(_forward, x, weight, bias, group_sizes, recipe.key, factors, amaxes, y, saved)
+    return results
+
+
+def _forward(
+    context: Context,
+    x: Tensor,
+    weight: Tensor | Quantized,
+    bias: Tensor | None,
+    group_sizes: Tensor | None,
+    key: str,
+    factors: Tensor | None,
+    amaxes: Tensor | None,
+    y: Tensor,
+    saved: list[Tensor],
+) -> None:
+    found = None if amaxes is None else maxima.clear(context, bridge.array(amaxes))
+    outer_linear.forward(
+        context,
+        rules(key, bridge.optional(factors), (found and found.at(0), found and found.at(1), None)),
+        bridge.array(x),
+        bridge.weight(context, weight),
+        bridge.optional(bias),
+        None if group_sizes is None else bridge.plan(context, group_sizes, len(x)),
+        bridge.array(y),
+        *kept(saved, len(x) if group_sizes is None else None),
+        recipe_of(key).fast_accumulation,
+    )
+
+
+def _allocate_backward(
+    dy: Tensor,
+    saved: list[Tensor],
+    weight: Tensor | Quantized,
+    group_sizes: Tensor | None,
+    recipe: Recipe,
+    grads: Grads,
+    factors: Tensor | None,
+    seed: Tensor | None,
+    split: bool,
+) -> list[Tensor]:
+    shapes = ((dy.shape[0], weight.shape[-1]), weight.shape, weight.shape[:-1])
+    results = [dy.new_empty(*shape, dtype=kind) for shape, kind in zip(shapes, grads, strict=True) if kind is not None]
+    if split:
+        results += allocate_blocked(dy, recipe.formats_by_tensor()[2][0], group_sizes)
+    return results if factors is None else [*results, factors.new_empty(factors.shape[1])]
+
+
+@opaque(_allocate_backward)
+def backward(
+    dy: Tensor,
+    saved: list[Tensor],
+    weight: Tensor | Quantized,
+    group_sizes: Tensor | None,
+    recipe: Recipe,
+    grads: Grads,
+    factors: Tensor | None,
+    seed: Tensor | None,
+    split: bool,
+) -> list[Tensor]:
+    results = _allocate_backward(dy, saved, weight, group_sizes, recipe, grads, factors, seed, split)
+    amax, others = (None, results) if factors is None else (results[-1], results[:-1])
+    buffers = spread(results, grads), [tensor.contiguous() for tensor in saved], others[-2:] if split else []
+    bridge.launch(_backward, dy, weight, group_sizes, recipe.key, factors, amax, *buffers)
+    return results
+
+
+def _backward(
+    context: Context,
+    dy: Tensor,
+    weight: Tensor | Quantized,
+    group_sizes: Tensor | None,
+    key: str,
+    factors: Tensor | None,
+    amax: Tensor | None,
+    gradients: list[Tensor | None],
+    saved: list[Tensor],
+    split: list[Tensor],
+) -> None:
+    (dx, dweight, dbias), rows = map(bridge.optional, gradients), len(dy) if group_sizes is None else None
+    found = None if amax is None else maxima.clear(context, bridge.array(amax))
+    x_columns, weight_maxima = kept(saved, rows)
+    outer_linear.backward(
+        context,
+        rules(key, bridge.optional(factors), (None, None, found)),
+        bridge.array(dy),
+        x_columns,
+        dx and bridge.weight(context, weight, transposed=isinstance(weight, Quantized)),
+        weight_maxima,
+        None if group_sizes is None else bridge.plan(context, group_sizes, len(dy)),
+        dx,
+        dweight,
+        dbias,
+        recipe_of(key).fast_accumulation,
+        kept(split, rows)[0],
+    )
