@@ -1,5 +1,6 @@
 """The targets that every conformance test runs on, and fixtures that all tests share."""
 
+import os
 from pathlib import Path
 
 import pytest
@@ -7,6 +8,7 @@ import torch
 from safetensors.torch import load_file
 
 from octavo.torch import bridge, groups
+from octavo.torch.triton import devices
 from tests.emulator import EmulatedDevice
 from tests.support import Target
 
@@ -17,7 +19,12 @@ CPU_TARGETS = [
 GPU_TARGETS = [
     pytest.param(Target("reference", "cuda"), id="reference-cuda", marks=pytest.mark.gpu),
     pytest.param(Target("hopper", "cuda"), id="hopper-cuda", marks=pytest.mark.gpu),
+    pytest.param(Target("triton", "cuda"), id="triton-cuda", marks=pytest.mark.gpu),
 ]
+INTERPRETED = pytest.param(Target("triton", "cpu"), id="triton-interpreted")
+# The interpreter takes minutes over the whole conformance suite.
+if os.environ.get("OCTAVO_TEST_INTERPRETER"):
+    CPU_TARGETS.append(INTERPRETED)
 
 
 def pytest_collection_modifyitems(items):
@@ -41,6 +48,13 @@ def _select(target, monkeypatch):
         refusal, device = bridge.refusal, EmulatedDevice()
         monkeypatch.setattr(bridge, "refusal", lambda where: None if where.type == "cpu" else refusal(where))
         monkeypatch.setattr(bridge, "locate", lambda where: (device, 0))
+    if target == ("triton", "cuda") and devices.refusal(torch.device("cuda", 0)):
+        pytest.skip(devices.refusal(torch.device("cuda", 0)))
+    if target == ("triton", "cpu"):
+        pytest.importorskip("triton")
+        from tests.support import interpreter
+
+        interpreter.install(monkeypatch)
     monkeypatch.setenv("OCTAVO_BACKEND", target.backend)
     return target
 
@@ -66,6 +80,18 @@ def gpu_target(request, monkeypatch):
 @pytest.fixture(params=[param for param in CPU_TARGETS + GPU_TARGETS if param.values[0].backend == "hopper"])
 def hopper_target(request, monkeypatch):
     """`target`, for tests of the Hopper backend alone."""
+    return _select(request.param, monkeypatch)
+
+
+@pytest.fixture(params=[param for param in CPU_TARGETS + GPU_TARGETS if param.values[0].backend != "reference"])
+def kernel_target(request, monkeypatch):
+    """`target`, for tests that compare a backend with the reference."""
+    return _select(request.param, monkeypatch)
+
+
+@pytest.fixture(params=[INTERPRETED, GPU_TARGETS[2]])
+def triton_target(request, monkeypatch):
+    """`target`, for tests of the Triton backend alone."""
     return _select(request.param, monkeypatch)
 
 

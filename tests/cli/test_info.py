@@ -3,12 +3,16 @@ import subprocess
 import sys
 
 from octavo.cli import main
+from octavo.recipes import RECIPES
 
 
 def test_info_names_the_backend_of_each_recipe(capsys, monkeypatch):
     monkeypatch.delenv("OCTAVO_BACKEND", raising=False)
     assert main(["info"]) == 0
-    assert re.search(r"^fp8_block +cpu +reference +\S", capsys.readouterr().out, re.MULTILINE)
+    out = capsys.readouterr().out
+    for name in RECIPES:
+        assert re.search(rf"^{name} +cpu +reference +.*Hopper.*Triton", out, re.MULTILINE)
+    assert re.search(r"^triton +\S", out, re.MULTILINE)
 
 
 def test_info_works_without_torch_or_cuda():

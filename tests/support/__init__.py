@@ -17,8 +17,8 @@ class Target(NamedTuple):
 
     @property
     def accumulation(self):
-        """The error allowed in a sum, as a share of |a| @ |b|. Hopper's FP8 sums keep about 13 bits in a block."""
-        return 2**-10 if self.backend == "hopper" else 2**-18
+        """The error allowed in a sum, as a share of |a| @ |b|. FP8 tensor cores keep about 13 bits in a block."""
+        return 2**-10 if self.backend == "hopper" or self == ("triton", "cuda") else 2**-18
 
     def randn(self, *shape, dtype=BF16, scale=1.0):
         """Normal values, the same on every device."""

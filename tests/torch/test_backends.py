@@ -1,59 +1,89 @@
+import subprocess
+import sys
 import warnings
 
 import pytest
 import torch
 
 import octavo.torch as ot
-from octavo import Format, Recipe
+from octavo.recipes import RECIPES
 from octavo.torch import backends, bridge
+from octavo.torch.triton import devices
 
 CUDA = torch.device("cuda", 0)
 
 
-def test_hopper_serves_the_default_formats_where_it_runs(monkeypatch):
-    monkeypatch.setattr(bridge, "refusal", lambda device: None)
-    assert backends.explain(Recipe(fast_accumulation=True, batch_invariant=True), CUDA)[0] == "hopper"
-    backend, why = backends.explain(Recipe(wgrad=("fp8_block", "fp8_block")), CUDA)
-    assert backend == "reference" and "formats" in why
+@pytest.fixture
+def card(monkeypatch):
+    """Sets why the Hopper and the Triton kernels cannot run on the GPU."""
+
+    def refuse(hopper, triton):
+        monkeypatch.setattr(bridge, "refusal", lambda device: hopper if device.type == "cuda" else "it is no GPU")
+        monkeypatch.setattr(devices, "refusal", lambda device: triton if device.type == "cuda" else "nor for Triton")
+
+    return refuse
+
+
+@pytest.mark.filterwarnings("error")
+def test_the_first_backend_that_can_serve_is_chosen(card):
+    card(None, None)
+    assert {backends.explain(name, CUDA)[0] for name in RECIPES} == {"hopper"}
+    assert backends.choose(CUDA, False, None, "an odd call") == "hopper"
+    assert backends.choose(CUDA, False, "an odd call") == "triton"
+    assert backends.choose(CUDA, False, "cuBLAS is as good", "cuBLAS is as good", plain=True) == "reference"
+    assert backends.choose(CUDA, True) == "reference"
+    card("it is an A100", None)
+    assert {backends.explain(name, CUDA) for name in RECIPES} == {("triton", "it is an A100")}
     assert backends.explain(None, CUDA)[0] == "torch"
 
 
-X = torch.ones(4, 32)
-FP32_TILE = Format(block=(128, 128), scale="fp32")
-
-
-@pytest.mark.parametrize(
-    "call",
-    [
-        lambda: ot.quantize(X, FP32_TILE),
-        lambda: ot.gemm(ot.quantize(X, "mxfp8"), ot.quantize(X, "fp8_row").mT),
-        lambda: ot.linear(X, X, recipe="fp8_tensor"),
-    ],
-)
-def test_other_formats_go_to_the_reference(monkeypatch, call):
-    monkeypatch.setattr(bridge, "refusal", lambda device: None)
-    call()
-    monkeypatch.setenv("OCTAVO_BACKEND", "hopper")
-    with pytest.raises(RuntimeError, match="quantise only"):
-        call()
-
-
-def test_a_fall_to_the_reference_on_a_gpu_warns_once_with_the_reason(monkeypatch):
-    monkeypatch.setattr(bridge, "refusal", lambda device: "the card is too old")
+def test_a_fall_to_the_reference_on_a_gpu_warns_once_with_each_reason(card):
+    card("the card is too old", "so says Triton")
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         assert backends.choose(torch.device("cpu"), False) == "reference" and not caught
         assert backends.choose(CUDA, False) == backends.choose(CUDA, False) == "reference"
-    assert len(caught) == 1 and "the card is too old" in str(caught[0].message)
+    assert len(caught) == 1 and "the card is too old; so says Triton" in str(caught[0].message)
 
 
-def test_the_environment_forces_a_backend(monkeypatch):
-    monkeypatch.setattr(bridge, "refusal", lambda device: None if device.type == "cuda" else "it is no GPU")
-    monkeypatch.setenv("OCTAVO_BACKEND", "Reference")
-    assert backends.choose(CUDA, False) == "reference"
-    monkeypatch.setenv("OCTAVO_BACKEND", "hopper")
-    with pytest.raises(RuntimeError, match="OCTAVO_BACKEND=hopper.*it is no GPU"):
+@pytest.mark.parametrize("name", backends.BACKENDS)
+def test_the_environment_forces_a_backend(card, monkeypatch, name):
+    card(None, None)
+    monkeypatch.setenv("OCTAVO_BACKEND", name.title())
+    assert backends.choose(CUDA, False) == name
+    assert backends.choose(CUDA, False, "no", "no", plain=True) == "reference"
+
+
+@pytest.mark.parametrize(
+    ("name", "error", "message"),
+    [
+        ("hopper", RuntimeError, "OCTAVO_BACKEND=hopper.*it is no GPU"),
+        ("triton", RuntimeError, "OCTAVO_BACKEND=triton.*nor for Triton"),
+        ("cublas", ValueError, "hopper.*triton.*reference.*got 'cublas'"),
+    ],
+)
+def test_a_forced_backend_that_cannot_serve_raises(card, monkeypatch, name, error, message):
+    card(None, None)
+    monkeypatch.setenv("OCTAVO_BACKEND", name)
+    with pytest.raises(error, match=message):
         ot.quantize(torch.ones(4, 4))
-    monkeypatch.setenv("OCTAVO_BACKEND", "cublas")
-    with pytest.raises(ValueError, match="hopper.*reference.*got 'cublas'"):
-        ot.quantize(torch.ones(4, 4))
+
+
+def test_triton_needs_ampere_itself_and_a_c_compiler(monkeypatch):
+    triton, missing = pytest.importorskip("triton"), devices._missing.__wrapped__
+    monkeypatch.setattr(devices, "capability", lambda device: 75)
+    assert "8.0" in devices.refusal(CUDA)
+    monkeypatch.setenv("PATH", "")
+    monkeypatch.setenv("CC", "cc")
+    assert missing() is None
+    monkeypatch.delenv("CC")
+    assert "C compiler" in missing()
+    monkeypatch.setattr(triton, "__version__", "3.5.1")
+    assert "3.6 or later" in missing()
+    monkeypatch.setitem(sys.modules, "triton", None)
+    assert "did not load" in missing()
+
+
+def test_octavo_works_without_triton():
+    program = "import sys; sys.modules['triton'] = None; import torch, octavo.torch as ot; ot.quantize(torch.ones(4))"
+    subprocess.run([sys.executable, "-c", program], check=True)

@@ -201,7 +201,7 @@ def test_large_moe_layers(gpu_target, shape):
 
 
 def test_more_rows_than_a_grid_dimension_holds(gpu_target):
-    x, w = randn(65536 * (128 if gpu_target.backend == "hopper" else 4) + 131, 32), randn(16, 32)
+    x, w = randn(65536 * (4 if gpu_target.backend == "reference" else 128) + 131, 32), randn(16, 32)
     recipe = Recipe(batch_invariant=True)
     assert_same(ot.linear(x, w, recipe=recipe)[-300:], ot.linear(x[-300:], w, recipe=recipe))
     tail = ot.quantize(x[-131:], "fp8_block", 0)

@@ -1,4 +1,4 @@
-"""Seeded random calls, on the Hopper kernels and on the reference. OCTAVO_TEST_CASES sets how many of each op."""
+"""Seeded random calls, on the kernels and on the reference. OCTAVO_TEST_CASES sets how many of each op."""
 
 import math
 import os
@@ -94,15 +94,15 @@ def trainable(inputs):
     return [name for name, value in inputs.items() if torch.is_tensor(value) and value.is_floating_point()]
 
 
-def test_quantize(hopper_target, draw):
+def test_quantize(kernel_target, draw):
     format, sizes = draw.choice(FORMATS), None
     shape = [*(draw.randint(1, 3) for _ in range(draw.choice((0, 0, 1, 2, 3)))), draw.size(), draw.size()]
     if draw.chance(0.3):
         sizes, rows = draw.groups()
-        sizes, shape = hopper_target.ints(sizes, draw.choice((torch.int32, torch.int64))), [rows, shape[-1]]
+        sizes, shape = kernel_target.ints(sizes, draw.choice((torch.int32, torch.int64))), [rows, shape[-1]]
     dtype = draw.dtype()
     factor = 2.0 ** draw.choice((0, 0, -14, 8) if dtype == FP16 else (0, 0, -125, -112, 118))
-    x = draw.layout(draw.spoil(hopper_target.uneven(*shape, dtype=dtype) * factor), broadcast=True)
+    x = draw.layout(draw.spoil(kernel_target.uneven(*shape, dtype=dtype) * factor), broadcast=True)
     both_axes = format == "fp8_tile" and sizes is None and draw.chance()
     axis = draw.choice((-1, -2))
 
@@ -115,8 +115,8 @@ def test_quantize(hopper_target, draw):
         assert_equal(got, {name: value.cpu() for name, value in run().items()})
 
 
-def test_gemm(hopper_target, draw):
-    target, kind = hopper_target, draw.choice(("dense", "stack", "ragged_m", "ragged_k"))
+def test_gemm(kernel_target, draw):
+    target, kind = kernel_target, draw.choice(("dense", "stack", "ragged_m", "ragged_k"))
     m, n, k, (sizes, rows), stack = draw.size(), draw.size(), draw.size(), draw.groups(), (draw.randint(1, 3),)
     shapes = {
         "dense": ((m, k), (k, n), (m, n)),
@@ -159,8 +159,8 @@ def test_gemm(hopper_target, draw):
     assert_sum(got, exact, magnitude, accumulation(target, fast, a.shape[-1]))
 
 
-def test_linear(hopper_target, draw):
-    target, n, k, dtype, fast = hopper_target, draw.size(), draw.size(), draw.dtype(), draw.chance(0.3)
+def test_linear(kernel_target, draw):
+    target, n, k, dtype, fast = kernel_target, draw.size(), draw.size(), draw.dtype(), draw.chance(0.3)
     sizes, rows = draw.groups() if draw.chance() else (None, draw.size())
     stack = [len(sizes)] if sizes else []
     inputs = {"x": target.uneven(rows, k, dtype=dtype), "weight": target.uneven(*stack, n, k, dtype=draw.dtype())}
@@ -194,8 +194,8 @@ def test_linear(hopper_target, draw):
         assert ((actual.double() - wanted).abs() <= bound).all(), name
 
 
-def test_experts(hopper_target, draw):
-    target = hopper_target
+def test_experts(kernel_target, draw):
+    target = kernel_target
     # In a narrower layer, one FP8 value that rounds the other way can be most of a result.
     options = {"hidden": draw.size(33), "width": draw.size(33), "dtype": draw.dtype()}
     if draw.chance(0.6):

@@ -18,6 +18,7 @@ def environment() -> dict[str, str]:
     import torch
 
     facts |= {"torch": str(torch.__version__), "cuda": torch.version.cuda or "not in this PyTorch", "nvrtc": _nvrtc()}
+    facts["triton"] = _triton()
     if not torch.cuda.is_available():
         return facts | {"gpu": "none found, so FP8 is emulated on the CPU"}
     for index in range(torch.cuda.device_count()):
@@ -34,6 +35,14 @@ def _nvrtc() -> str:
         return ".".join(map(str, compiler.version()))
     except (ImportError, RuntimeError) as error:
         return f"not available ({str(error).splitlines()[0]})"
+
+
+def _triton() -> str:
+    try:
+        import triton
+    except ImportError as error:
+        return f"not available ({error})"
+    return triton.__version__
 
 
 def run(args: argparse.Namespace) -> int:

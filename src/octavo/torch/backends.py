@@ -3,38 +3,20 @@
 import functools
 import os
 import warnings
-from dataclasses import replace
 
 import torch
 
-from octavo.formats import FP8_BLOCK, FP8_TILE
-from octavo.recipes import DEFAULT, Recipe
 from octavo.torch import bridge
-from octavo.torch.quantized import Quantized
+from octavo.torch.triton import devices
 
 BACKENDS = ("hopper", "triton", "reference")
-_MULTIPLIED = tuple(replace(format, scale=rule).key for format in (FP8_BLOCK, FP8_TILE) for rule in ("pow2", "fp32"))
 
 
-def foreign(*operands: object) -> bool:
-    """Whether one of `operands` is a `Quantized` that the default recipe's launch sequences cannot take."""
-    for q in operands:  # noqa: SIM110 (a generator costs each step more host time)
-        if isinstance(q, Quantized) and q.format.key not in _MULTIPLIED:
-            return True
-    return False
-
-
-def unserved(formats_key: str | None, foreign: bool = False) -> str | None:
-    if formats_key not in (None, DEFAULT.formats_key, FP8_BLOCK.key, FP8_TILE.key):
-        return "the Hopper kernels quantise only to the formats of the recipe fp8_block"
-    return "the Hopper kernels multiply only E4M3 formats with 1x128 or 128x128 blocks" if foreign else None
-
-
-def explain(recipe: str | Recipe | None, device: torch.device | str) -> tuple[str, str]:
-    """Return the backend that serves layers of `recipe` on `device`, and why."""
+def explain(recipe: object, device: torch.device | str) -> tuple[str, str]:
+    """Return the backend that serves layers of a named recipe, or of None, on `device`, and why."""
     if recipe is None:
-        return "torch", "unquantised layers use PyTorch's own matmuls"
-    return _decide(torch.device(device), unserved(Recipe.named(recipe).formats_key), None, False)
+        return "torch", "unquantised dense layers use PyTorch's own matmuls"
+    return _decide(torch.device(device), None, None, False)
 
 
 @torch.compiler.assume_constant_result
@@ -61,12 +43,21 @@ def _decide(device: torch.device, hopper: str | None, triton: str | None, plain:
         raise ValueError(f"OCTAVO_BACKEND must be one of {list(BACKENDS)} or unset, got {forced!r}")
     if forced == "reference":
         return "reference", "OCTAVO_BACKEND asks for it"
-    refusal = bridge.refusal(device) or hopper
-    if refusal is None:
-        return "hopper", "the Hopper kernels serve this device and these formats"
+    reasons = []
+    if forced != "triton":
+        refusal = bridge.refusal(device) or hopper
+        if refusal is None:
+            return "hopper", "the Hopper kernels serve this device"
+        reasons.append(refusal)
+    if forced != "hopper":
+        # The op's reason comes first, since the device's may take an import of Triton.
+        refusal = triton or devices.refusal(device)
+        if refusal is None:
+            return "triton", reasons[0] if reasons else "OCTAVO_BACKEND asks for it"
+        reasons.append(refusal)
     if forced and not plain and device.type != "meta":
-        raise RuntimeError(f"OCTAVO_BACKEND={forced} cannot serve this call: {refusal}")
-    return "reference", refusal
+        raise RuntimeError(f"OCTAVO_BACKEND={forced} cannot serve this call: {reasons[0]}")
+    return "reference", "; ".join(reasons)
 
 
 @functools.cache

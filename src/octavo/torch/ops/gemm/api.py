@@ -10,12 +10,12 @@ from octavo.formats import Format
 from octavo.torch import backends, checks, outputs
 from octavo.torch.ops import arguments
 from octavo.torch.ops.bias_gradient.api import sum_rows
-from octavo.torch.ops.gemm import custom, hopper, operands, reference
+from octavo.torch.ops.gemm import custom, hopper, operands, reference, triton
 from octavo.torch.ops.gemm.reference import Options
 from octavo.torch.ops.quantize.api import quantize
 from octavo.torch.quantized import Quantized
 
-_BACKENDS = {"hopper": hopper, "reference": reference}
+_BACKENDS = {"hopper": hopper, "triton": triton, "reference": reference}
 
 
 class _Target(NamedTuple):
@@ -265,7 +265,8 @@ def _multiply(call: tuple[Any, ...], tracked: bool) -> None:
     member = b[0] if isinstance(b, list) else b
     # The reference cannot limit its SMs, so with a limit a fall to it must be told.
     plain = not isinstance(a, Quantized) and not isinstance(member, Quantized) and options.max_sms is None
-    name = backends.choose(a.device, checks.any_empty(a, member, group_sizes), hopper.refusal(*call), None, plain)
+    empty = checks.any_empty(a, member, group_sizes)
+    name = backends.choose(a.device, empty, hopper.refusal(*call), triton.refusal(*call) if plain else None, plain)
     if tracked:
         with torch.no_grad():
             _BACKENDS[name].gemm(*call)

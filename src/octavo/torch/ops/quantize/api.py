@@ -6,10 +6,10 @@ from torch import Tensor
 from octavo.formats import BLOCK, FP8_BLOCK, FP8_TILE, Format, cdiv
 from octavo.torch import backends, checks
 from octavo.torch.ops import arguments
-from octavo.torch.ops.quantize import hopper, reference
+from octavo.torch.ops.quantize import hopper, reference, triton
 from octavo.torch.quantized import Quantized, assemble
 
-_BACKENDS = {"hopper": hopper, "reference": reference}
+_BACKENDS = {"hopper": hopper, "triton": triton, "reference": reference}
 
 
 def quantize(

@@ -1,0 +1,144 @@
+"""Runs the Triton kernels on the CPU, in Triton's interpreter.
+
+TRITON_INTERPRET would turn every kernel in the process into an interpreted one, so the interpreter is entered for one
+launch at a time. It truncates conversions and takes BF16 for integers, so PyTorch does that arithmetic here. Unlike a
+GPU, it also fails on an access outside the buffers that a call has named, and on a false claim of alignment.
+"""
+
+import contextlib
+import threading
+from unittest import mock
+
+import numpy as np
+import torch
+import triton.language as tl
+from triton.runtime import interpreter as base
+from triton.runtime.jit import JITFunction
+
+from octavo.torch.ops.gemm import triton_launch as gemm_launch
+from octavo.torch.ops.gemm import triton_operands
+from octavo.torch.ops.quantize import triton_launch as quantize_launch
+from octavo.torch.triton import devices, groups, launcher
+from tests.support.formats import TABLES
+
+_FLOATS = {
+    tl.float32: torch.float32,
+    tl.float16: torch.float16,
+    tl.bfloat16: torch.bfloat16,
+    tl.float8e4nv: torch.float8_e4m3fn,
+    tl.float8e5: torch.float8_e5m2,
+}
+_WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
+_E2M1 = np.concatenate([TABLES["e2m1"], -TABLES["e2m1"]]).astype(np.float32)
+_ONE_LAUNCH = threading.Lock()
+_builder = base.interpreter_builder
+
+
+def install(monkeypatch, capability=90):
+    """Let the Triton backend serve CPU tensors, with the instructions of that generation."""
+    refusal, buffers = devices.refusal, {}
+
+    def address(tensor):
+        if tensor is None:
+            return 0
+        storage = tensor.untyped_storage()
+        buffers[storage.data_ptr()] = storage.data_ptr() + storage.nbytes()
+        return tensor.data_ptr()
+
+    monkeypatch.setattr(devices, "refusal", lambda device: None if device.type == "cpu" else refusal(device))
+    monkeypatch.setattr(devices, "capability", lambda device: capability)
+    monkeypatch.setattr(launcher, "launch", lambda kernel, _, *arguments: _launch(buffers, kernel, *arguments))
+    for module in (launcher, groups, gemm_launch, triton_operands, quantize_launch):
+        monkeypatch.setattr(module, "address", address)
+
+
+def _launch(buffers, kernel, programs, *arguments):
+    assert 0 < programs < 2**31
+    spans = np.array(sorted(buffers.items()), np.uint64)
+    starts, ends = spans[:, 0], np.maximum.accumulate(spans[:, 1])
+
+    def checked(access, mask_at):
+        def call(pointers, *rest):
+            used = pointers.data[np.broadcast_to(rest[mask_at].data.astype(bool), pointers.data.shape)]
+            if used.size:
+                index, size = np.searchsorted(starts, used.min(), "right") - 1, pointers.get_element_ty().itemsize
+                assert index >= 0 and used.max() + size <= ends[index], "an access is out of bounds"
+            return access(pointers, *rest)
+
+        return call
+
+    patches = {
+        "create_masked_load": checked(_builder.create_masked_load, 0),
+        "create_masked_store": checked(_builder.create_masked_store, 1),
+        "cast_impl": _cast,
+        "create_fp_to_fp": _cast,
+        "create_dot": _dot,
+        "create_dot_scaled": _dot_scaled,
+        "get_bf16": lambda value: _cast(_builder.get_fp32(value), tl.bfloat16),
+    }
+    with _ONE_LAUNCH, contextlib.ExitStack() as stack, np.errstate(all="ignore"):
+        for function in (kernel, tl.max):
+            stack.callback(base._patch_lang(function.fn).restore)
+        stack.enter_context(mock.patch.multiple(_builder, create=True, **patches))
+        stack.enter_context(mock.patch.multiple(tl, multiple_of=_multiple_of, range=_range))
+        stack.enter_context(mock.patch.object(JITFunction, "__call__", lambda self, *a, **k: self.fn(*a, **k)))
+        _builder.set_grid_dim(programs, 1, 1)
+        values = [*map(_argument, arguments[:-1]), arguments[-1]]
+        for program in range(programs):
+            _builder.set_grid_idx(program, 0, 0)
+            kernel.fn(*values)
+
+
+def _argument(value):
+    if isinstance(value, tuple):
+        return getattr(value, "_make", tuple)(map(_argument, value))
+    dtype = tl.float32 if isinstance(value, float) else tl.int64
+    return tl.tensor(base.TensorHandle(np.array([value], base._get_np_dtype(dtype)), dtype), dtype)
+
+
+def _range(*bounds, **_):
+    return map(_argument, range(*bounds))
+
+
+def _multiple_of(value, step):
+    assert not (value.handle.data % int(step)).any(), "a pointer is not aligned as the kernel claims"
+    return value
+
+
+def _values(handle):
+    dtype = handle.dtype.scalar
+    if dtype not in _FLOATS or dtype == tl.float32:
+        return handle.data
+    return (
+        torch.frombuffer(bytearray(handle.data.tobytes()), dtype=_FLOATS[dtype])
+        .float()
+        .numpy()
+        .reshape(handle.data.shape)
+    )
+
+
+def _cast(handle, type, rounding=None):
+    dtype, values = type.scalar, _values(handle)
+    if dtype not in _FLOATS or dtype == tl.float32:
+        return base.TensorHandle(values.astype(base._get_np_dtype(dtype)), dtype)
+    values, to = torch.from_numpy(values.astype(np.float32)), _FLOATS[dtype]
+    if to.itemsize == 1:
+        values = values.clamp(-torch.finfo(to).max, torch.finfo(to).max).masked_fill(values.isnan(), torch.nan)
+    return base.TensorHandle(values.to(to).view(_WORDS[to.itemsize]).numpy().view(base._get_np_dtype(dtype)), dtype)
+
+
+def _dot(a, b, total, *_):
+    return base.TensorHandle(_values(a) @ _values(b) + total.data, tl.float32)
+
+
+def _dot_scaled(a, a_scales, _a_type, b, b_scales, _b_type, _fast, _a_packed, _b_packed, total):
+    def dequantize(data, values, scales):
+        if data.dtype.scalar == tl.uint8:
+            values = _E2M1[np.stack([values & 15, values >> 4], -1)].reshape(len(values), -1)
+        factors = _values(scales)
+        if scales.dtype.scalar == tl.uint8:
+            factors = np.where(factors == 255, np.nan, 2.0 ** (factors - 127.0)).astype(np.float32)
+        return values * factors.repeat(values.shape[1] // factors.shape[1], 1)
+
+    product = dequantize(a, _values(a), a_scales) @ dequantize(b, _values(b).T, b_scales).T
+    return base.TensorHandle(product + total.data, tl.float32)
