@@ -34,8 +34,8 @@ _ONE_LAUNCH = threading.Lock()
 _builder = base.interpreter_builder
 
 
-def install(monkeypatch, capability=90):
-    """Let the Triton backend serve CPU tensors, with the instructions of that generation."""
+def install(monkeypatch):
+    """Let the Triton backend serve CPU tensors, as it would those on an sm_90 GPU."""
     refusal, buffers = devices.refusal, {}
 
     def address(tensor):
@@ -46,7 +46,7 @@ def install(monkeypatch, capability=90):
         return tensor.data_ptr()
 
     monkeypatch.setattr(devices, "refusal", lambda device: None if device.type == "cpu" else refusal(device))
-    monkeypatch.setattr(devices, "capability", lambda device: capability)
+    monkeypatch.setattr(devices, "capability", lambda device: 90)
     monkeypatch.setattr(launcher, "launch", lambda kernel, _, *arguments: _launch(buffers, kernel, *arguments))
     for module in (launcher, groups, gemm_launch, triton_operands, quantize_launch):
         monkeypatch.setattr(module, "address", address)
@@ -73,14 +73,13 @@ def _launch(buffers, kernel, programs, *arguments):
         "cast_impl": _cast,
         "create_fp_to_fp": _cast,
         "create_dot": _dot,
-        "create_dot_scaled": _dot_scaled,
         "get_bf16": lambda value: _cast(_builder.get_fp32(value), tl.bfloat16),
     }
     with _ONE_LAUNCH, contextlib.ExitStack() as stack, np.errstate(all="ignore"):
         for function in (kernel, tl.max):
             stack.callback(base._patch_lang(function.fn).restore)
         stack.enter_context(mock.patch.multiple(_builder, create=True, **patches))
-        stack.enter_context(mock.patch.multiple(tl, multiple_of=_multiple_of, range=_range))
+        stack.enter_context(mock.patch.multiple(tl, multiple_of=_multiple_of, range=_range, dot_scaled=_dot_scaled))
         stack.enter_context(mock.patch.object(JITFunction, "__call__", lambda self, *a, **k: self.fn(*a, **k)))
         _builder.set_grid_dim(programs, 1, 1)
         values = [*map(_argument, arguments[:-1]), arguments[-1]]
@@ -131,14 +130,17 @@ def _dot(a, b, total, *_):
     return base.TensorHandle(_values(a) @ _values(b) + total.data, tl.float32)
 
 
-def _dot_scaled(a, a_scales, _a_type, b, b_scales, _b_type, _fast, _a_packed, _b_packed, total):
-    def dequantize(data, values, scales):
-        if data.dtype.scalar == tl.uint8:
+def _dot_scaled(a, a_scales, a_element, b, b_scales, b_element, total):
+    def dequantize(values, scales, element):
+        if element == "e2m1":
             values = _E2M1[np.stack([values & 15, values >> 4], -1)].reshape(len(values), -1)
-        factors = _values(scales)
-        if scales.dtype.scalar == tl.uint8:
-            factors = np.where(factors == 255, np.nan, 2.0 ** (factors - 127.0)).astype(np.float32)
-        return values * factors.repeat(values.shape[1] // factors.shape[1], 1)
+        factors, length = _values(scales.handle), 16
+        if scales.dtype == tl.uint8:
+            factors, length = np.where(factors == 255, np.nan, 2.0 ** (factors - 127.0)).astype(np.float32), 32
+        return values * factors.repeat(length, 1)
 
-    product = dequantize(a, _values(a), a_scales) @ dequantize(b, _values(b).T, b_scales).T
-    return base.TensorHandle(product + total.data, tl.float32)
+    left, right = (
+        dequantize(_values(a.handle), a_scales, a_element),
+        dequantize(_values(b.handle).T, b_scales, b_element),
+    )
+    return tl.tensor(base.TensorHandle(left @ right.T + total.handle.data, tl.float32), total.type)

@@ -15,12 +15,12 @@ _CHUNK = tl.constexpr(128)
 
 
 class Sizes(NamedTuple):
-    """The sizes of `count` groups in a buffer of `rows`. The address is zero if there are none."""
+    """The sizes of some groups in a buffer of `rows`. The address is zero if there are none."""
 
     address: int = 0
     stride: int = 0
     wide: int = 0
-    count: int = 0
+    groups: int = 0
     rows: int = 0
 
 
@@ -32,7 +32,7 @@ def describe(group_sizes: Tensor | None, rows: int) -> Sizes:
 
 def most_runs(sizes: Sizes) -> int:
     """Return a bound on the runs of 128 rows, if each group starts a new one, as do the rows past the last group."""
-    return sizes.rows // BLOCK + sizes.count + 1
+    return sizes.rows // BLOCK + sizes.groups + 1
 
 
 @triton.jit
@@ -44,8 +44,8 @@ def find_group(sizes: Sizes, group: tl.tensor) -> tuple:
 
 @triton.jit
 def find_run(sizes: Sizes, run: tl.tensor) -> tuple:
-    """Return a run's group, its first row and its size. Rows past the last group are in the group `sizes.count`."""
-    group, start, size, first = _skip(sizes, tl.cast(sizes.count, tl.int32), run)
+    """Return a run's group, its first row and its size. Rows past the last group are in the group `sizes.groups`."""
+    group, start, size, first = _skip(sizes, tl.cast(sizes.groups, tl.int32), run)
     skipped = tl.minimum((run - first).to(tl.int64) * RUN, size)
     return group, start + skipped, tl.minimum(size - skipped, RUN)
 
@@ -54,7 +54,7 @@ def find_run(sizes: Sizes, run: tl.tensor) -> tuple:
 def differ(sizes: Sizes, other: Sizes) -> tl.tensor:
     """Return 1 if `other` is given and cuts the rows elsewhere than `sizes`, and else 0."""
     result, ours, theirs = 0, tl.zeros((), tl.int64), tl.zeros((), tl.int64)
-    for base in range(0, other.count, _CHUNK):
+    for base in range(0, other.groups, _CHUNK):
         index = base + tl.arange(0, _CHUNK)
         left, right = _ends(sizes, _read(sizes, index), ours), _ends(other, _read(other, index), theirs)
         result |= tl.max((left != right).to(tl.int32))
@@ -79,7 +79,7 @@ def _skip(sizes: Sizes, most: tl.tensor, run: tl.tensor) -> tuple:
         first += tl.sum(tl.where(passed, runs, 0))
         base += _CHUNK
     left = sizes.rows - start
-    return group, start, tl.where(group < sizes.count, tl.minimum(_read(sizes, group), left), left), first
+    return group, start, tl.where(group < sizes.groups, tl.minimum(_read(sizes, group), left), left), first
 
 
 @triton.jit
@@ -90,7 +90,7 @@ def _ends(sizes: Sizes, given: tl.tensor, start: tl.tensor) -> tl.tensor:
 @triton.jit
 def _read(sizes: Sizes, index: tl.tensor) -> tl.tensor:
     if sizes.wide != 0:
-        given = tl.load(pointer(sizes.address, tl.int64) + index * sizes.stride, index < sizes.count, 0)
+        given = tl.load(pointer(sizes.address, tl.int64) + index * sizes.stride, index < sizes.groups, 0)
     else:
-        given = tl.load(pointer(sizes.address, tl.int32) + index * sizes.stride, index < sizes.count, 0).to(tl.int64)
+        given = tl.load(pointer(sizes.address, tl.int32) + index * sizes.stride, index < sizes.groups, 0).to(tl.int64)
     return tl.minimum(tl.maximum(given, 0), sizes.rows)

@@ -36,7 +36,8 @@ def dense(
         last = a.ndim - (2 if b.ndim == 2 and (isinstance(a, Tensor) or a.format.per_line) else 3)
         a, b = _flatten(a, last), b if b.ndim == 2 else _flatten(b, last)
         target, buffer = out.flatten(0, last), None if saved is None else saved.flatten(0, last)
-    problem = Problem(kernel.DENSE.value, len(target) if target.ndim == 3 else 1, *target.shape[-2:], a.shape[-1])
+    height, width = target.shape[-2:]
+    problem = Problem(kernel.DENSE.value, len(target) if target.ndim == 3 else 1, height, width, a.shape[-1])
     _launch(problem, describe(a), describe(b.mT), bias, [target], buffer, None, None, options)
     # Flattening copies where strides cannot express it.
     if target.data_ptr() != out.data_ptr():

@@ -57,7 +57,7 @@ class Panel(NamedTuple):
     operand: Operand
     matrix: Any
     first: Any
-    count: Any
+    lines: Any
 
 
 @triton.constexpr_function
@@ -156,13 +156,13 @@ def _load(
     if S.k_major:
         address += panel.first * operand.pitch + k % RUN * BITS // 8
         outer, inner = tl.arange(0, V.tile)[:, None], tl.arange(0, V.step // PACK)[None, :]
-        mask = outer < panel.count
+        mask = outer < panel.lines
         if LAST:
             mask &= inner < round_up((left + (PACK - 1)) // PACK, VECTOR)
     else:
         address += k % RUN * operand.pitch + panel.first.to(tl.int64) * BITS // 8
         outer, inner = tl.arange(0, V.step)[:, None], tl.arange(0, V.tile // PACK)[None, :]
-        mask = inner < round_up((panel.count + (PACK - 1)) // PACK, VECTOR)
+        mask = inner < round_up((panel.lines + (PACK - 1)) // PACK, VECTOR)
         if LAST:
             mask &= outer < left
     ALIGNMENT: tl.constexpr = 8 if V.step * BITS == 64 else 16
@@ -193,7 +193,7 @@ def _scales(panel: Panel, lines: tl.tensor, k: tl.tensor, mask: tl.tensor, S: tl
 def _step_scales(panel: Panel, k: tl.tensor, S: tl.constexpr, V: tl.constexpr) -> tl.tensor:
     lines = tl.arange(0, 1 if S.shared or not scales_sums(S.scale, V.math) else V.tile)
     if scales_sums(S.scale, V.math):
-        scales = _scales(panel, lines, k, lines < panel.count, S)
+        scales = _scales(panel, lines, k, lines < panel.lines, S)
         if S.scale != "fp32":
             scales = decode(scales, S.scale)
     else:
@@ -206,11 +206,11 @@ def _element_scales(panel: Panel, k: tl.tensor, left: tl.tensor, S: tl.constexpr
     """Return a scale for each of `_elements`. One is read for each 16, the shortest block."""
     lines, starts = tl.arange(0, V.tile), 16 * tl.arange(0, V.step // 16)
     if S.k_major:
-        mask = (lines[:, None] < panel.count) & (starts[None, :] < left)
+        mask = (lines[:, None] < panel.lines) & (starts[None, :] < left)
         scales = decode(_scales(panel, lines[:, None], k + starts[None, :], mask, S), S.scale)
         scales = scales[:, :, None].broadcast_to(V.tile, V.step // 16, 16).reshape(V.tile, V.step)
     else:
-        mask = (lines[None, :] < panel.count) & (starts[:, None] < left)
+        mask = (lines[None, :] < panel.lines) & (starts[:, None] < left)
         scales = decode(_scales(panel, lines[None, :], k + starts[:, None], mask, S), S.scale)
         scales = scales[:, None, :].broadcast_to(V.step // 16, 16, V.tile).reshape(V.step, V.tile)
     return scales
@@ -220,7 +220,7 @@ def _element_scales(panel: Panel, k: tl.tensor, left: tl.tensor, S: tl.constexpr
 def _mma_scales(panel: Panel, k: tl.tensor, left: tl.tensor, S: tl.constexpr, V: tl.constexpr) -> tl.tensor:
     LENGTH: tl.constexpr = 16 if S.scale == "e4m3" else 32
     lines, starts = tl.arange(0, V.tile)[:, None], LENGTH * tl.arange(0, V.step // LENGTH)[None, :]
-    scales = _scales(panel, lines, k + starts, (lines < panel.count) & (starts < left), S)
+    scales = _scales(panel, lines, k + starts, (lines < panel.lines) & (starts < left), S)
     return scales.to(_dtype(S.scale), bitcast=True)
 
 
@@ -229,7 +229,7 @@ def _outer_scales(panel: Panel, length: tl.tensor, S: tl.constexpr, V: tl.conste
     operand, lines = panel.operand, tl.arange(0, V.tile)
     if S.outer:
         offsets = panel.matrix * operand.outer_matrix_stride + (panel.first + lines) * operand.outer_line_stride
-        scales = tl.load(pointer(operand.outer, tl.float32) + offsets, (lines < panel.count) & (length > 0), 1.0)
+        scales = tl.load(pointer(operand.outer, tl.float32) + offsets, (lines < panel.lines) & (length > 0), 1.0)
     else:
         scales = tl.full(lines.shape, 1.0, tl.float32)
     return scales

@@ -142,7 +142,7 @@ def _locate(x: Source, V: tl.constexpr) -> Tile:
     first_line = start * x.lines
     if x.schedule != STACK:
         group, start, size = groups.find_run(x.sizes, job)
-        live, by_lines = group < x.sizes.count, x.schedule == GROUPED_LINES
+        live, by_lines = group < x.sizes.groups, x.schedule == GROUPED_LINES
         lines, length = tl.where(by_lines, size, x.lines), tl.where(by_lines, x.length, size)
         first_line = tl.where(by_lines, start, 0)
     lines, length = (lines - line).to(tl.int32), (length - position).to(tl.int32)

@@ -75,7 +75,7 @@ def _quantize(
         format.block == (1, None),
     )
     if by_matrix or by_line:
-        count = source.sizes.count or len(x)
+        count = source.sizes.groups or len(x)
         lines = source.sizes.rows if source.schedule == kernel.GROUPED_LINES.value else count * source.lines
         buffer = x.new_zeros(count + by_line * lines, dtype=torch.float32)
         maxima = Maxima(by_matrix * address(buffer), by_line * (address(buffer) + 4 * count))
