@@ -95,6 +95,12 @@ def triton_target(request, monkeypatch):
     return _select(request.param, monkeypatch)
 
 
+@pytest.fixture(params=[CPU_TARGETS[0], INTERPRETED, GPU_TARGETS[2]])
+def op_target(request, monkeypatch):
+    """`target`, for the ops that have Triton kernels and no Hopper ones."""
+    return _select(request.param, monkeypatch)
+
+
 @pytest.fixture
 def unread_sizes(monkeypatch):
     """Treats group sizes on the CPU as a GPU's are treated: never read on the host, so clamped and not refused."""

@@ -17,7 +17,7 @@ _SLAB_ROWS = 64
 UPLOADS = {size: Kernel("upload", "upload.cuh", template("Upload", size // 16), 64) for size in (3072, 30720)}
 
 
-def _map(context: Context, array: Array, box_rows: int) -> bytes:
+def tensor_map(context: Context, array: Array, box_rows: int) -> bytes:
     matrices, rows, columns = (1, *array.shape)[-3:]
     matrix_stride, row_stride, _ = (0, *array.strides)[-3:]
     if not matrix_stride:
@@ -46,7 +46,7 @@ def operand(
         data = data.view((data.shape[1], *data.shape[1:]), (data.strides[1], *data.strides[1:]))
     matrix_stride, row_stride, k_stride = scales.strides
     return _OPERAND.pack(
-        _map(context, data, box_rows), scales.pointer,
+        tensor_map(context, data, box_rows), scales.pointer,
         stacked * matrix_stride, row_stride, k_stride, matrix_stride,
         stacked * z_per_matrix, z_per_matrix, operand.lines, box_rows, x_per_k, z_per_k, 7 * operand.tiled,
     )  # fmt: skip
@@ -56,9 +56,9 @@ def output(context: Context, out: Array | None, boxes: bool = True, first_row: i
     """Return an `Output` of slabs.cuh. It has a tensor map if it is written in `boxes`."""
     if out is None:
         return b""
-    tensor_map = _map(context, out, _SLAB_ROWS) if boxes and out.shape[-2] else b""
+    described = tensor_map(context, out, _SLAB_ROWS) if boxes and out.shape[-2] else b""
     strides = (0, *out.strides)[-3:]
-    return _OUTPUT.pack(tensor_map, out.pointer, *strides, out.shape[-1], ITEM_BYTES[out.dtype], first_row)
+    return _OUTPUT.pack(described, out.pointer, *strides, out.shape[-1], ITEM_BYTES[out.dtype], first_row)
 
 
 def upload(context: Context, table: bytes) -> Array:

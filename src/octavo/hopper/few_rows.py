@@ -6,12 +6,13 @@ from typing import NamedTuple
 
 from octavo.formats import BLOCK, Format, cdiv
 from octavo.hopper.arrays import Array, Context, round_up, small
+from octavo.hopper.descriptors import tensor_map
 from octavo.hopper.groups import Groups
 from octavo.hopper.kernel import Kernel, template
 
 TILE_ROWS = (16, 32)
-# Eight stages keep 64 KiB of FP4 weights in flight on each SM, twice what the memory's latency asks for.
-MAX_STAGES = 8
+# Four stages keep 32 KiB of FP4 weights in flight on each SM, which covers the memory's latency. More are slower.
+MAX_STAGES = 4
 
 _LINES, _STEP, _MATH_WARPS = 64, 256, 8
 _SHARED_BYTES = 227 * 1024
@@ -56,14 +57,6 @@ def tile_lines(lines: int, matrices: int, ctas: int) -> int:
     return round_up(cdiv(lines, waves * ctas // matrices), 8)
 
 
-def _map(context: Context, array: Array, box_rows: int) -> bytes:
-    (matrices, rows, columns), (matrix_stride, row_stride, _) = array.shape, array.strides
-    # The stride of an axis of one may be anything, but the driver checks it.
-    row_stride = row_stride if rows > 1 else round_up(columns, 16)
-    strides = matrix_stride if matrices > 1 else rows * row_stride, row_stride
-    return context.device.tensor_map(array.pointer, array.dtype, (matrices, rows, columns), strides, box_rows)
-
-
 def multiply(
     context: Context,
     a: Array,
@@ -91,7 +84,7 @@ def multiply(
     # TMA is slow at filling in rows past the edge, so short operands get short boxes.
     box_rows, box_lines = min(tile_rows, rows), min(tile_lines(lines, matrices, ctas), lines)
     arguments = _ARGUMENTS.pack(
-        _map(context, a.view((1, *a.shape), (0, *a.strides)), box_rows), _map(context, b.data, box_lines),
+        tensor_map(context, a.view((1, *a.shape), (0, *a.strides)), box_rows), tensor_map(context, b.data, box_lines),
         b.scales.pointer, *b.scales.strides, *small(out), *small(bias), *small(row_factors), *small(b.factors),
         *((0, 0) if groups is None else (groups.table.pointer, groups.number)), rows, alpha, beta,
         lines, box_lines, cdiv(lines, box_lines), box_rows, cdiv(length, _STEP), b.scales.shape[2],

@@ -48,7 +48,7 @@ def shared_bytes(tile: Tile, stages: int, slabs: int, scales: str, bias: bool) -
     """Return what gemm.cuh lays out. `scales` is one of the loader's `Scales`."""
     staged = 0 if scales == "OUTER" else BLOCK + round_up(tile.columns if scales == "BY_COLUMN" else tile.passes, 4)
     stage = (BLOCK + tile.columns) * BLOCK + 4 * staged + 16
-    vectors = bias * tile.columns + (scales == "OUTER") * (tile.columns + BLOCK)
+    vectors = bias * tile.columns + (scales == "OUTER") * (tile.columns + BLOCK + 4)
     queue, barriers = 96, 32
     return stages * stage + 2 * slabs * _SLAB_BYTES + queue + 4 * vectors + barriers
 

@@ -26,7 +26,7 @@ def choose(
     """Return the backend for a call on `device`. `hopper` and `triton` say why that one cannot take its arguments.
 
     A call with an `empty` operand has nothing to multiply, and TMA cannot describe it, so the reference serves it.
-    A `plain` call has no quantised operand: PyTorch's own matmuls serve it well, so it neither warns nor raises.
+    A `plain` call has an unquantised operand: PyTorch's own matmuls may serve it, so it neither warns nor raises.
     A compiled graph keeps the choice made when it was traced.
     """
     if empty:
@@ -37,8 +37,20 @@ def choose(
     return backend
 
 
+@torch.compiler.assume_constant_result
+def fused(device: torch.device, empty: bool = False) -> str:
+    """`choose`, for an op that has only Triton kernels. They serve Hopper too, even where its backend is forced."""
+    if _forced() == "hopper":
+        return "reference" if empty or devices.refusal(device) else "triton"
+    return choose(device, empty, "this op has no Hopper kernel")
+
+
+def _forced() -> str:
+    return os.environ.get("OCTAVO_BACKEND", "").strip().lower()
+
+
 def _decide(device: torch.device, hopper: str | None, triton: str | None, plain: bool) -> tuple[str, str]:
-    forced = os.environ.get("OCTAVO_BACKEND", "").strip().lower()
+    forced = _forced()
     if forced and forced not in BACKENDS:
         raise ValueError(f"OCTAVO_BACKEND must be one of {list(BACKENDS)} or unset, got {forced!r}")
     if forced == "reference":

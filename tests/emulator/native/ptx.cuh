@@ -34,6 +34,7 @@ void arrive_after_words(u32 barrier, CALLER);
 void wait_for_words();
 inline void publish_maps() {}
 void acquire_map(const TensorMap& map, CALLER);
+inline void prefetch_line(const void*) {}
 inline void prefetch_map(const TensorMap&) {}
 void load_box(u32 to, const TensorMap& map, int x, int y, int z, u32 barrier, CALLER);
 template <bool> inline void load_box(u32 to, const TensorMap& map, int x, int y, int z, u32 barrier, CALLER) {

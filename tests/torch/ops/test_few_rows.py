@@ -1,12 +1,14 @@
 """The GEMM that decodes its weights, against the product of the dequantised operands in fp64."""
 
 import math
+from unittest import mock
 
 import pytest
 import torch
 
 import octavo.torch as ot
 from octavo import Format
+from octavo.hopper import gemm
 from octavo.hopper.few_rows import tile_lines
 from octavo.torch.ops.gemm import few_rows
 from tests.support import BF16, E4M3, FLOATS, FP32, assert_same, assert_sum, oracle, reference_backend, views
@@ -23,10 +25,15 @@ def weights(target, format, *shape):
         return ot.quantize((torch.randn(shape) * sizes).to(target.device, BF16), format).mT
 
 
+@pytest.fixture(autouse=True)
+def _only_this_kernel(monkeypatch):
+    monkeypatch.delattr(gemm, "multiply")
+
+
 def run(a, b, sizes=None, bias=None, out=None, alpha=1.0, beta=0.0, **options):
-    out = a.new_empty(*a.shape[:-1], b.shape[-1], dtype=FP32) if out is None else out
-    few_rows.gemm(a, b, sizes, bias, out, alpha, beta, **options)
-    return out
+    options |= {"bias": bias, "out": out, "alpha": alpha, "beta": beta, "out_dtype": FP32}
+    with mock.patch.object(few_rows, "MAX_ROWS", 256):
+        return ot.gemm(a, b, **options) if sizes is None else ot.grouped_gemm(a, b, sizes, **options)
 
 
 def exact(a, b, sizes=None):
@@ -59,7 +66,7 @@ def test_model_sizes(hopper_target, format, m, n, k):
         left, right = a.double(), b.dequantize(torch.float64)
     out = run(a, b)
     assert_sum(out, left @ right, left.abs() @ right.abs(), 2**-18)
-    for _ in range(20):
+    for _ in range(100):
         assert_same(run(a, b), out)
 
 
@@ -107,20 +114,19 @@ def test_any_strides_and_garbage_past_the_edges(hopper_target, format):
 def test_the_epilogue(hopper_target, dtype):
     a, b = hopper_target.randn(19, 48), weights(hopper_target, "nvfp4", 41, 48)
     bias, old = hopper_target.randn(41, dtype=dtype), hopper_target.randn(19, 41, dtype=dtype)
-    product, magnitude = exact(a, b)
-    for out, count in zip(views(old), (1, 19, 1), strict=True):
-        factors = hopper_target.randn(count, 1, dtype=FP32)
-        factor = 0.75 * oracle.exact(factors)
+    for out, format in zip(views(old), ("nvfp4", "fp8_row", "mxfp8"), strict=True):
+        rows = ot.quantize(a, format)
+        product, magnitude = exact(rows.dequantize(torch.float64), b)
         added = oracle.exact(bias), -2 * oracle.exact(old)
-        run(a, b, None, bias, out, 0.75, -2.0, a_scale=factors)
-        assert_sum(out, factor * product + sum(added), factor.abs() * magnitude + sum(map(abs, added)), 2**-18)
+        run(rows, b, None, bias, out, 0.75, -2.0)
+        assert_sum(out, 0.75 * product + sum(added), 0.75 * magnitude + sum(map(abs, added)), 2**-18)
 
 
 def test_a_row_has_the_same_bits_in_any_batch_and_on_any_number_of_sms(hopper_target):
     a, b = hopper_target.randn(40, 600), weights(hopper_target, "mxfp4", 72, 600)
     whole = run(a, b)
     assert_same(run(a[33:34], b), whole[33:34])
-    assert_same(run(a[3:19], b, max_sms=1), whole[3:19])
+    assert_same(run(a[3:19], b, max_sms=2), whole[3:19])
 
 
 @pytest.mark.parametrize("format", ["mxfp4", TILES], ids=str)
@@ -140,7 +146,7 @@ def test_what_does_not_fit():
     a, w = torch.randn(16, 32, dtype=BF16), torch.randn(8, 32)
     b = ot.quantize(w, "mxfp4").mT
     assert few_rows.fits(a, b)
-    assert not any(few_rows.fits(rows, b) for rows in (a.half(), a[:0], a.repeat(5, 1), ot.quantize(a, "mxfp4")))
+    assert not few_rows.fits(a.repeat(5, 1), b)
     others = w.mT, ot.quantize(w, "fp8_block").mT, ot.quantize(w.mT, TILES), ot.quantize(w[None], "mxfp4").mT
     assert not any(few_rows.fits(a, other) for other in others)
 

@@ -39,16 +39,26 @@ def label(value):
     return "-".join(map(label, value)) if isinstance(value, tuple) else getattr(value, "key", str(value))
 
 
+def check_pair(target, kind, formats):
+    """Hopper leaves one kind of pair to Triton: a format that it must decode, beside one with fp32 block scales."""
+    gemm, names = make(target, kind, formats), set(formats)
+    if target.backend == "hopper" and names & {"fp8_block", "fp8_tile"} and names & {"mxfp8", "mxfp4", "nvfp4"}:
+        with pytest.raises(RuntimeError, match="one 16-bit type"):
+            gemm.check(out_dtype=FP32)
+    else:
+        gemm.check(out_dtype=FP32)
+
+
 @kinds
 @pytest.mark.parametrize("formats", PAIRS, ids=label)
 def test_pairs(target, dirty, unread_sizes, kind, formats):
-    make(target, kind, formats).check(out_dtype=FP32)
+    check_pair(target, kind, formats)
 
 
 @pytest.mark.parametrize("formats", OTHER_PAIRS, ids=label)
 def test_every_other_pair(gpu_target, dirty, formats):
     for kind in KINDS:
-        make(gpu_target, kind, formats).check(out_dtype=FP32)
+        check_pair(gpu_target, kind, formats)
 
 
 @pytest.mark.parametrize("format", [*FORMATS, BF16], ids=label)
@@ -113,3 +123,10 @@ def test_a_nan_reaches_its_outputs_alone(target, format):
     x[3, 70] = math.nan
     y = ot.gemm(operand(x, format), operand(target.randn(24, 96), format).mT, out_dtype=FP32)
     assert_same(y.isfinite(), (torch.arange(20) != 3)[:, None].expand(20, 24))
+
+
+@pytest.mark.parametrize("formats", [("mxfp8", "mxfp4"), (BF16, "nvfp4"), (BF16, BF16)], ids=label)
+def test_batch_invariance(target, formats):
+    x, b = target.uneven(70, 520), operand(target.uneven(24, 520), formats[1]).mT
+    whole, one = (ot.gemm(operand(rows, formats[0]), b, out_dtype=FP32, batch_invariant=True) for rows in (x, x[66:67]))
+    assert_same(one, whole[66:67])

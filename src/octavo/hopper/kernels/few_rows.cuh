@@ -150,6 +150,8 @@ template <bool FP4, bool POWERS, int BLOCKS, int ROWS, int STAGES> struct FewRow
         // The MMA's neighbouring columns are rows four apart, which the swizzle puts in different banks.
         UNROLL for (int j = 0; j < ROWS / 8; j++)
             rows[j] = load_shared<uint4>(stage + ACTIVATIONS + j * 1024 + in_boxes(ROWS, g / 2 + g % 2 * 4, 2 * k));
+        // An arrival alone does not keep the next boxes behind these loads.
+        fence_for_boxes();
         warp_arrive(ring.empty());
 
         UNROLL for (int j = 0; j < ROWS / 8; j++) rows[j] = Decode::paired(rows[j]);

@@ -2,25 +2,27 @@
 //
 //   warps 0-7  math: two warpgroups of 64 rows each, which run the mainloop and then the epilogue
 //   warp 8     loads operands, by TMA
-//   warp 9     loads their scales, if these change along K
+//   warp 9     loads their scales
 //   warp 10    the storer: loads what the epilogue needs, and stores its results
 //   warp 11    in the cluster's first CTA, schedules tiles for both
 //
-// Shared memory: the stages' operands | each warpgroup's slabs | the stages' scales | tile queue | the storer's vectors.
+// Shared memory: the stages' operands | each warpgroup's slabs | the stages' scales | outer scales | tile queue | bias.
 //
 // The lanes of a warp go round every loop together, and meet again before its end. Unless the compiler can see that,
 // it keeps MMA descriptors out of the uniform registers, which slows the mainloop.
 #pragma once
 #include "mainloop.cuh"
+#include "outer.cuh"
 #include "storer.cuh"
 #include "swiglu.cuh"
 
 template <class Scheduler, class Loader, class Epilogue, bool BIAS, bool FAST> struct Gemm {
     using Storer = ::Storer<Loader, Epilogue, BIAS>;
+    using Outer = OuterScales<Loader>;
     static constexpr int MATH_WARPS = 8;
     static constexpr u32 SLABS_AT = Loader::OPERAND_BYTES, SCALES_AT = SLABS_AT + 2 * Storer::WARPGROUP_BYTES;
-    static constexpr u32 QUEUE_AT = SCALES_AT + Loader::SMALL_BYTES, BIAS_AT = QUEUE_AT + TileQueue::BYTES;
-    static constexpr u32 SHARED_BYTES = BIAS_AT + Storer::SMALL_BYTES;
+    static constexpr u32 OUTER_AT = SCALES_AT + Loader::SMALL_BYTES, QUEUE_AT = OUTER_AT + Outer::BYTES;
+    static constexpr u32 BIAS_AT = QUEUE_AT + TileQueue::BYTES, SHARED_BYTES = BIAS_AT + Storer::SMALL_BYTES;
 
     struct Arguments {
         typename Loader::Arguments operands;
@@ -33,11 +35,13 @@ template <class Scheduler, class Loader, class Epilogue, bool BIAS, bool FAST> s
         const u32 shared = dynamic_shared();
         const int warp = __shfl_sync(ALL_LANES, int(threadIdx.x / 32), 0);
         Loader loader{x.operands, shared, shared + SCALES_AT};
+        Outer outer{x.operands, shared + OUTER_AT};
         TileQueue queue{shared + QUEUE_AT};
-        const Storer storer{x.epilogue, x.operands, x.bias, shared + SLABS_AT, shared + BIAS_AT};
+        const Storer storer{x.epilogue, x.bias, shared + SLABS_AT, shared + BIAS_AT};
         if (threadIdx.x == 0) {
             loader.init(MATH_WARPS);
-            queue.init(MATH_WARPS + (Loader::SCALES == OUTER ? 2 : 3));
+            outer.init(MATH_WARPS);
+            queue.init(MATH_WARPS + 3);
             storer.init();
             publish_barriers();
         } else if (threadIdx.x == 32) {
@@ -55,18 +59,21 @@ template <class Scheduler, class Loader, class Epilogue, bool BIAS, bool FAST> s
             if (warp == 8) {
                 for (Tile tile; queue.pop(tile);) loader.load_operands(tile);
             } else if (warp == 9) {
-                if constexpr (Loader::SCALES != OUTER) {
-                    for (Tile tile; queue.pop(tile);) loader.load_scales(tile);
-                    wait_for_words();
+                for (Tile tile; queue.pop(tile);) {
+                    // This warp is ahead of the storer, which would otherwise wait for its member of a list.
+                    if (const Output* members = Epilogue::members(x.epilogue)) members[tile.group].prefetch();
+                    if constexpr (Outer::USED) outer.load(tile);
+                    else loader.load_scales(tile);
                 }
+                wait_for_words();
             } else if (warp == 10) {
-                storer.run(queue);
+                storer.run(queue, x.operands.b.rows);
             } else if (blockIdx.x % 2 == 0) {
                 queue.feed<Scheduler>(x.work);
             }
         } else {
             take_registers<232>();
-            compute(warp, queue, loader, storer);
+            compute(warp, queue, loader, outer, storer);
         }
         // Each CTA arrives on the other's barriers, so neither may end first.
         __syncwarp();
@@ -82,7 +89,7 @@ template <class Scheduler, class Loader, class Epilogue, bool BIAS, bool FAST> s
         __syncthreads();
     }
 
-    static INLINE void compute(int warp, TileQueue& queue, Loader& loader, const Storer& storer) {
+    static INLINE void compute(int warp, TileQueue& queue, Loader& loader, Outer& outer, const Storer& storer) {
         const int warpgroup = warp / 4;
         Mainloop<Loader, FAST> mainloop{loader, warpgroup, int(warp * WARP_ROWS + threadIdx.x % 32 / 4)};
         Epilogue epilogue{{Slabs{storer.slab(warpgroup, 0) + warp % 4 * WARP_ROWS * 128}}, storer.x};
@@ -92,9 +99,9 @@ template <class Scheduler, class Loader, class Epilogue, bool BIAS, bool FAST> s
             float total[Loader::COLUMNS / 2] = {};
             epilogue.begin(strip);
             mainloop.run(total, tile, Storer::strip_of(tile, warpgroup * SLAB_ROWS, SLAB_ROWS).rows > 0);
-            slabs.wait_full();
-            if (storer.has_scales(tile)) storer.apply_scales(total, mainloop.row);
+            outer.apply(tile, total, mainloop.row);
             if (!strip.tail) epilogue.scale(strip, total);
+            slabs.wait_full();
             // The tail's row weights may hold anything.
             const float2 weights = strip.tail ? float2{} : float2{epilogue.bias_weight(0), epilogue.bias_weight(1)};
             if (storer.has_bias()) storer.add_bias(total, weights);

@@ -93,6 +93,7 @@ INLINE void arrive_after_words(u32 barrier) {
 
 INLINE void wait_for_words() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
+INLINE void prefetch_line(const void* address) { asm volatile("prefetch.global.L1 [%0];" ::"l"(address)); }
 INLINE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory"); }
 
 // A map in global memory is published by the threads that wrote it, and acquired by each CTA that uses it.

@@ -12,6 +12,12 @@ struct Output {
     int columns, item_bytes;
     int first_row;  // Of all the groups' rows, the one that is this array's first.
 
+    // For one in global memory. A whole warp calls this.
+    INLINE void prefetch() const {
+        if (elected()) prefetch_map(map), prefetch_line(&data);
+        __syncwarp();
+    }
+
     INLINE u8* at(int matrix, int row, int column) const {
         const i64 index = matrix * matrix_stride + (row - first_row) * row_stride + column * column_stride;
         return static_cast<u8*>(data) + index * item_bytes;

@@ -7,28 +7,21 @@
 #include "epilogue.cuh"
 #include "schedulers.cuh"
 
-// With OUTER scales, BIAS is true, and the bias may be null.
+// With OUTER scales, BIAS is true and the bias may be null, which halves their variants.
 template <class Loader, class Epilogue, bool BIAS> struct Storer {
     static constexpr int WARPGROUP_BYTES = Epilogue::SLABS * SLAB_BYTES, BIAS_BYTES = BIAS ? 4 * Loader::COLUMNS : 0;
-    // The tile's bias, then its outer scales: those of its columns and of its rows.
-    static constexpr int ROW_SCALES_AT = 2 * BIAS_BYTES;
-    static constexpr int VECTOR_BYTES = Loader::SCALES == OUTER ? ROW_SCALES_AT + 4 * BLOCK : BIAS_BYTES;
-    static constexpr int SMALL_BYTES = VECTOR_BYTES + 2 * Ring<1>::BYTES;
+    static constexpr int SMALL_BYTES = BIAS_BYTES + 2 * Ring<1>::BYTES;
     // Of each math warp. One is quicker, but each lane that has read the bias answers for itself.
     static constexpr int ARRIVING_LANES = BIAS ? 32 : 1;
     static_assert(BIAS || Loader::SCALES != OUTER);
 
     const typename Epilogue::Arguments& x;
-    const typename Loader::Arguments& operands;
     const Floats& bias;  // [groups, columns]; gated, [groups, 2 * columns]
     u32 slabs, small;
 
     INLINE bool has_bias() const { return Loader::SCALES == OUTER ? bias.data != nullptr : BIAS; }
-    INLINE bool has_scales(const Tile& tile) const {
-        return Loader::SCALES == OUTER && tile.k_blocks && (operands.a.scales || operands.b.scales);
-    }
 
-    INLINE Ring<1> ring(int warpgroup) const { return {small + VECTOR_BYTES + warpgroup * Ring<1>::BYTES}; }
+    INLINE Ring<1> ring(int warpgroup) const { return {small + BIAS_BYTES + warpgroup * Ring<1>::BYTES}; }
     INLINE u32 slab(int warpgroup, int index) const { return slabs + warpgroup * WARPGROUP_BYTES + index * SLAB_BYTES; }
 
     INLINE void init() const {
@@ -45,11 +38,10 @@ template <class Loader, class Epilogue, bool BIAS> struct Storer {
         return Epilogue::WRITING != BLEND && strip_of(tile, warpgroup * SLAB_ROWS, SLAB_ROWS).rows == SLAB_ROWS;
     }
 
-    INLINE void run(TileQueue& queue) const {
+    INLINE void run(TileQueue& queue, int columns) const {
         Ring<1> rings[2] = {ring(0), ring(1)};
         for (Tile tile; queue.pop(tile);) {
-            if (has_bias()) load_bias(tile, operands.b.rows);
-            if (has_scales(tile)) load_scales(tile);
+            if (has_bias()) load_bias(tile, columns);
             UNROLL for (int warpgroup = 0; warpgroup < 2; warpgroup++)
                 prepare(tile, warpgroup, rings[warpgroup].full());
             UNROLL for (int round = 0; round < Epilogue::ROUNDS; round++)
@@ -110,34 +102,7 @@ template <class Loader, class Epilogue, bool BIAS> struct Storer {
         }
     }
 
-    // A scale that all columns share joins those of the rows.
-    INLINE void load_scales(const Tile& tile) const {
-        const Operand &a = operands.a, &b = operands.listed(tile) ? operands.members[tile.group] : operands.b;
-        const float common = b.scales && !operands.b.scale_row_stride ? *b.scales_of(tile, 0) : 1;
-        UNROLL for (int first = 0; first < BLOCK; first += 32) {
-            const int i = first + threadIdx.x % 32;
-            const float scale = a.scales ? *a.scales_of(tile, tile.a_row + min(i, tile.rows - 1)) : 1;
-            store_shared(small + ROW_SCALES_AT + 4 * i, scale * common);
-        }
-        if (!operands.b.scale_row_stride) return;
-        _Pragma("unroll 4") for (int first = 0; first < Loader::COLUMNS; first += 32) {
-            const int i = first + threadIdx.x % 32;
-            store_shared(small + BIAS_BYTES + 4 * i, *b.scales_of(tile, min(tile.column + i, operands.b.rows - 1)));
-        }
-    }
-
-    // A math warp calls these two, once its ring is full. `row` is the first of the thread's two, in the tile.
-    template <int COUNT> INLINE void apply_scales(float (&total)[COUNT], int row) const {
-        const u32 at = small + ROW_SCALES_AT + 4 * row;
-        const float rows[2] = {load_shared<float>(at), load_shared<float>(at + 4 * 8)};
-        UNROLL for (int i = 0; i < COUNT; i++) total[i] *= rows[i / 2 % 2];
-        if (operands.b.scale_row_stride)
-            UNROLL for (int j = 0; j < COUNT / 4; j++) {
-                const float2 pair = load_shared<float2>(small + BIAS_BYTES + 4 * (8 * j + threadIdx.x % 4 * 2));
-                UNROLL for (int i = 0; i < 4; i++) total[4 * j + i] *= pick(pair, i % 2);
-            }
-    }
-
+    // Called by a math warp, once its ring is full.
     template <int COUNT> INLINE void add_bias(float (&total)[COUNT], float2 row_weights) const {
         UNROLL for (int j = 0; j < COUNT / 4; j++) {
             const float2 pair = load_shared<float2>(small + 4 * (8 * j + threadIdx.x % 4 * 2));

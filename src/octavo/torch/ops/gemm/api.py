@@ -45,6 +45,7 @@ def gemm(
     out_axis: int = -1,
     out_factor: Tensor | None = None,
     max_sms: int | None = None,
+    batch_invariant: bool = False,
 ) -> Any:
     """Return f(alpha * a @ b + bias) + beta * out, worked out in fp32 and rounded once. No gradient flows.
 
@@ -61,6 +62,7 @@ def gemm(
         bias_gradient: [M], which receives the sums of a matrix `a` along K: for dy.mT @ x, the gradient of the bias.
         out_format: returns a `Quantized`, that of `quantize(result, out_format, out_axis, factor=out_factor)`.
         max_sms: the most SMs that the product may occupy. The reference backend cannot limit them.
+        batch_invariant: makes a row's bits independent of the rows around it.
     """
     operands.check(a, b)
     if b.ndim > 2 and a.shape[:-2] != b.shape[:-2]:
@@ -70,7 +72,7 @@ def gemm(
     checks.optional("out", out, shape, a.device)
     if bias_gradient is not None:
         checks.dimensions("a", a.shape, "[M, K] with bias_gradient", 2, 2)
-    options = _options(alpha, beta, fast_accumulation, gelu, pre_activation, gelu_gradient, max_sms)
+    options = _options(alpha, beta, fast_accumulation, gelu, pre_activation, gelu_gradient, max_sms, batch_invariant)
     target = _target(out_format, out_axis, out_factor, shape, None, a.device)
     buffers = pre_activation, gelu_gradient, bias_gradient
     return _run(a, b, None, bias, out, shape, out_dtype, buffers, None, None, options, target)
@@ -95,6 +97,7 @@ def grouped_gemm(
     out_axis: int = -1,
     out_factor: Tensor | None = None,
     max_sms: int | None = None,
+    batch_invariant: bool = False,
 ) -> Any:
     """`gemm` over groups of T: [T, K] @ [E, K, N] -> [T, N], or [M, T] @ [T, N] -> [E, M, N].
 
@@ -142,7 +145,7 @@ def grouped_gemm(
     else:
         checks.optional("out", results, shape, a.device)
     (alpha, alphas), (beta, betas) = _per_group("alpha", alpha, group_sizes), _per_group("beta", beta, group_sizes)
-    options = _options(alpha, beta, fast_accumulation, gelu, pre_activation, gelu_gradient, max_sms)
+    options = _options(alpha, beta, fast_accumulation, gelu, pre_activation, gelu_gradient, max_sms, batch_invariant)
     target = _target(out_format, out_axis, out_factor, shape, None if stack is None else group_sizes, a.device)
     buffers = pre_activation, gelu_gradient, bias_gradient
     return _run(a, right, group_sizes, bias, results, shape, out_dtype, buffers, alphas, betas, options, target)
@@ -164,6 +167,7 @@ def _options(
     pre_activation: Tensor | None,
     gelu_gradient: Tensor | None,
     max_sms: int | None,
+    batch_invariant: bool,
 ) -> Options:
     for name, factor in (("alpha", alpha), ("beta", beta)):
         if not isinstance(factor, (int, float)):
@@ -180,7 +184,7 @@ def _options(
         if max_sms < 1:
             raise ValueError(f"max_sms must be at least 1, got {max_sms}")
     mode = "forward" if gelu else "none" if gelu_gradient is None else "gradient"
-    return Options(float(alpha), float(beta), bool(fast_accumulation), mode, max_sms)
+    return Options(float(alpha), float(beta), bool(fast_accumulation), mode, max_sms, bool(batch_invariant))
 
 
 def _target(
@@ -264,7 +268,7 @@ def _multiply(call: tuple[Any, ...], tracked: bool) -> None:
     a, b, group_sizes, options = *call[:3], call[-1]
     member = b[0] if isinstance(b, list) else b
     # The reference cannot limit its SMs, so with a limit a fall to it must be told.
-    plain = not isinstance(a, Quantized) and not isinstance(member, Quantized) and options.max_sms is None
+    plain = not (isinstance(a, Quantized) and isinstance(member, Quantized)) and options.max_sms is None
     empty = checks.any_empty(a, member, group_sizes)
     name = backends.choose(a.device, empty, hopper.refusal(*call), triton.refusal(*call) if plain else None, plain)
     if tracked:

@@ -75,11 +75,6 @@ def gemm(
     betas: Tensor | None,
     options: Options,
 ) -> None:
-    simple = alphas is None and betas is None and options.gelu == "none" and isinstance(out, Tensor)
-    if simple and isinstance(b, Quantized) and few_rows.fits(a, b, group_sizes):
-        assert isinstance(a, Tensor) and isinstance(out, Tensor)
-        few_rows.gemm(a, b, group_sizes, bias, out, options.alpha, options.beta, None, options.max_sms)
-        return
     saved = gelu_input if pre_activation is None else pre_activation
     copies: list[tuple[Tensor, Tensor]] = []
     if a.ndim > 2:
@@ -94,8 +89,11 @@ def gemm(
         # The kernel stops at the last member's rows.
         pre_activation[sum(map(len, out)) :].zero_()
     rows = a.shape[1 if ragged_k else 0]
-    lines, (a, b) = a.shape[-2], _readable(a, b, group_sizes, ragged_k)
-    bridge.launch(_gemm, a, b, group_sizes, ragged_k, rows, lines, bias, out, saved, alphas, betas, *options)
+    # The kernel for few rows has the plain epilogue alone, and sums in another order.
+    few = alphas is None and betas is None and options.gelu == "none" and not options.batch_invariant
+    few = few and isinstance(out, Tensor) and not isinstance(b, list) and few_rows.fits(a, b, group_sizes)
+    lines, (a, b) = a.shape[-2], _readable(a, b, group_sizes, ragged_k, few)
+    bridge.launch(_gemm, a, b, group_sizes, ragged_k, few, rows, lines, bias, out, saved, alphas, betas, *options)
     # Flattening copies where strides cannot express it.
     for whole, flat in copies:
         if flat.data_ptr() != whole.data_ptr():
@@ -108,7 +106,7 @@ def _flatten(x: Any, last: int) -> Any:
     return None if x is None else x.flatten(0, last)
 
 
-def _readable(a: Tensor | Quantized, b: Any, group_sizes: Tensor | None, ragged_k: bool) -> tuple[Any, Any]:
+def _readable(a: Tensor | Quantized, b: Any, group_sizes: Tensor | None, ragged_k: bool, few: bool) -> tuple[Any, Any]:
     """Return a and b.mT, both [lines, K] unless blocked, in layouts that the kernel can read together."""
     if ragged_k and group_sizes is not None:
         if isinstance(a, Tensor) and isinstance(b, Tensor):
@@ -116,6 +114,8 @@ def _readable(a: Tensor | Quantized, b: Any, group_sizes: Tensor | None, ragged_
         return layouts.blocked(a.mT, group_sizes), layouts.blocked(b, group_sizes)
     if group_sizes is not None:
         a = layouts.by_rows(a)
+    if few:
+        return layouts.along(a, -1), layouts.along(b.mT, -1)
     members = [member.mT for member in b] if isinstance(b, list) else [b.mT]
     # FP8 operands are copied by a kernel of the sequence, which is quicker at a transpose.
     if not (_is_fp8(a) and _is_fp8(members[0])):
@@ -147,6 +147,7 @@ def _gemm(
     b: Operands,
     group_sizes: Tensor | None,
     ragged_k: bool,
+    few: bool,
     rows: int,
     lines: int,
     bias: Tensor | None,
@@ -169,6 +170,11 @@ def _gemm(
         schedule = kernels.ragged_m(groups.plan(context, heights, rows, [*map(bridge.array, expected)]), False)
     else:
         schedule = kernels.ragged_m(bridge.plan(context, group_sizes, rows, *carriers))
+    if few:
+        assert isinstance(b, Quantized) and isinstance(out, Tensor)
+        left = _operand(context, a, False, False)
+        few_rows.multiply(context, left, b, schedule.groups, bias, out, options.alpha, options.beta, options.max_sms)
+        return
     fp8, blocked = _is_fp8(a) and _is_fp8(members[0]), ragged_k and bool(carriers)
     left, *right = [_operand(context, x, fp8, blocked) for x in (a, *members)]
     kernels.multiply(

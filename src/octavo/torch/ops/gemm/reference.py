@@ -21,6 +21,7 @@ class Options(NamedTuple):
     fast_accumulation: bool = False
     gelu: str = "none"  # or "forward" or "gradient"
     max_sms: int | None = None
+    batch_invariant: bool = False
 
 
 # Registers a backend's `gemm`.
@@ -71,20 +72,21 @@ def gemm(
     Each operand has any format, or is BF16, FP16 or FP32, whatever the other is. Every tensor may have any strides,
     zero among them for inputs. If an operand carries other sizes than `group_sizes`, the result is NaN.
     options.max_sms, at least 1, bounds the SMs that the product occupies, and changes no bit; PyTorch's own kernels
-    take no such bound, so the reference ignores it.
+    take no such bound, so the reference ignores it. With options.batch_invariant, a row's bits do not depend on the
+    other rows, or on how many there are.
 
     Another backend has this function and `refusal`, which takes the same arguments and returns why it cannot serve
     them, or None. That is traced by torch.compile, so it looks at types, formats, dtypes and options, and at no address
     or token count. Only the reference gets an operand or `group_sizes` with an axis of size zero.
     """
     if isinstance(a, Tensor) and isinstance(b, Tensor) and isinstance(out, Tensor) and a.is_cuda:
-        alike = is_bare(bias, alphas, options) and a.dtype == b.dtype == out.dtype
+        alike = is_bare(bias, alphas, options) and a.dtype == b.dtype == out.dtype and not options.batch_invariant
         native = _native(a, b, group_sizes) if alike else None
         if native is not None:
             out.copy_(native)
             return
     right = torch.stack([values(member) for member in b]) if isinstance(b, list) else values(b)
-    result = product(values(a), right, group_sizes)
+    result = product(values(a), right, group_sizes, options.batch_invariant)
     if group_sizes is not None:
         rows = a.shape[0 if right.ndim == 3 else 1]
         spoil_if_regrouped(result, group_sizes, rows, a, None if isinstance(b, list) else b)

@@ -22,6 +22,8 @@ def refusal(
 ) -> str | None:
     if not isinstance(a, Tensor) or not isinstance(b, Tensor) or group_sizes is not None or options.max_sms is not None:
         return None
+    if options.batch_invariant:
+        return None
     # Without tensor cores, a pass for the epilogue costs little beside the product.
     if is_bare(bias, alphas, options) or a.dtype != b.dtype or a.dtype == torch.float32:
         return "PyTorch's own matmuls serve this dense product as well"
