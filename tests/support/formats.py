@@ -25,8 +25,11 @@ BLOCKS = [block for length in (16, 32, 64, 128, None) for block in ((1, length),
 
 
 def sample(target, count):
-    """Return every format; or for the emulator `count` of them, which take each element, block and rule in turn."""
-    if target != ("hopper", "cpu"):
+    """Return every format; or, where each is slow, `count` of them, which take each element, block and rule in turn."""
+    if target.backend == "triton":
+        # It compiles a kernel for each format.
+        count //= 2
+    elif target != ("hopper", "cpu"):
         return list(itertools.starmap(Format, itertools.product(TABLES, BLOCKS, RULES)))
     blocks, elements = random.Random(0).sample(BLOCKS, len(BLOCKS)), list(TABLES)
     return [Format(elements[i % 3], blocks[i % 10], RULES[(i + i // 10) % 5]) for i in range(count)]

@@ -141,8 +141,7 @@ def test_is_rebuilt_from_its_parts(format, axis):
 
 
 @some_formats
-def test_gemms(reference_target, dirty, format):
-    target = reference_target
+def test_gemms(target, dirty, format):
     sizes, x, w = [0, 131, 9], target.uneven(150, 97), target.uneven(3, 24, 97)
     groups, rows, weights = target.ints(sizes), formats.values(x, format, -1, sizes), formats.values(w, format).mT
     dense = ot.gemm(ot.quantize(x, format), ot.quantize(w[0].mT, format, 0))
@@ -154,9 +153,7 @@ def test_gemms(reference_target, dirty, format):
 
 
 @pytest.mark.parametrize("name", ["fp8_tensor", "mxfp4", "nvfp4"])
-def test_compiles(reference_target, fresh_compiler, name):
-    target = reference_target
-
+def test_compiles(target, fresh_compiler, name):
     def products(x, sizes):
         rows, columns = ot.quantize(x, name), ot.quantize(x, name, 0, sizes)
         return rows.dequantize(), ot.gemm(rows, rows.mT), ot.grouped_gemm(columns.mT, columns, sizes)

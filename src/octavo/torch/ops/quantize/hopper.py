@@ -141,9 +141,9 @@ def fold(q: Quantized, format: Format) -> list[Tensor]:
     if q.ndim > 3:
         last = q.ndim - 3
         q, data, scales = restack(q, lambda part: part.flatten(0, last)), data.flatten(0, last), scales.flatten(0, last)
-    bridge.launch(_fold, data, scales, format.tiled, q, q.odd)
+    bridge.launch(_fold, data, scales, format.tiled, q)
     return results
 
 
-def _fold(context: Context, data: Tensor, scales: Tensor, tiled: bool, q: Quantized, _odd: bool) -> None:
+def _fold(context: Context, data: Tensor, scales: Tensor, tiled: bool, q: Quantized) -> None:
     folding.fold(context, coded(q), Operand(bridge.stack(data), bridge.stack(scales), tiled))
