@@ -1,0 +1,1 @@
+"""Dropout with a mask of one bit an element."""

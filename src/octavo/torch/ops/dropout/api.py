@@ -1,0 +1,72 @@
+"""The public dropout, and its gradient."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from octavo.torch import checks
+from octavo.torch.ops import arguments
+from octavo.torch.ops.dropout import reference
+from octavo.torch.ops.quantize.api import draw_seed
+
+
+def dropout(
+    x: Tensor,
+    p: float = 0.5,
+    training: bool = True,
+    *,
+    generator: torch.Generator | None = None,
+    seed: Tensor | None = None,
+) -> Tensor:
+    """Zero each element with probability `p`, to within 2^-32, and multiply the rest by 1 / (1 - p).
+
+    Backward keeps one bit an element. The mask follows from a seed and each element's index, on every backend alike.
+
+    Args:
+        x: of any shape and strides. It is returned as it is if `p` is zero or `training` is false.
+        generator: draws the seed, in place of the device's default one. A checkpoint would not rewind it, so inside
+            one, give `seed`.
+        seed: int64 [1] on x's device, to use in place of a drawn one.
+    """
+    checks.tensor("x", x)
+    if not isinstance(p, int | float):
+        raise TypeError(f"p must be a number, got {type(p).__name__}")
+    if not 0 <= p <= 1:
+        raise ValueError(f"p must be from 0 to 1, got {p}")
+    if seed is not None:
+        if generator is not None:
+            raise ValueError("generator and seed cannot both be given")
+        checks.tensor("seed", seed, (torch.int64,))
+        checks.like("seed", seed, (1,), x.device)
+    if not training or p == 0:
+        return x
+    if generator is not None and torch._C._current_graph_task_id() != -1:
+        raise ValueError("generator would give this recomputation another mask: draw a seed outside it, and pass seed")
+    seed = draw_seed(generator, x.device) if seed is None else seed
+    backend = _backend(x)
+    if x.requires_grad and torch.is_grad_enabled():
+        return _Dropout.apply(backend, x, float(p), seed)
+    return _module(backend).forward(x, float(p), seed)[0]
+
+
+def _backend(x: Tensor) -> str:
+    return "reference"
+
+
+def _module(backend: str) -> Any:
+    return reference
+
+
+class _Dropout(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, backend: str, x: Tensor, p: float, seed: Tensor) -> Tensor:
+        y, mask = _module(backend).forward(x, p, seed)
+        ctx.backend, ctx.p = backend, p
+        ctx.save_for_backward(mask)
+        return y
+
+    @staticmethod
+    @arguments.first_order
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        return None, _module(ctx.backend).backward(dy, ctx.p, ctx.saved_tensors[0]), None, None

@@ -1,0 +1,167 @@
+"""The public rotary embeddings, and their gradient."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from octavo.torch import checks
+from octavo.torch.ops.rope import reference
+
+
+def rope(
+    x: Tensor,
+    angles: Tensor,
+    *,
+    interleaved: bool = False,
+    start: int | Tensor = 0,
+    positions: Tensor | None = None,
+    cu_seqlens: Tensor | None = None,
+) -> Tensor:
+    """Turn pairs of channels by their token's angles. The result is contiguous, in x's dtype.
+
+    Args:
+        x: [B, S, heads, D], or packed tokens [T, heads, D].
+        angles: [P, d/2] in radians, a row for each position. They turn the first d channels, and get no gradient.
+            A position that is read on the device and is outside [0, P) makes its token's turned channels NaN.
+        interleaved: pairs channels 2i and 2i + 1, in place of i and i + d/2.
+        start: the position of each sequence's first token: one int, or integers [sequences] on x's device.
+        positions: each token's position, [B, S], [1, S] or [S]; for packed tokens, [T].
+        cu_seqlens: [sequences + 1], where packed sequences begin and the last ends. Tokens outside them become zeros.
+    """
+    checks.tensor("x", x)
+    checks.dimensions("x", x.shape, "[B, S, heads, D] or [T, heads, D]", 3, 4)
+    return _apply(x, [x.shape[-2]], angles, interleaved, start, positions, cu_seqlens)[0]
+
+
+def rope_qkv(
+    qkv: Tensor,
+    angles: Tensor,
+    num_heads: int,
+    num_kv_heads: int | None = None,
+    *,
+    interleaved: bool = False,
+    start: int | Tensor = 0,
+    positions: Tensor | None = None,
+    cu_seqlens: Tensor | None = None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Split a projection into contiguous q, k and v, [..., heads, D], and turn q and k as `rope` does, in one pass.
+
+    `qkv` is [B, S, C] or [T, C], where C = (num_heads + 2 * num_kv_heads) * D holds all of q, then k, then v.
+    Backward writes the whole gradient of `qkv` in one pass too.
+    """
+    checks.tensor("qkv", qkv)
+    checks.dimensions("qkv", qkv.shape, "[B, S, C] or [T, C]", 2, 3)
+    num_kv_heads = num_heads if num_kv_heads is None else num_kv_heads
+    for name, count in (("num_heads", num_heads), ("num_kv_heads", num_kv_heads)):
+        if not isinstance(count, int):
+            raise TypeError(f"{name} must be an int, got {type(count).__name__}")
+        if count < 1:
+            raise ValueError(f"{name} must be at least 1, got {count}")
+    heads = num_heads + 2 * num_kv_heads
+    if qkv.shape[-1] % heads:
+        raise ValueError(f"qkv's last axis must divide into {heads} heads, got shape {list(qkv.shape)}")
+    x = qkv.unflatten(-1, (heads, qkv.shape[-1] // heads))
+    q, k, v = _apply(x, [num_heads, num_kv_heads, num_kv_heads], angles, interleaved, start, positions, cu_seqlens)
+    return q, k, v
+
+
+def _apply(
+    x: Tensor,
+    heads: list[int],
+    angles: Tensor,
+    interleaved: bool,
+    start: int | Tensor,
+    positions: Tensor | None,
+    cu_seqlens: Tensor | None,
+) -> list[Tensor]:
+    checks.tensor("angles", angles)
+    checks.dimensions("angles", angles.shape, "[P, d/2]", 2, 2)
+    checks.like("angles", angles, angles.shape, x.device)
+    if 2 * angles.shape[1] > x.shape[-1]:
+        raise ValueError(f"angles must have at most D/2 = {x.shape[-1] // 2} columns, got shape {list(angles.shape)}")
+    if angles.requires_grad and torch.is_grad_enabled():
+        raise ValueError("angles get no gradient, but these require one: pass angles.detach()")
+    if not isinstance(start, Tensor):
+        angles = _from_start(angles, start, x.shape[-3] if positions is None and cu_seqlens is None else 0)
+    if positions is not None:
+        if cu_seqlens is not None or isinstance(start, Tensor) or start != 0:
+            raise ValueError("positions say everything, so they cannot be given with start or cu_seqlens")
+        positions = _each_token(positions, x)
+    sequences = x.shape[0] if x.ndim == 4 else 1
+    if cu_seqlens is not None:
+        sequences = _sequences(cu_seqlens, x)
+    starts = start if isinstance(start, Tensor) else None
+    if starts is not None:
+        checks.tensor("start", starts, checks.INTEGERS)
+        starts = starts.expand(sequences) if starts.ndim == 0 else starts
+        checks.like("start", starts, (sequences,), x.device)
+
+    backend = _backend(x, angles)
+    arguments = x if x.ndim == 4 else x[None], heads, angles.float(), starts, positions, cu_seqlens, bool(interleaved)
+    parts = _Rope.apply(backend, *arguments) if x.requires_grad and torch.is_grad_enabled() else None
+    parts = _module(backend).forward(*arguments) if parts is None else parts
+    # Indexing would give backward a buffer of zeros to fill.
+    return list(parts) if x.ndim == 4 else [part.squeeze(0) for part in parts]
+
+
+def _backend(x: Tensor, angles: Tensor) -> str:
+    return "reference"
+
+
+def _module(backend: str) -> Any:
+    return reference
+
+
+def _from_start(angles: Tensor, start: int, length: int) -> Tensor:
+    if not isinstance(start, int | torch.SymInt):
+        raise TypeError(f"start must be an int or a tensor of integers, got {type(start).__name__}")
+    if start < 0:
+        raise ValueError(f"start must not be negative, got {start}")
+    if start + length > angles.shape[0]:
+        raise ValueError(f"angles must have a row for each of {start + length} positions, got {angles.shape[0]}")
+    return angles[start:] if start else angles
+
+
+def _each_token(positions: Tensor, x: Tensor) -> Tensor:
+    """Return positions as [B, S]."""
+    checks.tensor("positions", positions, checks.INTEGERS)
+    batch, length = x.shape[0] if x.ndim == 4 else 1, x.shape[-3]
+    if positions.shape == (length,) or positions.shape == (1, length):
+        positions = positions.expand(batch, length)
+    checks.like("positions", positions, (batch, length), x.device)
+    return positions
+
+
+def _sequences(cu_seqlens: Tensor, x: Tensor) -> int:
+    checks.tensor("cu_seqlens", cu_seqlens, checks.INTEGERS)
+    if x.ndim != 3:
+        raise ValueError("cu_seqlens needs packed tokens, with no batch axis, got one")
+    if cu_seqlens.ndim != 1 or cu_seqlens.shape[0] < 2:
+        raise ValueError(f"cu_seqlens must have shape [sequences + 1], at least [2], got {list(cu_seqlens.shape)}")
+    checks.like("cu_seqlens", cu_seqlens, cu_seqlens.shape, x.device)
+    return cu_seqlens.shape[0] - 1
+
+
+class _Rope(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        backend: str,
+        x: Tensor,
+        heads: list[int],
+        angles: Tensor,
+        starts: Tensor | None,
+        positions: Tensor | None,
+        cu_seqlens: Tensor | None,
+        interleaved: bool,
+    ) -> tuple[Tensor, ...]:
+        ctx.backend, ctx.interleaved = backend, interleaved
+        ctx.save_for_backward(angles, starts, positions, cu_seqlens)
+        return tuple(_module(backend).forward(x, heads, angles, starts, positions, cu_seqlens, interleaved))
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        dx = _module(ctx.backend).backward(list(gradients), *ctx.saved_tensors, ctx.interleaved)
+        return None, dx, None, None, None, None, None, None
