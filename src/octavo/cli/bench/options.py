@@ -2,6 +2,7 @@
 
 import argparse
 import math
+from fnmatch import fnmatchcase
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
@@ -30,6 +31,11 @@ def declare(parser: argparse.ArgumentParser) -> None:
         metavar="NAME",
         help=f"among {', '.join(FORMATS)} (default: all)",
     )
+    add = commands.choices["ops"].add_argument
+    add(
+        "--ops", nargs="+", type=str.lower, metavar="PATTERN", help="such as rope, 'rope*' or 'FAMILY/*' (default: all)"
+    )
+    add("--list", action="store_true", help="only print the chosen ops' names")
     commands.choices["linear"].add_argument("--bias", action="store_true", help="give the layers a bias")
     add = commands.choices["moe"].add_argument
     add("--round-seconds", type=_positive, default=0.25, metavar="S", help="length of a repeat (default: %(default)s)")
@@ -89,6 +95,10 @@ def _run(command: argparse.ArgumentParser, args: argparse.Namespace) -> int:
 
     suite = SUITES[args.suite]
     chosen = [*(args.workloads or ()), *(args.sizes or ())]
+    ops = _ops(command, args.ops or ["*"]) if args.suite == "ops" else {}
+    if ops and args.list:
+        print(*ops, sep="\n")
+        return 0
     if not torch.cuda.is_available():
         if not chosen:
             command.error(
@@ -97,7 +107,27 @@ def _run(command: argparse.ArgumentParser, args: argparse.Namespace) -> int:
         if args.profile:
             command.error("--profile lists GPU kernels, and no GPU was found")
     args.workloads = list(dict.fromkeys(chosen or suite.workloads))
+    if ops:
+        args.workloads = [
+            Workload(op if len(args.workloads) == 1 else f"{op}@{size.name}", size.sizes, family, op)
+            for size in args.workloads
+            for op, family in ops.items()
+        ]
     return runner.run(args)
+
+
+def _ops(command: argparse.ArgumentParser, patterns: list[str]) -> dict[str, str]:
+    """Return the family of each op that a pattern matches, by its name or as FAMILY/NAME."""
+    from octavo.cli.bench.ops import families
+
+    known = {name: family for family, cases in families().items() for name in cases}
+    chosen: dict[str, str] = {}
+    for pattern in patterns:
+        found = {op: f for op, f in known.items() if fnmatchcase(op, pattern) or fnmatchcase(f"{f}/{op}", pattern)}
+        if not found:
+            command.error(f"no op matches {pattern!r}; there are {', '.join(known)}")
+        chosen |= found
+    return chosen
 
 
 def _workload(suite: Suite, text: str) -> Workload:

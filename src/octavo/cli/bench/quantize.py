@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from functools import partial
 
 import torch
+from torch import Tensor
 
 import octavo.torch as ot
 from octavo.cli.bench import accuracy
@@ -12,12 +13,13 @@ from octavo.formats import FORMATS, Format
 from octavo.torch.ops.quantize.reference import emulate
 
 
+def copy(x: Tensor) -> Contender:
+    run = partial(torch.empty_like(x).copy_, x)
+    return Contender(run, lambda: accuracy.of_quantized(run(), x, x), bytes=2 * x.nbytes)
+
+
 def case(task: str, rows: int, columns: int, *, formats: Sequence[str]) -> Case:
     x, axis = normal(rows, columns), -1 if task == "rows" else -2
-
-    def copy() -> Contender:
-        run = partial(torch.empty_like(x).copy_, x)
-        return Contender(run, lambda: accuracy.of_quantized(run(), x, x), bytes=2 * x.nbytes)
 
     def octavo(format: Format) -> Contender:
         run = partial(ot.quantize, x, format, axis)
@@ -32,4 +34,4 @@ def case(task: str, rows: int, columns: int, *, formats: Sequence[str]) -> Case:
         return Contender(run, check, bytes=moved, amax_bytes=twice * x.nbytes)
 
     chosen = {f"octavo-{name}": partial(octavo, FORMATS[name]) for name in formats}
-    return Case({"copy": copy}, flops={}, bytes=x.nbytes + x.numel(), asked=chosen)
+    return Case({"copy": partial(copy, x)}, flops={}, bytes=x.nbytes + x.numel(), asked=chosen)

@@ -33,7 +33,7 @@ _COLUMNS = {
     "time_us": ("time us", ".1f", ""),
     "tflops": ("TFLOP/s", ".4g", ""),
     "tbps": ("TB/s", ".4g", ""),
-    "copy_share": ("of copy", ".3f", "bytes a second over a copy's, counting the input once, the data and the scales"),
+    "copy_share": ("of copy", ".3f", "bytes a second over a copy's, counting only those that must move"),
     "copy_share_with_amax": ("with amax", ".3f", "the same, counting a second read where a format needs an amax first"),
     "error": (
         "error",

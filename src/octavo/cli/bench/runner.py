@@ -11,7 +11,7 @@ from importlib.util import find_spec
 
 import torch
 
-from octavo.cli.bench import first_step, gemm, grouped, linear, measure, moe, profile, quantize, report
+from octavo.cli.bench import first_step, gemm, grouped, linear, measure, moe, op, ops, profile, quantize, report
 from octavo.cli.bench.accuracy import WrongResult
 from octavo.cli.bench.case import Case, Contender, device
 from octavo.cli.bench.report import Result
@@ -83,7 +83,7 @@ def _ours(name: str) -> bool:
     return name.startswith("octavo")
 
 
-def _case(args: argparse.Namespace, task: str, workload: Workload) -> Case:
+def _case(args: argparse.Namespace, task: str, workload: Workload) -> Case | None:
     torch.manual_seed(0)
     match args.suite:
         case "gemm":
@@ -94,6 +94,8 @@ def _case(args: argparse.Namespace, task: str, workload: Workload) -> Case:
             return linear.case(*workload.sizes, bias=args.bias, recipes=args.recipe)
         case "quantize":
             return quantize.case(task, *workload.sizes, formats=args.format)
+        case "ops":
+            return op.case(task, ops.families()[workload.family][workload.op](*workload.sizes), *workload.sizes)
         case _:
             return moe.case(*workload.sizes, recipes=args.recipe)
 
@@ -101,8 +103,10 @@ def _case(args: argparse.Namespace, task: str, workload: Workload) -> Case:
 def _contest(args: argparse.Namespace, task: str, workload: Workload) -> list[Result]:
     try:
         case = _case(args, task, workload)
-    except (RuntimeError, ValueError) as error:  # Mostly sizes that are past a limit, or do not fit in memory.
+    except Exception as error:  # Mostly sizes that are past a limit, or do not fit in memory.
         return [Result(task, workload.name, workload.sizes, workload.family, "octavo", _describe(error))]
+    if case is None:
+        return []
     makers = {name: make for name, make in case.contenders.items() if name in args.contenders}
     makers.update(case.asked)
     results = {name: Result(task, workload.name, workload.sizes, workload.family, name) for name in makers}
@@ -176,6 +180,8 @@ def _rates(case: Case, name: str, sound: Mapping[str, Contender], seconds: Mappi
 
 
 def _speedups(name: str, rivals: Sequence[str], seconds: Mapping[str, float]) -> dict[str, float]:
+    if name == "copy":
+        return {}
     # Skewed routing is other work than the baseline's, so it is set only beside Octavo's own time.
     others = {rival: rival for rival in (("octavo",) if name == "octavo-skewed" else rivals)}
     if name.endswith(f"-{LISTED}"):

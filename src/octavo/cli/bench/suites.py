@@ -19,6 +19,7 @@ class Workload:
     name: str
     sizes: tuple[int, ...]
     family: str
+    op: str = ""
 
     @classmethod
     def of(cls, *sizes: int, family: str = "standard") -> "Workload":
@@ -135,5 +136,17 @@ SUITES = {
         beside=("copy",),
         rate="tbps",
         metrics=("copy_share", "copy_share_with_amax"),
+    ),
+    "ops": Suite(
+        summary="the memory-bound ops, against a copy and against their references under torch.compile",
+        dimensions="TOKENS,WIDTH",
+        workloads=(Workload.of(16384, 4096),),
+        tasks={"forward": "Forward, saving what backward needs", "backward": "Backward"},
+        contenders=("compiled", "octavo"),
+        on_request=("eager",),
+        rivals=("compiled", "eager"),
+        beside=("compiled",),
+        rate="tbps",
+        metrics=("copy_share",),
     ),
 }
