@@ -40,7 +40,7 @@ class TorchExperts(nn.Module):
 
 
 class Block(nn.Module):
-    def __init__(self, config: Config, recipe: str | None) -> None:
+    def __init__(self, config: Config, recipe: str | ot.Quantizer | None) -> None:
         super().__init__()
         # These two lines are all that differs between the FP8 model and the BF16 one.
         linear = partial(ot.Linear, recipe=recipe) if recipe else nn.Linear
@@ -81,9 +81,9 @@ def _rotated(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 
 
 class LanguageModel(nn.Module):
-    """`recipe` names an Octavo recipe; None builds the plain PyTorch model. One seed gives both the same weights."""
+    """`recipe` is an Octavo recipe; None builds the plain PyTorch model. One seed gives both the same weights."""
 
-    def __init__(self, config: Config, recipe: str | None, seed: int = 0) -> None:
+    def __init__(self, config: Config, recipe: str | ot.Quantizer | None, seed: int = 0) -> None:
         super().__init__()
         self.embedding = nn.Embedding(VOCABULARY, config.hidden)
         self.blocks = nn.ModuleList(Block(config, recipe) for _ in range(config.layers))

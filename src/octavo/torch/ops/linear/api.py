@@ -189,7 +189,9 @@ class _Linear(torch.autograd.Function):
         rest, implementation, recipe, grads, options = ctx.settings
         tensors = ctx.saved_tensors
         weight, (sizes, factors, seed, *saved) = put_together(tensors[:5], rest), tensors[5:]
-        amaxes, sink = None if factors is None else saved.pop(), options.sink
+        amaxes, sink = None, options.sink
+        if factors is not None:
+            *saved, amaxes = saved
         if sink is not None:
             grads = grads[0], None, grads[2]
         split = sink is not None and recipe.wgrad is not None
@@ -197,7 +199,8 @@ class _Linear(torch.autograd.Function):
         if sink is not None or amaxes is not None:
             count = sum([dtype is not None for dtype in grads])
             if amaxes is not None:
-                options.record(recipe, amaxes, results.pop(), results[:count])
+                *results, of_dy = results
+                options.record(recipe, amaxes, of_dy, results[:count])
             if sink is not None:
                 _hand_over(sink, results[count:] + saved if split else [dy, saved[0].to(dy.dtype)], dy, sizes, recipe)
         return *arguments.spread(results, grads), None, None

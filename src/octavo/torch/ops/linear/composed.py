@@ -13,8 +13,9 @@ from octavo.formats import Format
 from octavo.recipes import Recipe
 from octavo.torch import backends, checks
 from octavo.torch.library import Grads, opaque
+from octavo.torch.ops.bias_gradient.api import bias_gradient
 from octavo.torch.ops.gemm.api import gemm, grouped_gemm
-from octavo.torch.ops.gemm.products import column_sums, product
+from octavo.torch.ops.gemm.products import product
 from octavo.torch.ops.gemm.reference import broadcast, spoil_if_regrouped, values
 from octavo.torch.ops.linear import hadamard, wgrad
 from octavo.torch.ops.quantize.api import amax, quantize
@@ -103,7 +104,7 @@ def _backward(
             out = dy.new_empty(weight.shape, dtype=dweight_dtype)
             results.append(wgrad.multiply(columns, x, sizes, out, 0.0, recipe.fast_accumulation))
     if dbias_dtype is not None:
-        results.append(rounded(column_sums(dy, group_sizes), dbias_dtype))
+        results.append(bias_gradient(dy, group_sizes, out_dtype=dbias_dtype))
     if split:
         results += wgrad.buffers(columns)
     if factors is not None:

@@ -7,8 +7,8 @@ from torch import Tensor
 from torch.utils import _pytree
 
 from octavo.torch.ops import arguments
+from octavo.torch.ops.bias_gradient.api import bias_gradient
 from octavo.torch.ops.gemm.custom import CustomQuantized, product
-from octavo.torch.ops.gemm.products import column_sums
 from octavo.torch.ops.gemm.reference import broadcast
 from octavo.torch.ops.linear.composed import rounded
 
@@ -49,5 +49,5 @@ class Linear(torch.autograd.Function):
             else:
                 sink.take(columns, x, sizes, False)
         if dbias_dtype is not None:
-            dbias = column_sums(dy, sizes).to(dbias_dtype)
+            dbias = bias_gradient(dy, sizes, out_dtype=dbias_dtype)
         return dx, dweight, dbias, None, None

@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from octavo.torch import groups
+from octavo.torch.library import opaque
 
 RUN = 16
 # Bit i says that token i of a run changes sign. These are TransformerEngine's signs.
@@ -20,6 +21,12 @@ def padded_sizes(group_sizes: Tensor, rows: int) -> Tensor:
     return (groups.offsets(group_sizes, rows).diff() + (RUN - 1)) // RUN * RUN
 
 
+def _allocate(x: Tensor, group_sizes: Tensor | None) -> Tensor:
+    dtype = torch.bfloat16 if x.dtype == torch.bfloat16 else torch.float32
+    return x.new_empty(padded_rows(x.shape[0], group_sizes), x.shape[1], dtype=dtype)
+
+
+@opaque(_allocate)
 def transform(x: Tensor, group_sizes: Tensor | None) -> Tensor:
     """Pad each group of x [T, C] with zeros to whole runs, and multiply each run by H diag(signs) / 4.
 
@@ -35,8 +42,7 @@ def transform(x: Tensor, group_sizes: Tensor | None) -> Tensor:
     for span in (1, 2, 4, 8):
         first, second = values.reshape(rows // (2 * span), 2, span, columns).split(1, 1)
         values = torch.addcmul(first, second, plus_minus)
-    values = values.reshape(rows, columns)
-    return values.bfloat16() if x.dtype == torch.bfloat16 else values
+    return _allocate(x, group_sizes).copy_(values.reshape(rows, columns))
 
 
 def _padded(x: Tensor, group_sizes: Tensor | None) -> Tensor:

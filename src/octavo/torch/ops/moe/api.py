@@ -246,7 +246,9 @@ class _Experts(torch.autograd.Function):
         tensors = ctx.saved_tensors
         gate_up, down = put_together(tensors[:5], first_rest), put_together(tensors[5:10], second_rest)
         ids, sizes, weights, down_bias, factors, *saved = tensors[10:]
-        amaxes = None if factors is None else saved.pop()
+        amaxes = None
+        if factors is not None:
+            *saved, amaxes = saved
         split = options[0].sink is not None or options[1].sink is not None
         results = implementation.backward(
             dy, saved, ids, sizes, weights, gate_up, down, down_bias, recipe, grads, factors, split
@@ -255,7 +257,7 @@ class _Experts(torch.autograd.Function):
             grads = reference.returned(grads, split)
             count = sum([dtype is not None for dtype in grads])
             if amaxes is not None:
-                of_dy = results.pop()
+                *results, of_dy = results
                 for index, each in enumerate(options):
                     each.record(recipe, amaxes[index], of_dy[index], results[:count])
             if split:

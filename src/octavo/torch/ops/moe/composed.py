@@ -11,7 +11,7 @@ from octavo.formats import Format
 from octavo.recipes import Recipe
 from octavo.torch import groups
 from octavo.torch.library import Grads, opaque
-from octavo.torch.ops.gemm.products import column_sums
+from octavo.torch.ops.bias_gradient.api import bias_gradient
 from octavo.torch.ops.linear import wgrad
 from octavo.torch.ops.linear.composed import multiply, rounded
 from octavo.torch.ops.moe.reference import allocate_backward, gating, pad_halves, route, unpad_halves
@@ -118,9 +118,9 @@ def backward(
         rows_of_dy = order.dispatch(dy_tokens.dequantize(torch.float32))
         results += weight_gradient(rows_of_dy, quantize(s * a, recipe.fprop[0]).dequantize(), needs_down)
     if needs_gate_up_bias:
-        results.append(rounded(unpad_halves(column_sums(dh.dequantize(), sizes), width), needs_gate_up_bias))
+        results.append(unpad_halves(bias_gradient(dh, sizes, out_dtype=needs_gate_up_bias), width))
     if needs_down_bias:
-        results.append(rounded(column_sums(s * order.dispatch(dy), sizes), needs_down_bias))
+        results.append(bias_gradient(s * order.dispatch(dy), sizes, out_dtype=needs_down_bias))
     return results + operands
 
 
