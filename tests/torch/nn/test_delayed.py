@@ -35,8 +35,9 @@ def train(layer, x, call=None):
 
 def test_three_steps_match_transformer_engine(target, te_vectors):
     state, keys = ot.DelayedState(device=target.device), {"y": "y", "x": "dx", "weight": "dw"}
-    for index, x in enumerate(te_vectors["linear/x"]):
-        inputs = moved({"x": x, "weight": te_vectors["linear/weight"]}, target.device)
+    for index in range(3):
+        inputs = {"x": te_vectors[f"linear/fp8_delayed/{index}/x"], "weight": te_vectors["linear/weight"]}
+        inputs = moved(inputs, target.device)
         got = step(
             ot.linear, inputs | {"recipe": "fp8_delayed", "state": state}, te_vectors["linear/dy"].to(target.device)
         )

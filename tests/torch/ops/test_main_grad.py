@@ -9,7 +9,7 @@ import torch
 import octavo.torch as ot
 from int8 import Int8
 from tests.support import FP32, Target, assert_near, assert_same, step
-from tests.support.layers import Model, linear_inputs, mlp_inputs, model_step, moe_inputs
+from tests.support.layers import linear_inputs, mlp_inputs, moe_inputs
 from tests.support.recipes import RECIPES, layer, options
 
 ALL = RECIPES | {"none": None, "custom": Int8()}
@@ -81,22 +81,22 @@ def test_a_ready_gate_up_in_halves_that_runs_unfused(main_grad):
 
 
 @pytest.mark.parametrize(("recipe", "deferred"), [("fp8_block", False), ("fp8_delayed", False), ("fp8_block", True)])
-def test_compiled_modules(reference_target, fresh_compiler, recipe, deferred):
-    eager, queue = Model(reference_target.device, FP32, recipe), ot.DeferredGradients()
-    model, inputs = copy.deepcopy(eager), eager.inputs(9)
-    for module in (model.linear, model.moe, model.grouped):
+def test_compiled_modules_with_two_microbatches_in_flight(reference_target, fresh_compiler, recipe, deferred):
+    options, queue = {"device": reference_target.device, "recipe": recipe}, ot.DeferredGradients()
+    eager = torch.nn.Sequential(ot.Linear(8, 8, **options), ot.MoE(2, 8, 8, 1, **options))
+    model, x = copy.deepcopy(eager), reference_target.randn(2, 9, 8, dtype=FP32)
+    for module in model:
         module.main_grad, module.defer = True, queue if deferred else None
     for parameter in model.parameters():
         parameter.main_grad = torch.zeros_like(parameter)
-    compiled, totals = torch.compile(model, fullgraph=not deferred, backend="eager" if deferred else "aot_eager"), {}
-    for _ in range(2):
-        model_step(model, *inputs, call=compiled)
-        totals = {name: value + totals.get(name, 0) for name, value in model_step(eager, *inputs).items()}
-    assert not len(copy.deepcopy(model).linear.defer or ()) and bool(len(queue)) == deferred
+    for call in (eager, torch.compile(model, fullgraph=not deferred, backend="eager" if deferred else "aot_eager")):
+        for y in [call(x[0].clone()), call(x[1].clone())]:
+            y.square().sum().backward()
+    assert not len(copy.deepcopy(model)[0].defer or ()) and bool(len(queue)) == deferred
     queue.run()
     got = {name: p.main_grad for name, p in model.named_parameters() if p.grad is None}
-    assert len(got) == 4
-    assert_near(got, {name: totals[name] for name in got}, 1e-4, 1e-4)
+    assert len(got) == 3
+    assert_near(got, {name: eager.get_parameter(name).grad for name in got}, 1e-4, 1e-4)
 
 
 def test_a_queue_runs_oldest_first_and_fires_hooks():

@@ -89,7 +89,7 @@ class CustomQuantized:
         *,
         role: str | None = None,
     ) -> None:
-        checks.tensor("x", x)
+        _check_tensor("x", x)
         checks.dimensions("x", x.shape, "[..., R, C]", 2)
         if not is_quantizer(quantizer):
             raise TypeError(f"quantizer must have methods quantize and qgemm, got {type(quantizer).__name__}")
@@ -163,14 +163,10 @@ def product(a: Any, b: Any, group_sizes: Tensor | None, dtype: torch.dtype, fast
             qx, sx = (left.data_t, left.scale_t) if a.transposed else (left.data, left.scale)
             qw, sw = (right.data_t, right.scale_t) if b.transposed else (right.data, right.scale)
             result = a.quantizer.qgemm(qx, qw, params, dtype, sx, sw, gemm_type=kind, qresult_x=left, qresult_w=right)
-            checks.tensor("qgemm's result", result, (*checks.FLOATS, torch.float64))
+            _check_tensor("qgemm's result", result)
             checks.like("qgemm's result", result, target.shape, a.device)
             target.copy_(result)
     return out
-
-
-def multiply(a: Any, b: Any, sizes: Tensor | None, out: Tensor, beta: float) -> Tensor:
-    return out.add_(product(a, b, sizes, torch.float32)) if beta else out.copy_(product(a, b, sizes, out.dtype))
 
 
 def _check(a: Any, b: Any, group_sizes: Tensor | None) -> None:
@@ -187,6 +183,12 @@ def _check(a: Any, b: Any, group_sizes: Tensor | None) -> None:
             raise ValueError(
                 f"{name} must have been quantised in the product's groups of rows, or in none if it has none"
             )
+
+
+def _check_tensor(name: str, value: Any) -> None:
+    # While it traces a backward, the compiler does not tell a tensor's layout.
+    if not (torch.compiler.is_compiling() and isinstance(value, Tensor) and value.dtype in checks.FLOATS):
+        checks.tensor(name, value)
 
 
 def _bounds(group_sizes: Tensor, rows: int) -> list[int]:

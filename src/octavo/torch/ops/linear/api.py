@@ -144,7 +144,9 @@ def layer(
     grads = arguments.grads(x, trained, bias)
     y: Tensor
     if not isinstance(recipe, Recipe):
-        y = uncompiled(custom.Linear.apply, x, trained, bias, sizes, (recipe, dtype, grads or _NO_GRADS, options.sink))
+        inputs = x, trained, bias, sizes, (recipe, dtype, grads or _NO_GRADS, options.sink)
+        traceable = sizes is None and options.sink is None
+        y = custom.Linear.apply(*inputs) if traceable else uncompiled(custom.Linear.apply, *inputs)
         return y
     implementation = _implementation(x, quantized_x, operand, recipe)
     factors = None if options.state is None else delayed.snapshot(options.state)

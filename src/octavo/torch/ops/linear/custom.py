@@ -7,19 +7,19 @@ from torch import Tensor
 from torch.utils import _pytree
 
 from octavo.torch.ops import arguments
-from octavo.torch.ops.bias_gradient.api import bias_gradient
+from octavo.torch.ops.gemm.api import gemm, grouped_gemm
 from octavo.torch.ops.gemm.custom import CustomQuantized, product
-from octavo.torch.ops.gemm.reference import broadcast
-from octavo.torch.ops.linear.composed import rounded
+from octavo.torch.ops.gemm.products import column_sums
 
 
 class Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Any, sizes: Any, settings: tuple[Any, ...]) -> Tensor:
         quantizer, dtype, grads, _ = ctx.settings = settings
-        rows = CustomQuantized(x, quantizer, -1, sizes, role="input")
-        right = CustomQuantized(weight, quantizer, -1, role="weight").mT
-        y = product(rows, right, sizes, dtype if bias is None else torch.float32)
+        rows: Any = CustomQuantized(x, quantizer, -1, sizes, role="input")
+        right: Any = CustomQuantized(weight, quantizer, -1, role="weight").mT
+        options = {"bias": bias, "out_dtype": dtype}
+        y: Tensor = gemm(rows, right, **options) if sizes is None else grouped_gemm(rows, right, sizes, **options)
         saved: list[Tensor] = []
         if grads[1] is not None:
             ctx.columns = columns = CustomQuantized(x, quantizer, -2, sizes, role="input")
@@ -28,7 +28,7 @@ class Linear(torch.autograd.Function):
             saved = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
             ctx.leaves, columns.matrices = [Tensor if isinstance(leaf, Tensor) else leaf for leaf in leaves], []
         ctx.save_for_backward(weight, sizes, *saved)
-        return y if bias is None else rounded(y + broadcast(bias, sizes, y), dtype)
+        return y
 
     @staticmethod
     @arguments.first_order
@@ -49,5 +49,5 @@ class Linear(torch.autograd.Function):
             else:
                 sink.take(columns, x, sizes, False)
         if dbias_dtype is not None:
-            dbias = bias_gradient(dy, sizes, out_dtype=dbias_dtype)
+            dbias = column_sums(dy, sizes).to(dbias_dtype)
         return dx, dweight, dbias, None, None

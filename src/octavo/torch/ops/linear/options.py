@@ -80,6 +80,6 @@ def checked(
     return Options(state, generator, Sink(weight, main_grad, defer))
 
 
-@torch.compiler.disable(reason="a deferred weight gradient joins a Python queue in backward")
+@torch.compiler.disable(reason="a queue of deferred gradients, and a Quantizer's groups or main_grad, need Python")
 def uncompiled(function: Callable[..., Tensor], *arguments: Any) -> Tensor:
     return function(*arguments)

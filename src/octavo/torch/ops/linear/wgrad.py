@@ -9,8 +9,9 @@ from torch import Tensor
 
 from octavo.formats import Format
 from octavo.recipes import Recipe
-from octavo.torch.ops.gemm import custom
+from octavo.torch.library import opaque
 from octavo.torch.ops.gemm.api import gemm, grouped_gemm
+from octavo.torch.ops.gemm.custom import CustomQuantized
 from octavo.torch.ops.linear import hadamard
 from octavo.torch.quantized import Quantized, assemble
 
@@ -61,21 +62,29 @@ class Sink(NamedTuple):
 
     def _add(self, dy: Any, x: Any, sizes: Tensor | None, fast: bool) -> None:
         if self.main_grad:
-            with torch.no_grad():
-                multiply(dy, x, sizes, self._part(self.weight.main_grad), 1.0, fast)  # type: ignore[attr-defined]
+            accumulate = _accumulate if isinstance(dy, CustomQuantized) else _accumulate_op
+            accumulate(dy, x, sizes, self.weight.main_grad, self.half, fast)  # type: ignore[attr-defined]
             return
         with torch.enable_grad():
-            weight = self._part(self.weight)
+            weight = _part(self.weight, self.half)
         torch.autograd.backward(weight, multiply(dy, x, sizes, weight.new_empty(weight.shape), 0.0, fast))
 
-    def _part(self, whole: Tensor) -> Tensor:
-        return whole if self.half is None else whole.tensor_split(2, 1)[self.half]
+
+def _accumulate(
+    dy: Tensor | Quantized, x: Tensor | Quantized, sizes: Tensor | None, main_grad: Tensor, half: int | None, fast: bool
+) -> None:
+    multiply(dy, x, sizes, _part(main_grad.detach(), half), 1.0, fast)
+
+
+_accumulate_op = opaque(lambda *_: None, mutates="main_grad")(_accumulate)
+
+
+def _part(whole: Tensor, half: int | None) -> Tensor:
+    return whole if half is None else whole.tensor_split(2, 1)[half]
 
 
 def multiply(dy: Any, x: Any, sizes: Tensor | None, out: Tensor, beta: float, fast: bool) -> Tensor:
     """Set out = dy.T @ x + beta * out, for each group if there are `sizes`."""
-    if isinstance(dy, custom.CustomQuantized):
-        return custom.multiply(dy.mT, x, sizes, out=out, beta=beta)
     if sizes is None:
         gemm(dy.mT, x, out=out, beta=beta, fast_accumulation=fast)
     else:
