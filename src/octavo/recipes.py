@@ -98,6 +98,11 @@ class Recipe:
         object.__setattr__(self, "formats_key", formats)
         object.__setattr__(self, "key", f"{formats},{self.fast_accumulation},{self.batch_invariant}")
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # A pickle from another release holds that release's keys.
+        self.__dict__.update(state)
+        self.__post_init__()
+
     def _check_delayed(self) -> None:
         if not isinstance(self.delayed, Delayed):
             raise TypeError(f"delayed must be an octavo.Delayed or None, got {type(self.delayed).__name__}")

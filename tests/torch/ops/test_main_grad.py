@@ -43,14 +43,17 @@ def check(inputs, dy, recipe, main_grad, deferred, frozen=()):
             assert got[name] is None
             got[name] = trained[name].main_grad - 1
         assert_near({name: got.pop(name)}, {name: expected[name]}, 1e-4, 1e-4)
-    assert_same(got, {name: expected[name] for name in got})
+    others = {name: expected[name] for name in got}
+    if recipe is None:
+        # Without these options PyTorch's own backward runs, and sums in its own order.
+        assert_near(got, others, 1e-4, 1e-4)
+    else:
+        assert_same(got, others)
 
 
 @pytest.mark.parametrize("function", FUNCTIONS)
 @pytest.mark.parametrize("name", ALL)
 def test_every_function_and_recipe(target, dirty, name, function):
-    if target.device == "cpu" and target.backend != "reference" and name not in ("fp8_block", "other_blocks", "nvfp4"):
-        pytest.skip("the other recipes take the same steps, and an emulator is slow")
     inputs, dy = FUNCTIONS[function](target)
     if "group_sizes" in inputs:
         inputs["x"][28:] = dy[28:] = math.nan

@@ -1,6 +1,7 @@
 """The layers in every recipe, on every backend."""
 
 import math
+import pickle
 
 import pytest
 import torch
@@ -46,6 +47,14 @@ def test_a_key_holds_the_whole_recipe():
     values = [*RECIPES.values(), RECIPES["fp8_delayed"].replace(delayed=Delayed(3, 2, "most_recent"), fprop=None)]
     assert [Recipe.from_key(recipe.key) for recipe in values] == values
     assert len({recipe.formats_key for recipe in values}) == len(values)
+
+
+def test_a_recipe_pickled_before_the_newer_fields_still_opens():
+    old = Recipe(fast_accumulation=True)
+    for name in ("hadamard", "stochastic_rounding", "delayed"):
+        del vars(old)[name]
+    vars(old).update(key="of another form", formats_key="likewise")
+    assert pickle.loads(pickle.dumps(old)).key == Recipe(fast_accumulation=True).key
 
 
 @recipes
@@ -101,7 +110,7 @@ def test_moe_is_close_to_unquantised_autograd(target, dirty, recipe):
     inputs["expert_ids"][0] = -1
     exact = step(oracle.moe, moved(inputs, "cpu", torch.float64), dy.cpu())
     inputs["x"][0] = dy[0] = math.nan
-    # Three quantised GEMMs, with one, two or three bits of mantissa. Rounding at random doubles dy's variance.
+    # Three quantised GEMMs, with one, two or three bits of mantissa.
     overall = {"e2m1": 0.35, "e5m2": 0.13, "e4m3": 0.09}[(recipe.dgrad or recipe.fprop)[0].element]
     assert_near(run(recipe, inputs, dy), exact, overall, 4 * overall)
 
@@ -188,7 +197,9 @@ def test_recompute_draws_the_same_seeds(reference_target, reentrant):
     assert_same(*results)
 
 
-@pytest.mark.parametrize(("name", "format"), [("mxfp8", "mxfp4"), ("fp8_row", "fp8_row"), ("fp8_block", "nvfp4")])
+@pytest.mark.parametrize(
+    ("name", "format"), [("mxfp8", "mxfp4"), *[(name, name) for name in ("fp8_block", "fp8_row", "nvfp4")]]
+)
 @pytest.mark.parametrize("sizes", [None, [7, 13]], ids=["dense", "grouped"])
 def test_a_weight_with_blocks_along_k_is_not_rounded_again(target, name, format, sizes):
     inputs, dy = linear_inputs(target, 20, 37, 24, sizes, bias=False)
