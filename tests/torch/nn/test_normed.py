@@ -1,0 +1,121 @@
+import copy
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from torch import nn
+
+from octavo.torch.nn.caching import cached_weights
+from octavo.torch.nn.norm import LayerNorm, RMSNorm
+from octavo.torch.nn.normed import LayerNormLinear, LayerNormMLP
+from octavo.torch.ops.activation.api import activation
+from tests.support import BF16, assert_near, assert_same
+
+LLAMA = {"activation": "swiglu", "normalization": "RMSNorm"}
+
+
+def train(module, x, function=None):
+    x = x.detach().requires_grad_()
+    y = (function or module)(x)
+    names, parameters = zip(*[("x", x), *module.named_parameters()], strict=True)
+    gradients = torch.autograd.grad(y, parameters, torch.ones_like(y).cumsum(-1).sin())
+    return {"y": y.detach(), **dict(zip(names, gradients, strict=True))}
+
+
+def in_steps(mlp):
+    return lambda x: mlp.fc2(activation(mlp.fc1(mlp.norm(x)), mlp.activation, interleaved=mlp.interleaved))
+
+
+@pytest.mark.parametrize(("ours", "theirs"), [(LayerNorm, nn.LayerNorm), (RMSNorm, nn.RMSNorm)])
+def test_norms_take_torch_checkpoints(ours, theirs):
+    module, plain, x = ours(24, 1e-3), theirs(24, 1e-3), torch.randn(3, 5, 24)
+    assert_same(module.state_dict(), plain.state_dict())
+    assert_same(ours(24, 1e-3, zero_centered=True)(x), module(x))
+    for parameter in plain.parameters():
+        nn.init.normal_(parameter)
+    module.load_state_dict(plain.state_dict())
+    torch.testing.assert_close(train(module, x), train(plain, x))
+
+
+@pytest.mark.parametrize("name", ["layernorm_linear", "layernorm_mlp"])
+def test_matches_transformer_engine(te_vectors, name):
+    vectors = load_file(Path(__file__).parents[2] / "data" / "te_norms.safetensors")
+    if name == "layernorm_linear":
+        module = LayerNormLinear(64, 48, dtype=BF16, zero_centered=True, recipe=None)
+    else:
+        module = LayerNormMLP(64, 96, dtype=BF16, recipe=None, **LLAMA)
+    theirs = {key: key.replace("linear.", "").replace("norm.", "layer_norm.") for key in module.state_dict()}
+    module.load_state_dict({k: vectors[f"modules/{name}/state/{v.replace('.', '_')}"] for k, v in theirs.items()})
+    assert_near({"y": module(te_vectors["modules/x"])}, {"y": vectors[f"modules/{name}/y"]}, 2e-3, 6e-3)
+
+
+@pytest.mark.parametrize("recipe", [None, "fp8_block", "mxfp8", "fp8_row", "fp8_delayed"])
+def test_every_route_equals_the_steps(recipe):
+    mlp, x = LayerNormMLP(40, 72, activation="geglu", interleaved=True, recipe=recipe), torch.randn(2, 9, 40)
+    twin = copy.deepcopy(mlp)
+    for _ in range(2):
+        assert_same(train(mlp, x), train(twin, x, in_steps(twin)))
+    assert_same(mlp.state_dict(), twin.state_dict())
+    with torch.no_grad():
+        assert_same(mlp(x), in_steps(twin)(x))
+
+
+def test_swiglu_runs_as_one_expert(target):
+    mlp, x = LayerNormMLP(64, 128, device=target.device, dtype=BF16, **LLAMA), target.randn(2, 9, 64)
+    assert mlp._is_one_expert()
+    fused = train(mlp, x)
+    assert_near(fused, train(mlp, x, in_steps(mlp)), 0.03, 0.1)
+    with cached_weights(mlp):
+        assert_same(train(mlp, x), fused)
+
+
+def test_hooks_on_the_layers_run():
+    mlp, calls = LayerNormMLP(16, 128, **LLAMA), []
+    for layer in (mlp.fc1, mlp.fc2):
+        layer.register_forward_hook(lambda module, *_: calls.append(module))
+    with torch.no_grad():
+        mlp(torch.randn(3, 16))
+    assert calls == [mlp.fc1, mlp.fc2]
+
+
+def test_residual_and_input_are_returned():
+    layer, x, residual = LayerNormLinear(16, 8, recipe="mxfp8"), torch.randn(3, 16), torch.randn(3, 16)
+    assert_same(layer(x, residual), (layer(x + residual), x + residual))
+    assert_same(layer(x, return_input=True), (layer(x), x))
+
+
+def test_settings_reach_each_layer():
+    mlp = LayerNormMLP(8, 8, device="meta")
+    mlp.recipe = "fp8_delayed"
+    assert mlp.recipe == mlp.fc2.recipe == "fp8_delayed"
+    assert "fc2.scaling.factors" in mlp.state_dict()
+    assert mlp(torch.empty(5, 8, device="meta")).shape == (5, 8)
+
+
+def test_compiles_whole(fresh_compiler):
+    first, mlp = LayerNormLinear(32, 32, recipe="mxfp8"), LayerNormMLP(32, 128, **LLAMA)
+
+    def block(x):
+        y, total = mlp(*first(x, return_input=True))
+        return y + total
+
+    compiled, both = torch.compile(block, fullgraph=True, backend="aot_eager", dynamic=True), nn.Sequential(first, mlp)
+    for rows in (5, 11):
+        x = torch.randn(rows, 32)
+        assert_same(train(both, x, compiled), train(both, x, block))
+
+
+@pytest.mark.parametrize(
+    ("make", "error", "message"),
+    [
+        (lambda: LayerNorm((4, 4)), TypeError, "hidden_size must be an int"),
+        (lambda: RMSNorm(4, -1.0), ValueError, "eps must be"),
+        (lambda: LayerNormLinear(4, 4, normalization="rms"), ValueError, "normalization must be one of"),
+        (lambda: LayerNormMLP(4, 4, activation="mish"), ValueError, "activation must be one of"),
+        (lambda: LayerNormMLP(4, 4, interleaved=True), ValueError, "interleaved needs"),
+    ],
+)
+def test_bad_arguments(make, error, message):
+    with pytest.raises(error, match=message):
+        make()
