@@ -29,6 +29,10 @@ _FLOATS = {
     tl.float8e5: torch.float8_e5m2,
 }
 _WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
+# The interpreter builds this table for each operation.
+_NUMPY_TYPES = {
+    name: base._get_np_dtype(tl.dtype(name)) for name in tl.dtype.SINT_TYPES + tl.dtype.UINT_TYPES + tl.dtype.FP_TYPES
+}
 _E2M1 = np.concatenate([TABLES["e2m1"], -TABLES["e2m1"]]).astype(np.float32)
 _ONE_LAUNCH = threading.Lock()
 _builder = base.interpreter_builder
@@ -70,6 +74,8 @@ def _launch(buffers, kernel, programs, *arguments):
     patches = {
         "create_masked_load": checked(_builder.create_masked_load, 0),
         "create_masked_store": checked(_builder.create_masked_store, 1),
+        # The overflow checks triple the time, and assert nothing outside debug mode.
+        "options": base.InterpreterOptions(sanitize_overflow=False),
         "cast_impl": _cast,
         "create_fp_to_fp": _cast,
         "create_dot": _dot,
@@ -81,11 +87,17 @@ def _launch(buffers, kernel, programs, *arguments):
         stack.enter_context(mock.patch.multiple(_builder, create=True, **patches))
         stack.enter_context(mock.patch.multiple(tl, multiple_of=_multiple_of, range=_range, dot_scaled=_dot_scaled))
         stack.enter_context(mock.patch.object(JITFunction, "__call__", lambda self, *a, **k: self.fn(*a, **k)))
+        stack.enter_context(mock.patch.object(tl.tensor, "__index__", lambda self: self.handle.data.item()))
+        stack.enter_context(mock.patch.object(base, "_get_np_dtype", _numpy_type))
         _builder.set_grid_dim(programs, 1, 1)
         values = [*map(_argument, arguments[:-1]), arguments[-1]]
         for program in range(programs):
             _builder.set_grid_idx(program, 0, 0)
             kernel.fn(*values)
+
+
+def _numpy_type(type):
+    return np.dtype(np.uint64) if type.scalar.is_ptr() else _NUMPY_TYPES[type.scalar.name]
 
 
 def _argument(value):

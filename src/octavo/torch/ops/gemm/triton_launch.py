@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from octavo.formats import BLOCK, cdiv
+from octavo.torch.checks import MAX_DIMENSION
 from octavo.torch.library import Operands
 from octavo.torch.ops.gemm import triton_kernel as kernel
 from octavo.torch.ops.gemm.reference import Options
@@ -33,7 +34,8 @@ def dense(
     target, buffer = out, saved
     if a.ndim > 2:
         # Rows with scales of their own, times one matrix, are one tall GEMM. Anything else is one stack.
-        last = a.ndim - (2 if b.ndim == 2 and (isinstance(a, Tensor) or a.format.per_line) else 3)
+        tall = b.ndim == 2 and (isinstance(a, Tensor) or a.format.per_line)
+        last = a.ndim - (2 if tall and a.shape[:-1].numel() <= MAX_DIMENSION else 3)
         a, b = _flatten(a, last), b if b.ndim == 2 else _flatten(b, last)
         target, buffer = out.flatten(0, last), None if saved is None else saved.flatten(0, last)
     height, width = target.shape[-2:]
