@@ -1,7 +1,6 @@
 """The public activation function and its gradient."""
 
 import math
-from types import ModuleType
 from typing import Any
 
 import torch
@@ -9,12 +8,14 @@ from torch import Tensor
 
 from octavo.activations import Activation
 from octavo.formats import Format
-from octavo.torch import checks
+from octavo.torch import backends, checks
 from octavo.torch.library import Grads
 from octavo.torch.ops import arguments
-from octavo.torch.ops.activation import reference
+from octavo.torch.ops.activation import reference, triton
 from octavo.torch.ops.activation.reference import Settings
 from octavo.torch.ops.quantize import emitted
+
+_BACKENDS = {"triton": triton, "reference": reference}
 
 
 def activation(
@@ -50,7 +51,7 @@ def activation(
     format = None if quantize is None else Format.named(quantize)
 
     settings = Settings(function.key, interleaved, arguments.output_dtype(x), emitted.fused_key(format))
-    backend, grads = _backend(x), arguments.grads(x, bias, row_scale)
+    backend, grads = _BACKENDS[backends.fused(device, checks.any_empty(x))], arguments.grads(x, bias, row_scale)
     if grads is None:
         y, *buffers = backend.forward(x, bias, row_scale, settings)
     else:
@@ -63,10 +64,6 @@ def check_interleaved(interleaved: bool, function: object) -> None:
         raise TypeError(f"interleaved must be a bool, got {type(interleaved).__name__}")
     if interleaved and not (isinstance(function, Activation) and function.gated):
         raise ValueError(f"interleaved needs a built-in gated activation, got {function}")
-
-
-def _backend(x: Tensor) -> ModuleType:
-    return reference
 
 
 class _Activation(torch.autograd.Function):

@@ -1,19 +1,20 @@
 """The public norms and their gradient."""
 
 import math
-from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from octavo.formats import Format
-from octavo.torch import checks
+from octavo.torch import backends, checks
 from octavo.torch.library import Grads
 from octavo.torch.ops import arguments
-from octavo.torch.ops.norm import reference
+from octavo.torch.ops.norm import reference, triton
 from octavo.torch.ops.norm.reference import Settings
 from octavo.torch.ops.quantize import emitted
+
+_BACKENDS = {"triton": triton, "reference": reference}
 
 
 def layer_norm(
@@ -88,7 +89,7 @@ def _norm(
 
     dtype = arguments.output_dtype(x)
     settings = Settings(subtract_mean, float(eps), bool(zero_centered), dtype, emitted.fused_key(format))
-    backend, grads = _backend(x), arguments.grads(x, residual, weight, bias)
+    backend, grads = _BACKENDS[backends.fused(device, checks.any_empty(x))], arguments.grads(x, residual, weight, bias)
     passed_on = residual is None and return_input and grads is not None and grads[0] is not None
     if grads is None:
         y, _, *others = backend.forward(x, residual, weight, bias, settings)
@@ -100,10 +101,6 @@ def _norm(
     if format is not None:
         results.append(emitted.finish(y, others[-2:] if settings.emit else [], format))
     return y if len(results) == 1 else tuple(results)
-
-
-def _backend(x: Tensor) -> ModuleType:
-    return reference
 
 
 class _Norm(torch.autograd.Function):
