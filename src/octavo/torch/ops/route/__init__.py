@@ -1,0 +1,1 @@
+"""Top-k routing, and what keeps its experts evenly loaded."""

@@ -1,0 +1,136 @@
+"""The public router and its gradient."""
+
+import sys
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from octavo.torch import backends, checks
+from octavo.torch.library import opaque
+from octavo.torch.ops import arguments
+from octavo.torch.ops.route import reference
+from octavo.torch.ops.route.reference import SCORES, Rule
+
+
+def route(
+    logits: Tensor,
+    k: int,
+    *,
+    score: str = "softmax",
+    normalize: bool = True,
+    bias: Tensor | None = None,
+    groups: int | None = None,
+    top_groups: int | None = None,
+    scale: float = 1.0,
+) -> tuple[Tensor, Tensor]:
+    """Return each token's k experts, best first, and their weights: int64 and fp32, each [..., k].
+
+    Of equal candidates the lower index wins, and NaN beats every number.
+
+    Args:
+        logits: [..., E].
+        score: "softmax", "sigmoid" or "sqrtsoftplus".
+        normalize: makes a token's k weights sum to one. Otherwise they are the chosen experts' scores.
+        bias: [E], added to the scores for the choice alone. It gets no gradient.
+        groups, top_groups: cut the experts into equal groups, rank those by the sum of their best `k // top_groups`
+            biased scores (at least one), and choose within the best `top_groups`.
+        scale: multiplies the weights last.
+    """
+    checks.tensor("logits", logits)
+    checks.dimensions("logits", logits.shape, "[..., E]", 1)
+    experts = logits.shape[-1]
+    rule = make_rule(experts, k, score, normalize, groups, top_groups, scale)
+    checks.optional("bias", bias, (experts,), logits.device)
+    if bias is not None:
+        bias = bias.detach().float()
+    rows = logits if logits.ndim == 2 else logits.reshape(-1, experts)
+    if backends.fused(rows.device, checks.any_empty(rows)) == "reference":
+        ids, weights = reference.route(rows.float(), bias, rule)
+    elif rows.requires_grad and torch.is_grad_enabled():
+        ids, weights = _Route.apply(rows, bias, *rule)
+    else:
+        ids, weights = _forward(rows, bias, rule)
+    if logits.ndim == 2:
+        return ids, weights
+    return ids.view(*logits.shape[:-1], k), weights.view(*logits.shape[:-1], k)
+
+
+def make_rule(
+    experts: int, k: int, score: str, normalize: bool, groups: int | None, top_groups: int | None, scale: float
+) -> Rule:
+    """Check the options of `route`."""
+    checks.at_most("the number of experts", experts, checks.MAX_GROUPS)
+    check_score(score)
+    if not isinstance(normalize, bool):
+        raise TypeError(f"normalize must be a bool, got {type(normalize).__name__}")
+    if not isinstance(scale, (int, float)):
+        raise TypeError(f"scale must be a number, got {type(scale).__name__}")
+    if not abs(scale) <= sys.float_info.max:
+        raise ValueError(f"scale must be finite, got {scale}")
+    _count("k", k, min(experts, checks.MAX_TOP_K))
+    if groups is None and top_groups is None:
+        return Rule(k, score, normalize, 1, 1, float(scale))
+    if groups is None or top_groups is None:
+        raise ValueError(f"groups and top_groups must be given together, got {groups} and {top_groups}")
+    _count("groups", groups, experts)
+    _count("top_groups", top_groups, groups)
+    if experts % groups:
+        raise ValueError(f"groups must divide the {experts} experts, got {groups}")
+    checks.at_most("k, which the top_groups must hold,", k, experts // groups * top_groups)
+    if top_groups == groups:
+        groups = top_groups = 1
+    return Rule(k, score, normalize, groups, top_groups, float(scale))
+
+
+def check_score(score: str) -> None:
+    if score not in SCORES:
+        raise ValueError(f"score must be one of {list(SCORES)}, got {score!r}")
+
+
+def _count(name: str, value: int, most: int) -> None:
+    if not isinstance(value, int):
+        raise TypeError(f"{name} must be an int, got {type(value).__name__}")
+    if not 1 <= value <= most:
+        raise ValueError(f"{name} must be from 1 to {most}, got {value}")
+
+
+class _Route(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, bias: Tensor | None, *options: Any) -> tuple[Tensor, Tensor]:
+        ctx.options = options
+        ids, weights = _forward(logits, bias, Rule(*options))
+        ctx.save_for_backward(logits, ids)
+        # The ids would otherwise get a tensor of zeros in every backward.
+        ctx.set_materialize_grads(False)
+        return ids, weights
+
+    @staticmethod
+    def backward(ctx: Any, _: None, dweights: Tensor | None) -> tuple[Tensor | None, ...]:
+        return None if dweights is None else _gradient(ctx, dweights), None, *[None] * len(ctx.options)
+
+
+@arguments.first_order
+def _gradient(ctx: Any, dweights: Tensor) -> Tensor:
+    logits, ids = ctx.saved_tensors
+    return _backward(logits, ids, dweights, Rule(*ctx.options))
+
+
+def _results(logits: Tensor, bias: Tensor | None, rule: Rule) -> list[Tensor]:
+    return [logits.new_empty((logits.shape[0], rule.k), dtype=dtype) for dtype in (torch.int64, torch.float32)]
+
+
+@opaque(_results)
+def _forward(logits: Tensor, bias: Tensor | None, rule: Rule) -> list[Tensor]:
+    from octavo.torch.ops.route import triton_kernels
+
+    ids, weights = _results(logits, bias, rule)
+    triton_kernels.forward(logits, bias, rule, ids, weights)
+    return [ids, weights]
+
+
+@opaque(lambda logits, *_: logits.new_empty(logits.shape))
+def _backward(logits: Tensor, ids: Tensor, dweights: Tensor, rule: Rule) -> Tensor:
+    from octavo.torch.ops.route import triton_kernels
+
+    return triton_kernels.backward(logits, ids, dweights, rule)

@@ -1,0 +1,15 @@
+"""CUDA graph capture, which also proves that a function never waits for the device."""
+
+import torch
+
+
+def capture(function):
+    """Run `function` once, then return a graph of it and the results that each replay overwrites."""
+    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        function()
+    torch.cuda.synchronize()
+    with torch.cuda.graph(graph, stream=stream):
+        results = function()
+    return graph, results
