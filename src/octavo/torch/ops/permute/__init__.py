@@ -1,0 +1,1 @@
+"""Moves rows between token order and expert order."""

@@ -1,0 +1,112 @@
+"""The public row moves and their gradients. Each direction's gradient is the other direction."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from octavo.torch import backends, checks
+from octavo.torch.library import opaque
+from octavo.torch.ops import arguments
+from octavo.torch.ops.permute import reference
+from octavo.torch.ops.permute.plan import Permutation
+
+
+def permute(x: Tensor, permutation: Permutation) -> Tensor:
+    """Copy the tokens x [T, H] to their rows [R, H]. Rows that no token has are zero."""
+    destinations, sources = _check(x, "x", "[T, H]", permutation)
+    checks.like("x", x, (destinations.shape[0], x.shape[1]), destinations.device)
+    backend = backends.fused(x.device, checks.any_empty(x, destinations, sources))
+    if x.requires_grad and torch.is_grad_enabled():
+        return _Permute.apply(x, destinations, sources, backend)  # type: ignore[no-any-return]
+    return _dispatch(x, destinations, sources, None, None, True, backend)[0]
+
+
+def unpermute(rows: Tensor, permutation: Permutation, weights: Tensor | None = None) -> Tensor:
+    """Sum `rows` [R, H] back into tokens [T, H], in fp32 and in slot order. `weights` have the expert map's shape."""
+    destinations, sources = _check(rows, "rows", "[R, H]", permutation)
+    checks.like("rows", rows, (sources.shape[0], rows.shape[1]), destinations.device)
+    checks.optional("weights", weights, destinations.shape, rows.device)
+    weights = None if weights is None else weights.float()
+    backend = backends.fused(rows.device, checks.any_empty(rows, destinations))
+    if arguments.grads(rows, weights) is None:
+        return _combine(rows, destinations, weights, backend)
+    return _Unpermute.apply(rows, weights, destinations, sources, backend)  # type: ignore[no-any-return]
+
+
+def _check(values: Tensor, name: str, layout: str, permutation: Permutation) -> tuple[Tensor, Tensor]:
+    checks.tensor(name, values)
+    checks.dimensions(name, values.shape, layout, 2, 2)
+    if not isinstance(permutation, Permutation):
+        raise TypeError(f"permutation must be a Permutation from sort_tokens, got {type(permutation).__name__}")
+    _, destinations, sources = permutation
+    checks.tensor("permutation.destinations", destinations, (torch.int64,))
+    checks.tensor("permutation.sources", sources, (torch.int64,))
+    checks.like("permutation.sources", sources, (sources.numel(),), destinations.device)
+    return destinations, sources
+
+
+class _Permute(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, destinations: Tensor, sources: Tensor, backend: str) -> Tensor:
+        ctx.backend = backend
+        ctx.save_for_backward(destinations)
+        return _dispatch(x, destinations, sources, None, None, True, backend)[0]
+
+    @staticmethod
+    @arguments.first_order
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        return _combine(dy, ctx.saved_tensors[0], None, ctx.backend), None, None, None
+
+
+class _Unpermute(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, rows: Tensor, weights: Tensor | None, destinations: Tensor, sources: Tensor, backend: str
+    ) -> Tensor:
+        ctx.backend, ctx.moved = backend, rows.requires_grad
+        ctx.save_for_backward(destinations, sources, weights, rows if ctx.needs_input_grad[1] else None)
+        return _combine(rows, destinations, weights, backend)
+
+    @staticmethod
+    @arguments.first_order
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        destinations, sources, weights, rows = ctx.saved_tensors
+        results = _dispatch(dy, destinations, sources, weights, rows, ctx.moved, ctx.backend)
+        return results[0] if ctx.moved else None, None if rows is None else results[-1], None, None, None
+
+
+def _dispatched(
+    x: Tensor, destinations: Tensor, sources: Tensor, weights: Tensor | None, rows: Tensor | None, moved: bool, _: str
+) -> list[Tensor]:
+    results = [x.new_empty(sources.shape[0], x.shape[1])] if moved else []
+    return results if rows is None else [*results, destinations.new_empty(destinations.shape, dtype=torch.float32)]
+
+
+@opaque(_dispatched)
+def _dispatch(
+    x: Tensor,
+    destinations: Tensor,
+    sources: Tensor,
+    weights: Tensor | None,
+    rows: Tensor | None,
+    moved: bool,
+    backend: str,
+) -> list[Tensor]:
+    """Return x's weighted copies if `moved`, then its products with `rows` if there are any."""
+    if backend == "triton":
+        from octavo.torch.ops.permute import triton_kernels
+
+        return triton_kernels.dispatch(x, destinations, sources, weights, rows, moved)
+    # Autograd forbids writing to a view that a custom function returns.
+    results = [reference.dispatch(x, destinations, sources, weights).detach()] if moved else []
+    return results if rows is None else [*results, reference.dots(x, rows, destinations, sources)]
+
+
+@opaque(lambda rows, destinations, *_: rows.new_empty(destinations.shape[0], rows.shape[1]))
+def _combine(rows: Tensor, destinations: Tensor, weights: Tensor | None, backend: str) -> Tensor:
+    if backend == "triton":
+        from octavo.torch.ops.permute import triton_kernels
+
+        return triton_kernels.combine(rows, destinations, weights)
+    return reference.combine(rows, destinations, weights)

@@ -1,0 +1,76 @@
+"""Pads, trims and reorders whole groups of rows, as permutations in which each row has one slot."""
+
+import torch
+from torch import Tensor
+
+from octavo.torch import backends, checks, groups
+from octavo.torch.library import opaque
+from octavo.torch.ops import arguments
+from octavo.torch.ops.permute import reference
+from octavo.torch.ops.permute.api import permute, unpermute
+from octavo.torch.ops.permute.plan import Permutation, check_count, padded_rows
+
+
+def pad_groups(x: Tensor, group_sizes: Tensor, align: int) -> tuple[Tensor, Tensor]:
+    """Pad each group of x [T, H] with zero rows to a multiple of `align`. Return the rows and the new sizes.
+
+    There are enough rows for any sizes, at most T + E * (align - 1), and those past the last group are zero.
+    """
+    sizes = _check(x, group_sizes, None)
+    new_rows = padded_rows(x.shape[0], sizes.shape[0], check_count("align", align, 1))
+    permutation = _plan(sizes, None, align, x.shape[0], check_count("the number of padded rows", new_rows))
+    return permute(x, permutation), permutation.group_sizes
+
+
+def unpad_groups(x: Tensor, group_sizes: Tensor, align: int, rows: int) -> Tensor:
+    """Undo `pad_groups`, given the `group_sizes` and the number of `rows` from before it."""
+    sizes = _check(x, group_sizes, check_count("rows", rows))
+    check_count("align", align, 1)
+    if groups.checked(sizes):
+        sizes = sizes.minimum(arguments.sizes((sizes + (align - 1)) // align * align, None, x.shape[0], x.device))
+    return unpermute(x, _plan(sizes, None, align, rows, x.shape[0]))
+
+
+def sort_chunks(x: Tensor, group_sizes: Tensor, order: Tensor) -> tuple[Tensor, Tensor]:
+    """Reorder the groups of x [T, H], so that the i-th is the one that was `order[i]`. Return rows and sizes."""
+    sizes = _check(x, group_sizes, None)
+    checks.tensor("order", order, checks.INTEGERS)
+    checks.like("order", order, sizes.shape, x.device)
+    permutation = _plan(sizes, _checked_order(order) if groups.checked(order) else order, 1, x.shape[0], x.shape[0])
+    return permute(x, permutation), permutation.group_sizes
+
+
+def _check(x: Tensor, group_sizes: Tensor, rows: int | None) -> Tensor:
+    checks.tensor("x", x)
+    checks.dimensions("x", x.shape, "[T, H]", 2, 2)
+    return arguments.sizes(group_sizes, None, x.shape[0] if rows is None else rows, x.device)
+
+
+@opaque(lambda order: order.new_empty(order.shape))
+def _checked_order(order: Tensor) -> Tensor:
+    """Raise on bad values. The caller goes on with the copy, which keeps this check in a compiled graph."""
+    if missing := set(range(len(order))) - set(order.tolist()):
+        raise ValueError(f"order must name each of the {len(order)} groups once, got one without {min(missing)}")
+    return order.clone(memory_format=torch.contiguous_format)
+
+
+def _plan(sizes: Tensor, order: Tensor | None, align: int, rows: int, new_rows: int) -> Permutation:
+    if backends.fused(sizes.device, checks.any_empty(sizes)) == "triton":
+        destinations, sources, new_sizes = _maps(sizes, order, align, rows, new_rows)
+    else:
+        destinations, sources, new_sizes = reference.chunk_maps(sizes, order, align, rows, new_rows)
+    return Permutation(new_sizes, destinations, sources)
+
+
+def _empty_maps(sizes: Tensor, order: Tensor | None, align: int, rows: int, new_rows: int) -> list[Tensor]:
+    maps = [sizes.new_empty(shape, dtype=torch.int64) for shape in ((rows, 1), (new_rows,))]
+    return [*maps, sizes.new_empty(sizes.shape)]
+
+
+@opaque(_empty_maps)
+def _maps(sizes: Tensor, order: Tensor | None, align: int, rows: int, new_rows: int) -> list[Tensor]:
+    from octavo.torch.ops.permute import triton_chunks
+
+    results = _empty_maps(sizes, order, align, rows, new_rows)
+    triton_chunks.write_maps(sizes, order, align, *results)
+    return results

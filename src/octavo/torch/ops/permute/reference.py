@@ -1,0 +1,53 @@
+"""The definitions of the row moves. A slot is a place in a [T, k] or [T, E] map, and -1 stands for none."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from octavo.torch import groups
+
+
+def dispatch(x: Tensor, destinations: Tensor, sources: Tensor, weights: Tensor | None) -> Tensor:
+    """[T, H] -> [R, H]: each row is its slot's token, times the slot's weight."""
+    rows = take(x, sources // max(destinations.shape[1], 1))
+    return rows if weights is None else (rows * take(weights.flatten(), sources)[:, None]).to(x.dtype)
+
+
+def dots(x: Tensor, rows: Tensor, destinations: Tensor, sources: Tensor) -> Tensor:
+    """Return for each slot the fp32 product of its token in x [T, H] with its row in `rows` [R, H]."""
+    return take((dispatch(x, destinations, sources, None).float() * rows).sum(1), destinations)
+
+
+def combine(rows: Tensor, destinations: Tensor, weights: Tensor | None) -> Tensor:
+    """[R, H] -> [T, H]: the fp32 sum of each token's weighted rows, in slot order."""
+    if not rows.numel() or not destinations.numel():
+        return rows.new_zeros(destinations.shape[0], rows.shape[1])
+    # Unlike `index_add`, this sums in a fixed order on every device.
+    table = F.pad(rows.float(), (0, 0, 1, 0)).contiguous()
+    weights = None if weights is None else weights.masked_fill(destinations < 0, 0)
+    sums = F.embedding_bag(destinations + 1, table, mode="sum", per_sample_weights=weights, padding_idx=0)
+    return sums.to(rows.dtype)
+
+
+def take(values: Tensor, index: Tensor) -> Tensor:
+    """Return `values[index]`, with zeros where the index is -1."""
+    padded = torch.cat([values.new_zeros(1, *values.shape[1:]), values])
+    return padded.index_select(0, index.flatten() + 1).view(*index.shape, *values.shape[1:])
+
+
+def invert(index: Tensor, size: int) -> Tensor:
+    """Return for each of `size` places the position in `index` that names it, or -1."""
+    positions = torch.arange(index.numel(), device=index.device)
+    return index.new_full((size + 1,), -1).scatter_(0, index.flatten() + 1, positions)[1:].clone()
+
+
+def chunk_maps(sizes: Tensor, order: Tensor | None, align: int, rows: int, new_rows: int) -> list[Tensor]:
+    """Return where each row goes, where each new row comes from, and the new sizes, as chunks are moved and padded."""
+    starts, count = groups.offsets(sizes, rows), sizes.shape[0]
+    order = torch.arange(count, device=sizes.device) if order is None else order.long().clamp(0, max(count - 1, 0))
+    lengths = starts.diff()[order]
+    new_sizes = (lengths + (align - 1)) // align * align
+    chunk = groups.row_groups(new_sizes, new_rows)
+    offset = torch.arange(new_rows, device=sizes.device) - groups.offsets(new_sizes, new_rows)[chunk]
+    sources = torch.where(offset < F.pad(lengths, (0, 1))[chunk], F.pad(starts[order], (0, 1))[chunk] + offset, -1)
+    return [invert(sources, rows)[:, None], sources, new_sizes.to(sizes.dtype)]
