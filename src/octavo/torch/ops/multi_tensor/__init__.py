@@ -1,0 +1,1 @@
+"""Elementwise work on many tensors at once: scaling, norms and optimiser updates."""

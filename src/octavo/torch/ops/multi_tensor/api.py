@@ -1,0 +1,128 @@
+"""The public multi-tensor ops, and the update that the optimisers share. None has a gradient."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from octavo.torch import backends, checks, outputs
+from octavo.torch.library import opaque
+from octavo.torch.ops.multi_tensor import reference
+from octavo.torch.ops.multi_tensor.reference import Update
+
+
+def scale_tensors(
+    tensors: Iterable[Tensor],
+    scale: Tensor | float,
+    *,
+    out: Iterable[Tensor] | None = None,
+    found_inf: Tensor | None = None,
+) -> tuple[list[Tensor], Tensor]:
+    """Return each tensor times `scale`, and an fp32 flag that is 1 if any result is not finite.
+
+    Args:
+        tensors: on one device, with any shapes and float dtypes.
+        scale: a number, or an fp32 tensor of one element.
+        out: receives the results, in its own dtypes. A tensor may be its own `out`.
+        found_inf: the flag to set. It is never cleared, so that it can gather several calls.
+    """
+    inputs = _tensors("tensors", tensors)
+    results = [torch.empty_like(x) for x in inputs] if out is None else _tensors("out", out)
+    if len(results) != len(inputs):
+        raise ValueError(f"out must have {len(inputs)} tensors, got {len(results)}")
+    device = next((t.device for t in (*inputs[:1], found_inf, scale) if isinstance(t, Tensor)), torch.device("cpu"))
+    for index, (x, result) in enumerate(zip(inputs, results, strict=True)):
+        if result.shape != x.shape or result.device != device:
+            checks.like(f"out[{index}]", result, x.shape, device)
+    if not isinstance(scale, (Tensor, int, float)):
+        raise TypeError(f"scale must be a number or a tensor, got {type(scale).__name__}")
+    factor, constant = (scalar("scale", scale, device), 1.0) if isinstance(scale, Tensor) else (None, float(scale))
+    flag = torch.zeros((), dtype=torch.float32, device=device) if found_inf is None else found_inf
+    scalar("found_inf", flag, device)
+    if out is not None or found_inf is not None:
+        apart = [x for x, result in zip(inputs, results, strict=True) if x is not result]
+        outputs.claim({"out": results, "found_inf": flag}, {"tensors": apart, "scale": factor})
+    if inputs:
+        with torch.no_grad():
+            _scale(inputs, results, factor, constant, flag, backends.fused(device))
+    return results, flag
+
+
+def l2_norm(tensors: Iterable[Tensor], *, per_tensor: bool = False) -> Tensor:
+    """Return the fp32 L2 norm of all the tensors' elements together, or with `per_tensor` one norm for each."""
+    inputs = _tensors("tensors", tensors)
+    if not inputs:
+        return torch.zeros((0,) if per_tensor else (), dtype=torch.float32)
+    with torch.no_grad():
+        return _norms(inputs, bool(per_tensor), backends.fused(inputs[0].device))
+
+
+def scalar(name: str, value: Tensor, device: torch.device) -> Tensor:
+    """Check an fp32 tensor of one element."""
+    checks.tensor(name, value, (torch.float32,))
+    if value.numel() != 1:
+        raise ValueError(f"{name} must have one element, got shape {list(value.shape)}")
+    checks.like(name, value, value.shape, device)
+    return value
+
+
+def _tensors(name: str, values: Iterable[Tensor]) -> list[Tensor]:
+    if isinstance(values, Tensor) or not isinstance(values, Iterable):
+        raise TypeError(f"{name} must be a list of tensors, got {type(values).__name__}")
+    result = list(values)
+    for value in result:
+        checks.tensor(f"each of {name}", value)
+        if value.device != result[0].device:
+            raise ValueError(f"{name} must be on one device, got {result[0].device} and {value.device}")
+    return result
+
+
+def _kernels() -> Any:
+    from octavo.torch.ops.multi_tensor import triton_launch
+
+    return triton_launch
+
+
+@opaque(lambda *_: None, mutates=("out", "found_inf"))
+def _scale(
+    tensors: list[Tensor], out: list[Tensor], factor: Tensor | None, constant: float, found_inf: Tensor, backend: str
+) -> None:
+    rows = list(zip(tensors, out, strict=True))
+    for x, result in _kernels().scale(rows, factor, constant, found_inf) if backend == "triton" else rows:
+        reference.scale(x, result, constant if factor is None else factor.view(()), found_inf)
+
+
+@opaque(lambda tensors, each, _: tensors[0].new_empty((len(tensors),) if each else (), dtype=torch.float32))
+def _norms(tensors: list[Tensor], per_tensor: bool, backend: str) -> Tensor:
+    if backend == "triton":
+        return _kernels().norms(tensors, per_tensor)  # type: ignore[no-any-return]
+    norms = torch.stack([reference.norm(x) for x in tensors])
+    return norms if per_tensor else torch.linalg.vector_norm(norms)
+
+
+@opaque(lambda *_: None, mutates=("params", "masters", "firsts", "seconds", "steps"))
+def update(
+    params: list[Tensor],
+    grads: list[Tensor],
+    masters: list[Tensor],
+    firsts: list[Tensor],
+    seconds: list[Tensor],
+    steps: list[Tensor],
+    lr: Tensor | None,
+    grad_scale: Tensor | None,
+    found_inf: Tensor | None,
+    settings: Update,
+    backend: str,
+) -> None:
+    """Step parameters of one device, unless `found_inf` is set. A list of state that the rule lacks is empty."""
+    if steps and found_inf is None:
+        torch._foreach_add_(steps, 1)
+    elif steps:
+        torch._foreach_add_(steps, [(found_inf == 0).float()] * len(steps))
+    state: Any = [column or [None] * len(params) for column in (masters, firsts, seconds, steps)]
+    rows = list(zip(params, grads, *state, strict=True))
+    if backend == "triton":
+        rows = _kernels().update(rows, lr, grad_scale, found_inf, settings)
+    for param, grad, master, first, second, step in rows:
+        reference.update(param, grad, master, first, second, step, lr, grad_scale, found_inf, settings)

@@ -1,0 +1,246 @@
+"""Kernels over a table of tensors, in which each program has one chunk of one tensor.
+
+For n tensors, the table holds the first program of each and the number of programs; then for each its size, negated if
+it is not aligned to 16 bytes, and its addresses. A whole, aligned chunk moves in vectors with no mask, and any other
+element by element, so that no size or address causes a compile.
+"""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from octavo.torch.triton import memory
+
+CHUNK = tl.constexpr(4096)
+# Elements at a time: in a chunk that needs masks, in an optimiser's whole chunk, and among partial sums.
+_MASKED, _STEPPED, _SUMMED = tl.constexpr(512), tl.constexpr(1024), tl.constexpr(4096)
+
+
+@dataclass(frozen=True)
+class Scale:
+    source: Any
+    target: Any
+    vector: int
+    warps: int = 4
+    stages: int = 1
+
+
+@dataclass(frozen=True)
+class Squares:
+    source: Any
+    vector: int
+    warps: int = 2
+    stages: int = 1
+
+
+@dataclass(frozen=True)
+class Roots:
+    warps: int = 8
+    stages: int = 1
+
+
+@dataclass(frozen=True)
+class Step:
+    """`moments` is 2 for Adam, 1 for SGD with momentum and 0 without."""
+
+    param: Any
+    grad: Any
+    master: bool
+    moments: int
+    warps: int = 4
+    stages: int = 1
+
+
+class Numbers(NamedTuple):
+    """An optimiser's settings. Each `rest` is 1 - beta and each `log` its logarithm, worked out in fp64."""
+
+    lr: float
+    beta1: float
+    rest1: float
+    log1: float
+    beta2: float
+    rest2: float
+    log2: float
+    eps: float
+    coupled_decay: float
+    decoupled_decay: float
+    sign: float
+    nesterov: float
+
+
+@triton.jit
+def scale(
+    table: tl.tensor, count: tl.tensor, factor: tl.tensor, constant: tl.tensor, found_inf: tl.tensor, V: tl.constexpr
+) -> None:
+    entry, start, size, whole = _locate(table, count, 2)
+    source, target, multiplier = tl.load(entry), tl.load(entry + 1), _scalar(factor, constant)
+    if whole:
+        bad = _scale(source, target, start, tl.arange(0, CHUNK), None, multiplier, V.vector, V)
+    else:
+        bad = 0
+        for base in range(0, size, _MASKED):
+            index = base + tl.arange(0, _MASKED)
+            bad |= _scale(source, target, start, index, index < size, multiplier, 1, V)
+    if bad != 0:
+        tl.store(memory.pointer(found_inf, tl.float32), 1.0)
+
+
+@triton.jit
+def _scale(
+    source: tl.tensor,
+    target: tl.tensor,
+    start: tl.tensor,
+    index: tl.tensor,
+    mask: tl.tensor,
+    multiplier: tl.tensor,
+    VECTOR: tl.constexpr,
+    V: tl.constexpr,
+) -> tl.tensor:
+    values = (_load(source, start, index, mask, V.source, VECTOR) * multiplier).to(V.target)
+    tl.store(_at(target, start, V.target, VECTOR) + index, values, mask)
+    bad = ~(tl.abs(values.to(tl.float32)) < float("inf"))
+    if mask is not None:
+        bad &= mask
+    return tl.max(bad.to(tl.int32))
+
+
+@triton.jit
+def squares(table: tl.tensor, count: tl.tensor, partial: tl.tensor, V: tl.constexpr) -> None:
+    entry, start, size, whole = _locate(table, count, 2)
+    source = tl.load(entry)
+    if whole:
+        chunk = _at(source, start, V.source, V.vector) + tl.arange(0, CHUNK)
+        values = tl.load(chunk, eviction_policy="evict_first").to(tl.float32)
+        total = tl.sum(values * values)
+    else:
+        totals = tl.zeros((_MASKED,), tl.float32)
+        for base in range(0, size, _MASKED):
+            index = base + tl.arange(0, _MASKED)
+            some = tl.where(index < size, _load(source, start, index, index < size, V.source, 1), 0.0)
+            totals += some * some
+        total = tl.sum(totals)
+    tl.store(memory.pointer(partial, tl.float32) + tl.program_id(0), total)
+
+
+@triton.jit
+def roots(table: tl.tensor, count: tl.tensor, partial: tl.tensor, span: tl.tensor, V: tl.constexpr) -> None:
+    """Add up the partial sums of `span` tensors, and write the root to the second address of the first."""
+    words, tensor = memory.pointer(table, tl.int64), tl.program_id(0)
+    first, end = tl.load(words + tensor).to(tl.int32), tl.load(words + tensor + span).to(tl.int32)
+    totals = tl.zeros((_SUMMED,), tl.float32)
+    for base in range(first, end, _SUMMED):
+        index = base + tl.arange(0, _SUMMED)
+        totals += tl.load(memory.pointer(partial, tl.float32) + index, index < end, 0.0)
+    tl.store(memory.pointer(tl.load(words + count + 3 * tensor + 3), tl.float32), tl.sqrt_rn(tl.sum(totals)))
+
+
+@triton.jit
+def update(
+    table: tl.tensor,
+    count: tl.tensor,
+    lr: tl.tensor,
+    grad_scale: tl.tensor,
+    found_inf: tl.tensor,
+    N: Numbers,
+    V: tl.constexpr,
+) -> None:
+    if _scalar(found_inf, 0.0) == 0:
+        entry, start, size, whole = _locate(table, count, 6)
+        addresses = tl.load(entry), tl.load(entry + 1), tl.load(entry + 2), tl.load(entry + 3), tl.load(entry + 4)
+        step = _scalar(tl.load(entry + 5), 1.0)
+        unscale = tl.div_rn(N.sign, _scalar(grad_scale, 1.0))
+        factors = _scalar(lr, N.lr), unscale, step, _unbias(step * N.log1), _unbias(step * N.log2)
+        if whole:
+            # Four elements a thread are one vector of fp32, and give every dtype the same layout.
+            for base in range(0, CHUNK, _STEPPED):
+                _update(addresses, start + base, tl.arange(0, _STEPPED), None, factors, N, 4, V)
+        else:
+            for base in range(0, size, _MASKED):
+                index = tl.arange(0, _MASKED)
+                _update(addresses, start + base, index, index < size - base, factors, N, 1, V)
+
+
+@triton.jit
+def _update(
+    addresses: tl.tuple,
+    start: tl.tensor,
+    index: tl.tensor,
+    mask: tl.tensor,
+    factors: tl.tuple,
+    N: Numbers,
+    VECTOR: tl.constexpr,
+    V: tl.constexpr,
+) -> None:
+    param, grad, master, first, second = addresses
+    lr, unscale, step, unbias1, unbias2 = factors
+    value = _load(param, start, index, mask, V.param, VECTOR)
+    change = _load(grad, start, index, mask, V.grad, VECTOR) * unscale
+    if V.moments > 0:
+        mean = _load(first, start, index, mask, tl.float32, VECTOR)
+    if V.moments > 1:
+        square = _load(second, start, index, mask, tl.float32, VECTOR)
+    if V.master:
+        precise = _load(master, start, index, mask, tl.float32, VECTOR)
+        value = tl.where(precise.to(V.param).to(tl.float32) == value, precise, value)
+    change += N.coupled_decay * value
+    if V.moments == 2:
+        mean, square = N.beta1 * mean + N.rest1 * change, N.beta2 * square + N.rest2 * change * change
+        change = mean * unbias1 / (tl.sqrt(square * unbias2) + N.eps)
+        tl.store(_at(second, start, tl.float32, VECTOR) + index, square, mask)
+    elif V.moments == 1:
+        mean = tl.where(step == 1, change, N.beta1 * mean + N.rest2 * change)
+        change = tl.where(N.nesterov != 0, change + N.beta1 * mean, mean)
+    if V.moments > 0:
+        tl.store(_at(first, start, tl.float32, VECTOR) + index, mean, mask)
+    value -= lr * (change + N.decoupled_decay * value)
+    if V.master:
+        tl.store(_at(master, start, tl.float32, VECTOR) + index, value, mask)
+    tl.store(_at(param, start, V.param, VECTOR) + index, value.to(V.param), mask)
+
+
+@triton.jit
+def _unbias(x: tl.tensor) -> tl.tensor:
+    """Return 1 / (1 - exp(x)), by a series where the difference would cancel."""
+    series = 1 + x * (1 / 8)
+    for term in tl.static_range(7, 1, -1):
+        series = 1 + x * (1 / term) * series
+    return 1 / tl.where(x > -0.5, -x * series, 1 - tl.exp(x))
+
+
+@triton.jit
+def _locate(table: tl.tensor, count: tl.tensor, ADDRESSES: tl.constexpr) -> tuple:
+    """Return where this program's addresses are, its first element, its size, and whether its chunk is whole."""
+    words, program = memory.pointer(table, tl.int64), tl.program_id(0)
+    low, high, first = program * 0, count.to(tl.int32), program * 0
+    while high - low > 1:
+        middle = (low + high) >> 1
+        begins = tl.load(words + middle).to(tl.int32)
+        passed = begins <= program
+        low, high, first = (
+            tl.where(passed, middle, low),
+            tl.where(passed, high, middle),
+            tl.where(passed, begins, first),
+        )
+    entry = words + (count + 1) + low * (ADDRESSES + 1)
+    size, start = tl.load(entry), (program - first).to(tl.int64) * CHUNK
+    return entry + 1, start, tl.minimum(tl.abs(size) - start, CHUNK).to(tl.int32), size - start >= CHUNK
+
+
+@triton.jit
+def _scalar(address: tl.tensor, default: tl.tensor) -> tl.tensor:
+    return tl.load(memory.pointer(address, tl.float32), address != 0, default)
+
+
+@triton.jit
+def _at(address: tl.tensor, start: tl.tensor, DTYPE: tl.constexpr, VECTOR: tl.constexpr) -> tl.tensor:
+    SIZE: tl.constexpr = 4 if tl.float32 == DTYPE else 2
+    return memory.pointer(address + SIZE * start, DTYPE, SIZE * VECTOR)
+
+
+@triton.jit
+def _load(
+    address: tl.tensor, start: tl.tensor, index: tl.tensor, mask: tl.tensor, DTYPE: tl.constexpr, VECTOR: tl.constexpr
+) -> tl.tensor:
+    return tl.load(_at(address, start, DTYPE, VECTOR) + index, mask).to(tl.float32)

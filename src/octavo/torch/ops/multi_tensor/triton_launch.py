@@ -1,0 +1,101 @@
+"""Lays lists of tensors out as tables for the kernels: one launch for each combination of dtypes."""
+
+import collections
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import triton.language as tl
+from torch import Tensor
+
+from octavo.formats import cdiv
+from octavo.torch.ops.multi_tensor import triton_kernels as kernels
+from octavo.torch.ops.multi_tensor.reference import Update
+from octavo.torch.triton import launcher
+
+# The tensors that meet element by element, then any others.
+Row = tuple[Any, ...]
+_TYPES = {torch.bfloat16: tl.bfloat16, torch.float16: tl.float16, torch.float32: tl.float32}
+# One program adds up this many partial sums in about the time that a further launch takes.
+_FEW_SUMS = 2**15
+
+
+def scale(rows: list[Row], factor: Tensor | None, constant: float, found_inf: Tensor) -> list[Row]:
+    """Scale each (x, out), and return the rows whose layouts the kernel cannot take."""
+    batches, left = _batches(rows, 2)
+    for (source, target), batch in batches.items():
+        table, programs = _table(batch, 2)
+        variant = kernels.Scale(_TYPES[source], _TYPES[target], 16 // max(source.itemsize, target.itemsize))
+        scalars = launcher.address(factor), constant, launcher.address(found_inf)
+        launcher.launch(kernels.scale, table.device, programs, launcher.address(table), len(batch), *scalars, variant)
+    return left
+
+
+def norms(tensors: list[Tensor], per_tensor: bool) -> Tensor:
+    result = tensors[0].new_empty(len(tensors), dtype=torch.float32)
+    batches = collections.defaultdict(list)
+    for index, x in enumerate(tensors):
+        batches[x.dtype].append((x if _dense(x) else x.contiguous(), launcher.address(result) + 4 * index))
+    for dtype, batch in batches.items():
+        table, programs = _table(batch, 1)
+        partial = result.new_empty(programs)
+        arguments = launcher.address(table), len(batch), launcher.address(partial)
+        if programs:
+            variant = kernels.Squares(_TYPES[dtype], 16 // dtype.itemsize)
+            launcher.launch(kernels.squares, result.device, programs, *arguments, variant)
+        if not per_tensor and len(batches) == 1 and programs <= _FEW_SUMS:
+            launcher.launch(kernels.roots, result.device, 1, *arguments, len(batch), kernels.Roots())
+            return result[0]
+        launcher.launch(kernels.roots, result.device, len(batch), *arguments, 1, kernels.Roots())
+    return result if per_tensor else torch.linalg.vector_norm(result)
+
+
+def update(
+    rows: list[Row], lr: Tensor | None, grad_scale: Tensor | None, found_inf: Tensor | None, settings: Update
+) -> list[Row]:
+    """Step each (param, grad, master, first, second, step), and return the rows left, as `scale` does."""
+    _, rate, beta1, beta2, eps, decay, decoupled, nesterov, maximize = settings
+    logs = [math.log(beta) if beta else -math.inf for beta in (beta1, beta2)] if settings.rule == "adam" else [0.0, 0.0]
+    numbers = kernels.Numbers(
+        *(rate, beta1, 1 - beta1, logs[0], beta2, 1 - beta2, logs[1], eps),
+        *(0.0 if decoupled else decay, decay if decoupled else 0.0, -1.0 if maximize else 1.0, float(nesterov)),
+    )
+    batches, left = _batches(rows, 5)
+    for (param, grad), batch in batches.items():
+        table, programs = _table(batch, 5)
+        master, first, second = (state is not None for state in batch[0][2:5])
+        variant = kernels.Step(_TYPES[param], _TYPES[grad], master, first + second)
+        arguments = launcher.address(table), len(batch), *map(launcher.address, (lr, grad_scale, found_inf))
+        launcher.launch(kernels.update, table.device, programs, *arguments, numbers, variant)
+    return left
+
+
+def _batches(rows: list[Row], width: int) -> tuple[dict[Any, list[Row]], list[Row]]:
+    """Sort out by their first two dtypes the rows whose first `width` tensors fill their memory in one order."""
+    batches, left = collections.defaultdict(list), []
+    for row in rows:
+        tensors = [t for t in row[:width] if t is not None]
+        if not all(t.is_contiguous() for t in tensors) and not (
+            _dense(row[0]) and all(t.stride() == row[0].stride() for t in tensors)
+        ):
+            left.append(row)
+        elif row[0].numel():
+            batches[row[0].dtype, row[1].dtype].append(row)
+    return batches, left
+
+
+def _dense(x: Tensor) -> bool:
+    return x.is_contiguous() or x.permute(sorted(range(x.ndim), key=x.stride, reverse=True)).is_contiguous()
+
+
+def _table(rows: Sequence[Row], width: int) -> tuple[Tensor, int]:
+    """Return the table that the kernels describe, and the number of programs. An int in a row is an address."""
+    sizes = [row[0].numel() for row in rows]
+    words = list(itertools.accumulate((cdiv(size, kernels.CHUNK.value) for size in sizes), initial=0))
+    programs = words[-1]
+    for row, size in zip(rows, sizes, strict=True):
+        addresses = [t if type(t) is int else launcher.address(t) for t in row]
+        words += [-size if any(address % 16 for address in addresses[:width]) else size, *addresses]
+    return launcher.table(words, rows[0][0].device), programs
