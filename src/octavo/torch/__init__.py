@@ -2,7 +2,8 @@
 
 from octavo.torch.nn.caching import cached_weights
 from octavo.torch.nn.linear import GroupedLinear, Linear
-from octavo.torch.nn.moe import Experts, MoE
+from octavo.torch.nn.moe import Experts
+from octavo.torch.nn.routed import MoE
 from octavo.torch.ops.gemm.api import gemm, grouped_gemm
 from octavo.torch.ops.gemm.custom import CustomQuantized, GEMMType, MMParams, QuantizedMatrix, Quantizer
 from octavo.torch.ops.linear.api import grouped_linear, linear

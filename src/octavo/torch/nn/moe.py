@@ -1,10 +1,10 @@
-"""Mixture-of-experts modules."""
+"""The experts of a mixture."""
 
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from octavo.recipes import Recipe
 from octavo.torch import checks
@@ -13,9 +13,6 @@ from octavo.torch.nn.base import QuantizedModule
 from octavo.torch.ops.linear.options import AnyRecipe, resolve
 from octavo.torch.ops.linear.wgrad import DeferredGradients
 from octavo.torch.ops.moe.api import Activation, check_activation, moe
-from octavo.torch.ops.moe.router import Routing, route
-
-_FORWARDED = ("recipe", "main_grad", "defer")
 
 
 class Experts(QuantizedModule):
@@ -87,73 +84,10 @@ class Experts(QuantizedModule):
         )
 
 
-class MoE(nn.Module):
-    """A `router` and its `experts`. Routing is never quantised: fp32 logits, softmax, top-k, weights that sum to 1.
+def __getattr__(name: str) -> Any:
+    """Pickled models may name `MoE` by this module."""
+    if name != "MoE":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from octavo.torch.nn.routed import MoE
 
-    The attributes `recipe`, `main_grad` and `defer` are those of the experts.
-    """
-
-    def __init__(
-        self,
-        num_experts: int,
-        hidden_size: int,
-        intermediate_size: int,
-        top_k: int,
-        bias: bool = False,
-        device: torch.device | str | None = None,
-        dtype: torch.dtype | None = None,
-        *,
-        activation: Activation = "swiglu",
-        recipe: AnyRecipe = "fp8_block",
-        main_grad: bool = False,
-        defer: DeferredGradients | None = None,
-    ) -> None:
-        super().__init__()
-        parameters.check_sizes(num_experts=num_experts, hidden_size=hidden_size, top_k=top_k)
-        if not 1 <= top_k <= min(num_experts, checks.MAX_TOP_K):
-            raise ValueError(f"top_k must be from 1 to {min(num_experts, checks.MAX_TOP_K)}, got {top_k}")
-        self.top_k = top_k
-        self.router = nn.Linear(hidden_size, num_experts, bias=False, device=device, dtype=dtype)
-        self.experts = Experts(
-            num_experts,
-            hidden_size,
-            intermediate_size,
-            bias,
-            device,
-            dtype,
-            activation=activation,
-            recipe=recipe,
-            main_grad=main_grad,
-            defer=defer,
-        )
-
-    @property
-    def recipe(self) -> AnyRecipe:
-        return self.experts.recipe
-
-    @property
-    def main_grad(self) -> bool:
-        return self.experts.main_grad
-
-    @property
-    def defer(self) -> DeferredGradients | None:
-        return self.experts.defer
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name in _FORWARDED:
-            setattr(self.experts, name, value)
-        else:
-            super().__setattr__(name, value)
-
-    def forward(self, x: Tensor, return_routing: bool = False) -> Tensor | tuple[Tensor, Routing]:
-        """[..., H] -> [..., H], and if asked, the `Routing` of the flattened tokens."""
-        checks.tensor("x", x)
-        checks.like("x", x, (*x.shape[:-1], self.experts.hidden_size), self.router.weight.device)
-        tokens = x[None] if x.ndim == 1 else x.flatten(0, -2)
-        invariant = isinstance(self.recipe, Recipe) and self.recipe.batch_invariant
-        routing = route(tokens, self.router.weight, self.top_k, invariant)
-        y: Tensor = self.experts(tokens, routing.expert_ids, routing.expert_weights).view(x.shape)
-        return (y, routing) if return_routing else y
-
-    def extra_repr(self) -> str:
-        return f"top_k={self.top_k}"
+    return MoE

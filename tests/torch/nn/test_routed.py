@@ -1,0 +1,95 @@
+import pickle
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import octavo.torch as ot
+from octavo import Recipe
+from octavo.torch.ops.moe.router import Bf16Logits
+from octavo.torch.ops.route.api import route
+from tests.support import BF16, FP32, assert_near, assert_same, assert_sum, step
+
+ROUTER = {"score": "sigmoid", "normalize": False, "groups": 3, "top_groups": 2, "scale": 2.5}
+FULL = {"selection_bias": True, "shared_intermediate_size": 24, **ROUTER}
+
+
+def mlp(experts, index, x):
+    gate, up = (x @ experts.gate_up_proj[index].double().mT).chunk(2, -1)
+    return (F.silu(gate) * up) @ experts.down_proj[index].double().mT
+
+
+@pytest.mark.parametrize("gated", [False, True])
+def test_router_options_and_shared_experts(reference_target, gated):
+    moe = ot.MoE(6, 16, 8, 2, device=reference_target.device, shared_gate=gated, **FULL)
+    moe.recipe = None
+    moe.expert_bias.normal_(0, 0.2)
+    x, dy = (reference_target.randn(9, 16, dtype=FP32) for _ in range(2))
+    y, routing = moe(x, return_routing=True)
+    assert_same(routing[1:], route(routing.logits, 2, bias=moe.expert_bias, **ROUTER))
+    x = x.double()
+    weights = 2.5 * (x @ moe.router.weight.double().mT).sigmoid() * F.one_hot(routing.expert_ids, 6).sum(1)
+    exact = mlp(moe.shared, 0, x) * ((x @ moe.shared_gate.weight.double().mT).sigmoid() if gated else 1)
+    exact = exact + sum(weights[:, e, None] * mlp(moe.experts, e, x) for e in range(6))
+    torch.testing.assert_close(y, exact.float())
+    torch.testing.assert_close(*(torch.autograd.grad(z, list(moe.parameters()), dy.to(z)) for z in (y, exact)))
+
+
+def test_the_selection_bias_stays_fp32_and_is_stored():
+    moe = ot.MoE(6, 16, 8, 2, device="meta", dtype=BF16, **FULL).to_empty(device="cpu")
+    assert_same(moe.expert_bias, torch.zeros(6))
+    moe.expert_bias.fill_(1 + 2**-20)
+    state = moe.half().state_dict()
+    assert_same(state["expert_bias"], torch.full((6,), 1 + 2**-20))
+    assert state["shared.gate_up_proj"].shape == (1, 48, 16) and "score='sigmoid'" in repr(moe)
+
+
+def test_batch_invariant_weights_are_an_fp64_softmax_rounded_once(reference_target):
+    options = {"device": reference_target.device, "recipe": Recipe(batch_invariant=True)}
+    x = reference_target.randn(33, 16, dtype=FP32)
+    _, (logits, ids, weights) = ot.MoE(6, 16, 8, 3, **options)(x, return_routing=True)
+    assert_same((ids, weights), (logits.topk(3).indices, logits.topk(3).values.double().softmax(-1).float()))
+    moe = ot.MoE(6, 16, 8, 2, shared_gate=True, **options, **FULL)
+    assert_same(moe(x[-1]), moe(x)[-1])
+
+
+def test_a_pickle_without_the_router_options_loads():
+    moe, x = ot.MoE(4, 16, 8, 2), torch.randn(3, 16)
+    expected = moe(x)
+    for name in (*ROUTER, "shared", "shared_gate", "expert_bias"):
+        delattr(moe, name)
+    stored = pickle.dumps(moe, 2).replace(b"octavo.torch.nn.routed", b"octavo.torch.nn.moe")
+    assert_same(pickle.loads(stored)(x), expected)
+
+
+@pytest.mark.parametrize("dtype", [BF16, FP32])
+def test_bf16_gemms_give_fp32_logits(reference_target, dtype):
+    inputs = {"x": reference_target.randn(40, 72), "weight": reference_target.randn(6, 72, dtype=dtype)}
+    dlogits = reference_target.randn(40, 6, dtype=FP32)
+    with torch.autocast(reference_target.device, BF16):
+        got = step(lambda x, weight: Bf16Logits.apply(x, weight), inputs, dlogits)
+    x, weight, dlogits = inputs["x"].double(), inputs["weight"].double(), dlogits.double()
+    assert [value.dtype for value in got.values()] == [FP32, BF16, dtype]
+    assert_sum(got.pop("y"), x @ weight.mT, x.abs() @ weight.abs().mT, 2**-20)
+    assert_near(got, {"x": dlogits @ weight, "weight": dlogits.mT @ x}, 2**-8, 2**-7)
+
+
+def test_bf16_logits_compile(reference_target, fresh_compiler):
+    def logits(x, weight):
+        return Bf16Logits.apply(x, weight)
+
+    inputs, dlogits = (
+        {"x": reference_target.randn(5, 8), "weight": reference_target.randn(3, 8)},
+        reference_target.randn(5, 3),
+    )
+    compiled = torch.compile(logits, fullgraph=True, backend="aot_eager")
+    assert_same(step(compiled, inputs, dlogits), step(logits, inputs, dlogits))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [({"score": "max"}, "score"), ({"groups": 3, "top_groups": 1}, "divide"), ({"shared_gate": True}, "shared_gate")],
+)
+def test_bad_options_are_refused(options, message):
+    with pytest.raises(ValueError, match=message):
+        ot.MoE(4, 8, 8, 2, **options)
