@@ -27,7 +27,13 @@ if os.environ.get("OCTAVO_TEST_INTERPRETER"):
     CPU_TARGETS.append(INTERPRETED)
 
 
-def pytest_collection_modifyitems(items):
+def pytest_addoption(parser):
+    parser.addoption("--slow", action="store_true", help="also run the broad sweeps")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--slow"):
+        items[:] = [item for item in items if not item.get_closest_marker("slow")]
     if not torch.cuda.is_available():
         for item in items:
             if item.get_closest_marker("gpu"):
