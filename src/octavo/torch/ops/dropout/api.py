@@ -5,10 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from octavo.torch import checks
+from octavo.torch import backends, checks
 from octavo.torch.ops import arguments
-from octavo.torch.ops.dropout import reference
+from octavo.torch.ops.dropout import reference, triton
 from octavo.torch.ops.quantize.api import draw_seed
+
+_BACKENDS = {"triton": triton, "reference": reference}
 
 
 def dropout(
@@ -44,24 +46,16 @@ def dropout(
     if generator is not None and torch._C._current_graph_task_id() != -1:
         raise ValueError("generator would give this recomputation another mask: draw a seed outside it, and pass seed")
     seed = draw_seed(generator, x.device) if seed is None else seed
-    backend = _backend(x)
+    backend = backends.fused(x.device, checks.any_empty(x))
     if x.requires_grad and torch.is_grad_enabled():
         return _Dropout.apply(backend, x, float(p), seed)
-    return _module(backend).forward(x, float(p), seed)[0]
-
-
-def _backend(x: Tensor) -> str:
-    return "reference"
-
-
-def _module(backend: str) -> Any:
-    return reference
+    return _BACKENDS[backend].forward(x, float(p), seed)[0]
 
 
 class _Dropout(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, backend: str, x: Tensor, p: float, seed: Tensor) -> Tensor:
-        y, mask = _module(backend).forward(x, p, seed)
+        y, mask = _BACKENDS[backend].forward(x, p, seed)
         ctx.backend, ctx.p = backend, p
         ctx.save_for_backward(mask)
         return y
@@ -69,4 +63,4 @@ class _Dropout(torch.autograd.Function):
     @staticmethod
     @arguments.first_order
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        return None, _module(ctx.backend).backward(dy, ctx.p, ctx.saved_tensors[0]), None, None
+        return None, _BACKENDS[ctx.backend].backward(dy, ctx.p, ctx.saved_tensors[0]), None, None

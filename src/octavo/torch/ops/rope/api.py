@@ -5,8 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from octavo.torch import checks
-from octavo.torch.ops.rope import reference
+from octavo.torch import backends, checks
+from octavo.torch.ops.rope import reference, triton
+
+_BACKENDS = {"triton": triton, "reference": reference}
 
 
 def rope(
@@ -97,20 +99,14 @@ def _apply(
         starts = starts.expand(sequences) if starts.ndim == 0 else starts
         checks.like("start", starts, (sequences,), x.device)
 
-    backend = _backend(x, angles)
+    backend = backends.fused(x.device, checks.any_empty(x))
     arguments = x if x.ndim == 4 else x[None], heads, angles.float(), starts, positions, cu_seqlens, bool(interleaved)
-    parts = _Rope.apply(backend, *arguments) if x.requires_grad and torch.is_grad_enabled() else None
-    parts = _module(backend).forward(*arguments) if parts is None else parts
+    if x.requires_grad and torch.is_grad_enabled():
+        parts = _Rope.apply(backend, *arguments)
+    else:
+        parts = _BACKENDS[backend].forward(*arguments)
     # Indexing would give backward a buffer of zeros to fill.
     return list(parts) if x.ndim == 4 else [part.squeeze(0) for part in parts]
-
-
-def _backend(x: Tensor, angles: Tensor) -> str:
-    return "reference"
-
-
-def _module(backend: str) -> Any:
-    return reference
 
 
 def _from_start(angles: Tensor, start: int, length: int) -> Tensor:
@@ -158,10 +154,10 @@ class _Rope(torch.autograd.Function):
     ) -> tuple[Tensor, ...]:
         ctx.backend, ctx.interleaved = backend, interleaved
         ctx.save_for_backward(angles, starts, positions, cu_seqlens)
-        return tuple(_module(backend).forward(x, heads, angles, starts, positions, cu_seqlens, interleaved))
+        return tuple(_BACKENDS[backend].forward(x, heads, angles, starts, positions, cu_seqlens, interleaved))
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        dx = _module(ctx.backend).backward(list(gradients), *ctx.saved_tensors, ctx.interleaved)
+        dx = _BACKENDS[ctx.backend].backward(list(gradients), *ctx.saved_tensors, ctx.interleaved)
         return None, dx, None, None, None, None, None, None
