@@ -1,0 +1,1 @@
+"""Transposes of quantised data."""
