@@ -13,7 +13,7 @@ def seeded(target, p=0.3, seed=2**61 + 2**31 + 5):
 
 
 @pytest.mark.parametrize(
-    ("shape", "dtype"), [((3, 2733), BF16), ((4096,), FP16), ((5, 7), FP32), ((), FP32), ((0, 3), BF16)]
+    ("shape", "dtype"), [((3, 3133), BF16), ((4096,), FP16), ((5, 7), FP32), ((), FP32), ((0, 3), BF16)]
 )
 def test_values_and_gradient_share_the_references_mask(op_target, dirty, shape, dtype):
     x, dy = op_target.randn(*shape, dtype=dtype), op_target.randn(*shape, dtype=dtype)

@@ -45,32 +45,33 @@ def dropout(
     V: tl.constexpr,
 ) -> None:
     first = tl.program_id(0).to(tl.int64) * V.bytes
-    source, target = pointer(x, V.dtype, 16) + 8 * first, pointer(y, V.dtype, 16) + 8 * first
-    bytes, left = pointer(mask, tl.uint8) + first, count - 8 * first
-    # A bound that the compiler cannot see to be a multiple of eight would cost every program its vectors.
+    buffers = pointer(x, V.dtype, 16), pointer(y, V.dtype, 16), pointer(mask, tl.uint8), pointer(seed, tl.int64)
+    left, threshold = count - 8 * first, threshold.to(tl.int32)
     if left >= 8 * V.bytes:
-        _block(source, target, bytes, seed, first, 8 * V.bytes, threshold.to(tl.int32), gain, V)
+        _block(buffers, first, 8 * V.bytes, threshold, gain, V.bytes, V)
     else:
-        _block(source, target, bytes, seed, first, left.to(tl.int32), threshold.to(tl.int32), gain, V)
+        # The last elements move one by one, and in small steps, so that their addresses take few registers.
+        for done in range(0, tl.cdiv(left, 8), 32 * V.warps):
+            _block(buffers, first + done, (left - 8 * done).to(tl.int32), threshold, gain, 32 * V.warps, V)
 
 
 @triton.jit
 def _block(
-    source: tl.tensor,
-    target: tl.tensor,
-    bytes: tl.tensor,
-    seed: tl.tensor,
+    buffers: tl.tuple,
     first: tl.tensor,
     count: tl.tensor,
     threshold: tl.tensor,
     gain: tl.tensor,
+    BYTES: tl.constexpr,
     V: tl.constexpr,
 ) -> None:
-    index, bits = tl.arange(0, V.bytes)[:, None], tl.arange(0, 8)[None, :]
+    """Take BYTES of the mask from `first` on, and at most `count` of their elements."""
+    source, target, bytes, seed = buffers[0] + 8 * first, buffers[1] + 8 * first, buffers[2] + first, buffers[3]
+    index, bits = tl.arange(0, BYTES)[:, None], tl.arange(0, 8)[None, :]
     offsets = 8 * index + bits
     x = tl.load(source + offsets, offsets < count, 0.0)
     if V.draws:
-        word = tl.load(pointer(seed, tl.int64))
+        word = tl.load(seed)
         key = mix(word.to(tl.uint32) ^ _STEP) ^ (word >> 32).to(tl.uint32)
         keys = mix(index.to(tl.uint32) + (first.to(tl.uint32) + key)) ^ mix(key ^ word.to(tl.uint32))
         keys = mix(keys + (first >> 32).to(tl.uint32))
