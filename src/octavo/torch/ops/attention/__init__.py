@@ -1,0 +1,1 @@
+"""Attention, its layouts and its caches."""

@@ -1,0 +1,244 @@
+"""The public attention function: its checks, and the choice among PyTorch's kernels."""
+
+import functools
+import math
+import warnings
+from types import ModuleType
+
+import torch
+from torch import Tensor
+
+from octavo.torch import backends, checks
+from octavo.torch.ops import arguments
+from octavo.torch.ops.attention import flash, flex, reference, sdpa, sequences
+from octavo.torch.ops.attention.cache import KVCache
+from octavo.torch.ops.attention.problem import Packing, Problem
+
+Window = tuple[int | None, int | None]
+_SHAPES = {"bshd": "[B, S, heads, D]", "sbhd": "[S, B, heads, D]", "thd": "[T, heads, D]"}
+
+
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    causal: bool = False,
+    window: Window | None = None,
+    scale: float | None = None,
+    mask: Tensor | None = None,
+    bias: Tensor | None = None,
+    alibi: Tensor | bool = False,
+    sinks: Tensor | None = None,
+    dropout: float = 0.0,
+    layout: str = "bshd",
+    lengths: Tensor | None = None,
+    kv_lengths: Tensor | None = None,
+    cu_seqlens: Tensor | None = None,
+    kv_cu_seqlens: Tensor | None = None,
+    max_seqlen: int | None = None,
+    cache: KVCache | None = None,
+) -> Tensor:
+    """Return softmax(scale * q @ k.T + bias) @ v for each head. A query that sees no key gets zeros.
+
+    A sequence's last query stands at its last key, which places `causal`, `window` and `alibi`.
+
+    Args:
+        q, k, v: [B, S, heads, D]. k and v may have another length and fewer heads than q, and v its own D.
+        causal: hides the keys after a query.
+        window: how many keys a query sees to its (left, right). None or -1 is no limit.
+        scale: D ** -0.5 by default.
+        mask, bias: broadcast to [B, heads, Sq, Sk]. True hides a key.
+        alibi: subtracts each head's slope times a key's distance. True for the usual slopes, or your own [heads].
+        sinks: [heads], the logit of one more key, whose value is zero.
+        dropout: the share of weights to drop.
+        layout: "bshd", "sbhd" or packed "thd", for the inputs and the result.
+        lengths, kv_lengths: [B], the tokens before each sequence's padding. The first stands for both if alone.
+        cu_seqlens, kv_cu_seqlens: [N + 1], the bounds of packed sequences. The first stands for both if alone.
+        max_seqlen: at least the longest packed sequence, of queries or keys. It saves time on a GPU.
+        cache: takes k and v, and gives the queries all that it then holds.
+    """
+    sequences.check_layout(layout)
+    q, k, v = _operands(q, k, v, layout)
+    if layout == "thd":
+        _unused(layout, lengths=lengths, kv_lengths=kv_lengths, cache=cache)
+        packing = _packing(q, k, cu_seqlens, kv_cu_seqlens, max_seqlen)
+    else:
+        _unused(layout, cu_seqlens=cu_seqlens, kv_cu_seqlens=kv_cu_seqlens, max_seqlen=max_seqlen)
+        packing, (lengths, kv_lengths) = None, _lengths(q, k, lengths, kv_lengths)
+    if cache is not None and not isinstance(cache, KVCache):
+        raise TypeError(f"cache must be a KVCache, got {type(cache).__name__}")
+    scores = q.shape[0], q.shape[2], q.shape[1], k.shape[1] if cache is None else cache.max_length
+    checks.optional("sinks", sinks, scores[1:2], q.device)
+    check_dropout("dropout", dropout)
+    problem = Problem(
+        _scale(scale, q.shape[3]),
+        *reach(causal, window),
+        float(dropout),
+        lengths,
+        kv_lengths,
+        packing,
+        _broadcast("mask", mask, (torch.bool,), scores, q.device),
+        _broadcast("bias", bias, checks.FLOATS, scores, q.device),
+        _slopes(alibi, scores[1], q.device),
+        sinks,
+    )
+    if cache is not None:
+        cache.append(k, v, kv_lengths)
+        (k, v), problem = cache.read(), problem._replace(kv_lengths=cache.lengths)
+    y: Tensor = _implementation(q, k, v, problem).attention(q, k, v, problem)
+    if cache is not None:
+        y = torch.where(cache.overflowed[:, None, None, None], torch.nan, y)
+    return y if layout == "bshd" else y.transpose(0, 1) if layout == "sbhd" else y.squeeze(0)
+
+
+def _implementation(q: Tensor, k: Tensor, v: Tensor, problem: Problem) -> ModuleType:
+    if checks.any_empty(q, k, v) or not has_kernels(q.device):
+        return reference
+    if q.shape[0] <= flash.MAX_SEQUENCES and sdpa.takes(q, k, problem):
+        return sdpa
+    if q.dtype != torch.float32 and flash.takes(q, v, problem):
+        return flash
+    if q.shape[1] < flex.BLOCK:
+        return reference  # So few queries have few scores, and are not worth a compile.
+    if q.dtype != torch.float32 and q.shape[0] <= flash.MAX_SEQUENCES and flex.takes(q, v, problem):
+        return flex
+    _warn_of_reference()
+    return reference
+
+
+@torch.compiler.assume_constant_result
+def has_kernels(device: torch.device) -> bool:
+    """Whether PyTorch's fused attention serves `device`, and OCTAVO_BACKEND does not ask for the reference."""
+    return backends.fused(device, False) != "reference" and device.type == "cuda" and _is_ampere_or_later(device)
+
+
+@functools.cache
+def _is_ampere_or_later(device: torch.device) -> bool:
+    return torch.version.hip is None and torch.cuda.get_device_capability(device) >= (8, 0)
+
+
+@torch.compiler.assume_constant_result
+def _warn_of_reference() -> None:
+    warnings.warn(
+        "Octavo is using its slow reference attention on a GPU: no kernel of PyTorch's takes this mix of dtype, "
+        "head size, dropout, mask and bias",
+        RuntimeWarning,
+        stacklevel=1,  # One place, so that Python shows it once.
+    )
+
+
+def _operands(q: Tensor, k: Tensor, v: Tensor, layout: str) -> list[Tensor]:
+    """Return q, k and v as [B, S, heads, D], in autocast's dtype if it is on."""
+    ndim, operands = 3 if layout == "thd" else 4, []
+    for name, x in (("q", q), ("k", k), ("v", v)):
+        checks.tensor(name, x)
+        checks.dimensions(name, x.shape, _SHAPES[layout], ndim, ndim)
+        operands.append(x.to(arguments.output_dtype(x)))
+    shape = [*k.shape[:-1], q.shape[-1]]
+    if layout != "thd":
+        shape[layout.index("b")] = q.shape[layout.index("b")]
+    checks.like("k", k, tuple(shape), q.device)
+    checks.like("v", v, (*k.shape[:-1], v.shape[-1]), q.device)
+    if not operands[0].dtype == operands[1].dtype == operands[2].dtype:
+        raise TypeError(f"q, k and v must have one dtype, got {q.dtype}, {k.dtype} and {v.dtype}")
+    if q.shape[-2] % k.shape[-2] if k.shape[-2] else q.shape[-2]:
+        raise ValueError(f"the heads of k and v must divide the {q.shape[-2]} of q, got {k.shape[-2]}")
+    return operands if layout == "bshd" else [x.transpose(0, 1) if layout == "sbhd" else x[None] for x in operands]
+
+
+def _unused(layout: str, **options: object) -> None:
+    for name, value in options.items():
+        if value is not None:
+            raise ValueError(f"{name} does not go with layout={layout!r}")
+
+
+def _for_keys(name: str, value: Tensor, q: Tensor, k: Tensor) -> Tensor:
+    if q.shape[1] != k.shape[1]:
+        raise ValueError(f"kv_{name} must be given too, since q has {q.shape[1]} tokens and k has {k.shape[1]}")
+    return value.view_as(value)  # A compiler lets no tensor into an autograd function twice.
+
+
+def _lengths(q: Tensor, k: Tensor, lengths: Tensor | None, kv_lengths: Tensor | None) -> list[Tensor | None]:
+    if lengths is not None:
+        lengths = sequences.lengths_of("lengths", lengths, q.shape[0], q.shape[1], q.device)
+    if kv_lengths is not None:
+        return [lengths, sequences.lengths_of("kv_lengths", kv_lengths, k.shape[0], k.shape[1], q.device)]
+    return [lengths, None if lengths is None else _for_keys("lengths", lengths, q, k)]
+
+
+def _packing(q: Tensor, k: Tensor, bounds: Tensor | None, kv_bounds: Tensor | None, longest: int | None) -> Packing:
+    if bounds is None:
+        raise ValueError("layout='thd' needs cu_seqlens")
+    if longest is not None:
+        sequences.check_count("max_seqlen", longest)
+    bounds = sequences.bounds_of("cu_seqlens", bounds, q.shape[1], longest, q.device)
+    if kv_bounds is None:
+        return Packing(bounds, _for_keys("cu_seqlens", bounds, q, k), longest)
+    kv_bounds = sequences.bounds_of("kv_cu_seqlens", kv_bounds, k.shape[1], longest, q.device)
+    checks.like("kv_cu_seqlens", kv_bounds, bounds.shape, q.device)
+    return Packing(bounds, kv_bounds, longest)
+
+
+def reach(causal: bool, window: Window | None) -> tuple[int, int]:
+    """Return how many keys a query sees to its left and to its right, with -1 for no limit."""
+    if not isinstance(causal, bool):
+        raise TypeError(f"causal must be a bool, got {type(causal).__name__}")
+    if window is None:
+        return -1, 0 if causal else -1
+    if not isinstance(window, (tuple, list)) or len(window) != 2:
+        raise TypeError(f"window must be a pair (left, right), got {window!r}")
+    left, right = (-1 if side is None else side for side in window)
+    for side in (left, right):
+        if isinstance(side, bool) or not isinstance(side, int):
+            raise TypeError(f"each side of window must be an int or None, got {window!r}")
+        if side < -1:
+            raise ValueError(f"each side of window must be at least 0, or -1 or None for no limit, got {window!r}")
+    return min(left, checks.MAX_DIMENSION), 0 if causal else min(right, checks.MAX_DIMENSION)
+
+
+def check_dropout(name: str, value: float) -> None:
+    if isinstance(value, bool) or not isinstance(value, (int, float)):
+        raise TypeError(f"{name} must be a number, got {type(value).__name__}")
+    if not 0 <= value < 1:
+        raise ValueError(f"{name} must be at least 0 and below 1, got {value}")
+
+
+def _scale(scale: float | None, size: int) -> float:
+    if scale is None:
+        return 1 / math.sqrt(max(size, 1))
+    if isinstance(scale, bool) or not isinstance(scale, (int, float)):
+        raise TypeError(f"scale must be a number, got {type(scale).__name__}")
+    # The kernels mask a score before they scale it, which only a positive scale leaves at minus infinity.
+    if not 0 < scale < math.inf:
+        raise ValueError(f"scale must be positive and finite, got {scale}")
+    return float(scale)
+
+
+def _broadcast(
+    name: str, x: Tensor | None, dtypes: tuple[torch.dtype, ...], scores: tuple[int, ...], device: torch.device
+) -> Tensor | None:
+    if x is None:
+        return None
+    checks.tensor(name, x, dtypes)
+    checks.like(name, x, x.shape, device)
+    shape = (1,) * (4 - x.ndim) + tuple(x.shape)
+    if x.ndim > 4 or any(size != 1 and size != full for size, full in zip(shape, scores, strict=True)):
+        raise ValueError(f"{name} must broadcast to [B, heads, Sq, Sk] = {list(scores)}, got {list(x.shape)}")
+    return x.view(shape)
+
+
+def _slopes(alibi: Tensor | bool, heads: int, device: torch.device) -> Tensor | None:
+    if alibi is False:
+        return None
+    if alibi is not True:
+        checks.optional("alibi", alibi, (heads,), device)
+        if alibi is not None and alibi.requires_grad and torch.is_grad_enabled():
+            raise ValueError("alibi gets no gradient, but needs one; detach it, or pass a bias")
+        return None if alibi is None else alibi.float()
+    # A geometric series for the largest power of two of the heads, and for the rest the terms halfway between.
+    whole = 1
+    while 2 * whole <= heads:
+        whole *= 2
+    index = torch.arange(heads, dtype=torch.float32, device=device)
+    return torch.exp2(torch.where(index < whole, index + 1, index - whole + 0.5) * (-8 / whole))

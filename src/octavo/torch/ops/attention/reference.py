@@ -1,0 +1,188 @@
+"""The definition of attention, in fp32. It takes a few queries at a time, and backward computes their weights again."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from octavo.torch import groups
+from octavo.torch.library import Grads, opaque
+from octavo.torch.ops import arguments
+from octavo.torch.ops.attention.problem import Problem, cleared, spans
+from octavo.torch.ops.quantize.api import draw_seed
+from octavo.torch.ops.quantize.stochastic import noise
+
+# The most queries and scores of a chunk. A GPU needs large chunks to hide its launches.
+ROWS, CPU_SCORES, GPU_SCORES = 256, 1 << 22, 1 << 26
+
+
+def attention(q: Tensor, k: Tensor, v: Tensor, problem: Problem) -> Tensor:
+    q, k, v = cleared(q, problem, keys=False), cleared(k, problem, keys=True), cleared(v, problem, keys=True)
+    seed = draw_seed(None, q.device) if problem.dropout else None
+    fixed = torch.stack(spans(q, k, problem)), problem.mask, problem.slopes, seed
+    # q, k and v may be one tensor, which a compiler does not let into an autograd function twice.
+    trained = q, k.view_as(k), v.view_as(v), problem.bias, problem.sinks
+    y = _Attention.apply(*trained, *fixed, problem.scale, problem.dropout)
+    return cleared(y, problem, keys=False)
+
+
+class _Attention(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *args: Any) -> Tensor:
+        ctx.save_for_backward(*args[:-2])
+        ctx.numbers = args[-2:]
+        return _forward(*args)
+
+    @staticmethod
+    @arguments.first_order
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        saved = ctx.saved_tensors
+        grads = tuple([saved[index].dtype if ctx.needs_input_grad[index] else None for index in range(5)])
+        return *arguments.spread(_backward(dy, grads, *saved, *ctx.numbers), grads), *[None] * 6
+
+
+class _Chunk(NamedTuple):
+    rows: slice
+    keys: slice
+    weights: Tensor  # [B, heads, rows, keys]
+    sunk: Tensor  # the sink's weight, [B, heads, rows, 1]
+    kept: Tensor | None  # dropout's factor for each weight
+
+
+def _chunks(
+    q: Tensor,
+    k: Tensor,
+    bias: Tensor | None,
+    sinks: Tensor | None,
+    runs: Tensor,
+    mask: Tensor | None,
+    slopes: Tensor | None,
+    seed: Tensor | None,
+    scale: float,
+    dropout: float,
+) -> Iterator[_Chunk]:
+    """Yield the softmax of each chunk of queries that sees a key. q and k are fp32 [B, heads, S, D]."""
+    (batch, heads, queries, _), length, device = q.shape, k.shape[2], q.device
+    if not batch * heads * length:
+        return
+    step = min(max((GPU_SCORES if q.is_cuda else CPU_SCORES) // (batch * heads * length), 1), ROWS)
+    sink = q.new_full((), -torch.inf) if sinks is None else sinks.float()[:, None, None]
+    for first in range(0, queries, step):
+        rows, keys = slice(first, min(first + step, queries)), slice(0, length)
+        start, stop, place = runs[:, :, None, rows, None]
+        if groups.readable(runs):
+            seeing = start < stop
+            if not seeing.any():
+                continue
+            keys = slice(int(start[seeing].min()), int(stop[seeing].max()))
+        columns = torch.arange(keys.start, keys.stop, device=device)
+        scores = _by_head(q[:, :, rows], k[:, :, keys].mT).mul_(scale)
+        if bias is not None:
+            scores += _part(bias, rows, keys)
+        if slopes is not None:
+            scores -= slopes[:, None, None] * (place - columns).abs()
+        scores.masked_fill_((columns < start) | (columns >= stop), -torch.inf)
+        if mask is not None:
+            scores.masked_fill_(_part(mask, rows, keys), -torch.inf)
+        top = scores.amax(-1, keepdim=True).maximum(sink)
+        top.masked_fill_(top == -torch.inf, 0)
+        weights, sunk = scores.sub_(top).exp_(), (sink - top).exp()
+        # The largest term is 1, so this changes only a row that sees nothing.
+        total = (weights.sum(-1, keepdim=True) + sunk).clamp(min=1)
+        kept = None
+        if seed is not None:
+            lines = torch.arange(batch * heads, device=device).view(batch, heads, 1, 1) * queries
+            bits = noise(seed, lines + torch.arange(rows.start, rows.stop, device=device)[:, None], columns)
+            kept = (bits >= int(dropout * 2**32) - 2**31).float() / (1 - dropout)
+        yield _Chunk(rows, keys, weights.div_(total), sunk / total, kept)
+
+
+def _part(x: Tensor, rows: slice, keys: slice) -> Tensor:
+    return x[:, :, rows if x.shape[2] > 1 else slice(None), keys if x.shape[3] > 1 else slice(None)]
+
+
+def _stacked(x: Tensor, kv_heads: int) -> Tensor:
+    """[B, heads, rows, C] -> [B, kv_heads, the rows of all the heads that share one, C]."""
+    return x.reshape(x.shape[0], kv_heads, x.shape[1] // kv_heads * x.shape[2], x.shape[3])
+
+
+def _by_head(x: Tensor, shared: Tensor) -> Tensor:
+    return (_stacked(x, shared.shape[1]) @ shared).view(*x.shape[:3], shared.shape[3])
+
+
+def _heads_first(*tensors: Tensor) -> list[Tensor]:
+    return [x.transpose(1, 2).to(torch.float32, memory_format=torch.contiguous_format) for x in tensors]
+
+
+@opaque(lambda q, k, v, *_: q.new_empty(*q.shape[:3], v.shape[3]))
+def _forward(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    bias: Tensor | None,
+    sinks: Tensor | None,
+    runs: Tensor,
+    mask: Tensor | None,
+    slopes: Tensor | None,
+    seed: Tensor | None,
+    scale: float,
+    dropout: float,
+) -> Tensor:
+    y = q.new_zeros(*q.shape[:3], v.shape[3])
+    q, k, v = _heads_first(q, k, v)
+    with torch.autocast(q.device.type, enabled=False):
+        for rows, keys, weights, _, kept in _chunks(q, k, bias, sinks, runs, mask, slopes, seed, scale, dropout):
+            y[:, rows] = _by_head(weights if kept is None else weights * kept, v[:, :, keys]).transpose(1, 2)
+    return y
+
+
+def _gradients_like(dy: Tensor, grads: Grads, *inputs: Any) -> list[Tensor]:
+    return [x.new_empty(x.shape) for x, dtype in zip(inputs, grads, strict=False) if dtype is not None]
+
+
+@opaque(_gradients_like)
+def _backward(
+    dy: Tensor,
+    grads: Grads,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    bias: Tensor | None,
+    sinks: Tensor | None,
+    runs: Tensor,
+    mask: Tensor | None,
+    slopes: Tensor | None,
+    seed: Tensor | None,
+    scale: float,
+    dropout: float,
+) -> list[Tensor]:
+    dq, dk, dv, dbias, dsinks = sums = [
+        None if x is None or dtype is None else x.new_zeros(x.shape, dtype=torch.float32)
+        for x, dtype in zip((q, k, v, bias, sinks), grads, strict=True)
+    ]
+    dy, q, k, v = _heads_first(dy, q, k, v)
+    kv_heads = k.shape[1]
+    with torch.autocast(q.device.type, enabled=False):
+        for rows, keys, weights, sunk, kept in _chunks(q, k, bias, sinks, runs, mask, slopes, seed, scale, dropout):
+            if dv is not None:
+                used = _stacked(weights if kept is None else weights * kept, kv_heads)
+                dv[:, keys] += (used.mT @ _stacked(dy[:, :, rows], kv_heads)).transpose(1, 2)
+            if dq is None and dk is None and dbias is None and dsinks is None:
+                continue
+            dweights = _by_head(dy[:, :, rows], v[:, :, keys].mT)
+            if kept is not None:
+                dweights *= kept
+            mean = (dweights * weights).sum(-1, keepdim=True)
+            dscores = dweights.sub_(mean).mul_(weights)
+            if dq is not None:
+                dq[:, rows] = _by_head(dscores, k[:, :, keys]).transpose(1, 2) * scale
+            if dk is not None:
+                product = _stacked(dscores, kv_heads).mT @ _stacked(q[:, :, rows], kv_heads)
+                dk[:, keys].add_(product.transpose(1, 2), alpha=scale)
+            if dbias is not None:
+                part = _part(dbias, rows, keys)
+                part += dscores.sum_to_size(part.shape)
+            if dsinks is not None:
+                dsinks -= (sunk * mean).sum((0, 2, 3))
+    return [total.to(dtype) for total, dtype in zip(sums, grads, strict=True) if total is not None]

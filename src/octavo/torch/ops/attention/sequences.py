@@ -1,0 +1,107 @@
+"""The lengths and bounds of sequences, and conversion between padded and packed layouts."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from octavo.torch import checks, groups
+from octavo.torch.library import opaque
+
+LAYOUTS = ("bshd", "sbhd", "thd")
+
+
+def check_layout(layout: str, allowed: tuple[str, ...] = LAYOUTS) -> None:
+    if layout not in allowed:
+        raise ValueError(f"layout must be one of {list(allowed)}, got {layout!r}")
+
+
+def check_count(name: str, value: int, least: int = 0) -> None:
+    if isinstance(value, bool) or not isinstance(value, (int, torch.SymInt)):
+        raise TypeError(f"{name} must be an int, got {type(value).__name__}")
+    if not least <= value <= checks.MAX_DIMENSION:
+        raise ValueError(f"{name} must be from {least} to {checks.MAX_DIMENSION}, got {value}")
+
+
+def lengths_of(name: str, lengths: Tensor, batch: int, size: int, device: torch.device) -> Tensor:
+    """Check the lengths of sequences that are padded to `size`, and return them in int32. A GPU clamps them."""
+    checks.tensor(name, lengths, checks.INTEGERS)
+    checks.like(name, lengths, (batch,), device)
+    if groups.checked(lengths):
+        lengths = _within(lengths, size, name)
+    return lengths.clamp(0, size).int()
+
+
+def bounds_of(name: str, bounds: Tensor, tokens: int, longest: int | None, device: torch.device) -> Tensor:
+    """Check the N + 1 bounds of packed sequences, and return them in int32. A GPU makes them rise from 0."""
+    checks.tensor(name, bounds, checks.INTEGERS)
+    if bounds.ndim != 1 or len(bounds) == 0:
+        raise ValueError(f"{name} must have shape [N + 1], got {list(bounds.shape)}")
+    checks.like(name, bounds, bounds.shape, device)
+    if groups.checked(bounds):
+        bounds = _rising(bounds, tokens, name)
+        if longest is not None:
+            bounds = F.pad(_within(bounds.diff(), longest, f"with this max_seqlen, the lengths in {name}"), (1, 0))
+            bounds = bounds.cumsum(0)
+    return F.pad(bounds[1:].clamp(0, tokens), (1, 0)).cummax(0).values.int()
+
+
+# These two raise on bad values. The caller goes on with the copy, which keeps the check in a compiled graph.
+@opaque(lambda values, *_: values.new_empty(values.shape))
+def _within(values: Tensor, most: int, name: str) -> Tensor:
+    for index, value in enumerate(values.tolist()):
+        if not 0 <= value <= most:
+            raise ValueError(f"{name} must be from 0 to {most}, got {value} at index {index}")
+    return values.clone(memory_format=torch.contiguous_format)
+
+
+@opaque(lambda bounds, *_: bounds.new_empty(bounds.shape))
+def _rising(bounds: Tensor, tokens: int, name: str) -> Tensor:
+    values = bounds.tolist()
+    if values[0] or values != sorted(values) or values[-1] > tokens:
+        raise ValueError(f"{name} must rise from 0 to at most the {tokens} tokens, got {bounds}")
+    return bounds.clone(memory_format=torch.contiguous_format)
+
+
+def _rows(x: Tensor, index: Tensor, real: Tensor) -> Tensor:
+    """Return x[index] where `real`, and zeros elsewhere."""
+    if len(x) == 0:
+        x = torch.cat([x, x.new_zeros(1, *x.shape[1:])])
+    taken = x.index_select(0, index.flatten() % len(x)).view(*index.shape, *x.shape[1:])
+    return torch.where(real.view(*real.shape, *[1] * (x.ndim - 1)), taken, taken.new_zeros(()))
+
+
+def _check_data(x: Tensor, shape: str, least: int) -> None:
+    checks.tensor("x", x, (*checks.FLOATS, *checks.INTEGERS, torch.bool))
+    checks.dimensions("x", x.shape, shape, least)
+
+
+def pack_sequences(
+    x: Tensor, lengths: Tensor, tokens: int | None = None, *, layout: str = "bshd"
+) -> tuple[Tensor, Tensor]:
+    """Return padded sequences [B, S, ...] end to end as [tokens, ...], and their `cu_seqlens`.
+
+    `tokens` is B * S by default, so that no length is read on the host. Rows past the last sequence are zero.
+    """
+    check_layout(layout, LAYOUTS[:2])
+    _check_data(x, "[B, S, ...] or [S, B, ...]", 2)
+    batch, size = x.shape[:2] if layout == "bshd" else (x.shape[1], x.shape[0])
+    tokens = batch * size if tokens is None else tokens
+    check_count("tokens", tokens)
+    ends = lengths_of("lengths", lengths, batch, size, x.device).cumsum(0)
+    bounds = bounds_of("the sum of lengths", F.pad(ends, (1, 0)), tokens, None, x.device)
+    rows = torch.arange(tokens, device=x.device)
+    sequence = torch.searchsorted(bounds.long(), rows, right=True) - 1
+    place = rows - bounds[sequence]
+    index = sequence * size + place if layout == "bshd" else place * batch + sequence
+    return _rows(x.flatten(0, 1), index, sequence < batch), bounds
+
+
+def unpack_sequences(x: Tensor, cu_seqlens: Tensor, max_seqlen: int, *, layout: str = "bshd") -> tuple[Tensor, Tensor]:
+    """Return packed sequences [T, ...] as [B, max_seqlen, ...], padded with zeros, and their lengths."""
+    check_layout(layout, LAYOUTS[:2])
+    _check_data(x, "[T, ...]", 1)
+    check_count("max_seqlen", max_seqlen)
+    bounds = bounds_of("cu_seqlens", cu_seqlens, len(x), max_seqlen, x.device)
+    lengths, place = bounds.diff().clamp(max=max_seqlen), torch.arange(max_seqlen, device=x.device)
+    index, real = bounds[:-1, None] + place, place < lengths[:, None]
+    return _rows(x, index, real) if layout == "bshd" else _rows(x, index.mT, real.mT.contiguous()), lengths
