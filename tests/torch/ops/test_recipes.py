@@ -262,6 +262,15 @@ def test_compiles_once_for_any_token_count(reference_target, fresh_compiler, nam
         assert_same(*results)
 
 
+def test_composed_experts_compile_once_for_any_token_count(monkeypatch, fresh_compiler):
+    monkeypatch.setattr(api, "_implementation", lambda *_: composed)
+    compiled = torch.compile(ot.moe, fullgraph=True, backend="aot_eager")
+    for tokens, stance in ((20, "default"), (30, "default"), (141, "fail_on_recompile")):
+        inputs, dy = moe_inputs(CPU, tokens, 24, 40, 3)
+        with torch.compiler.set_stance(stance):
+            assert_same(step(compiled, inputs, dy), step(ot.moe, inputs, dy))
+
+
 X = torch.ones(4, 4)
 
 

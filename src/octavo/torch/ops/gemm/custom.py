@@ -1,7 +1,6 @@
 """Users' own quantisation: the `Quantizer` protocol, its operands, and their product."""
 
 import contextlib
-import copy
 import enum
 import itertools
 from dataclasses import dataclass
@@ -131,8 +130,10 @@ class CustomQuantized:
 
     def holding(self, matrices: list[QuantizedMatrix | None]) -> "CustomQuantized":
         """Return a like operand with other `matrices`."""
-        other = copy.copy(self)
-        other.matrices = matrices
+        other = object.__new__(CustomQuantized)
+        other.quantizer, other.axis, other.transposed = self.quantizer, self.axis, self.transposed
+        other.shape, other.dtype, other.device = self.shape, self.dtype, self.device
+        other.bounds, other.matrices = self.bounds, matrices
         return other
 
     def __repr__(self) -> str:

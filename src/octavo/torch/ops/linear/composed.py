@@ -11,12 +11,9 @@ from torch import Tensor
 
 from octavo.formats import Format
 from octavo.recipes import Recipe
-from octavo.torch import backends, checks
 from octavo.torch.library import Grads, opaque
 from octavo.torch.ops.bias_gradient.api import bias_gradient
 from octavo.torch.ops.gemm.api import gemm, grouped_gemm
-from octavo.torch.ops.gemm.products import product
-from octavo.torch.ops.gemm.reference import broadcast, spoil_if_regrouped, values
 from octavo.torch.ops.linear import hadamard, wgrad
 from octavo.torch.ops.quantize.api import amax, quantize
 from octavo.torch.quantized import Quantized
@@ -124,17 +121,10 @@ def multiply(
     bias: Tensor | None = None,
 ) -> Tensor:
     """Return a @ b + bias for rows of tokens."""
-    if recipe.batch_invariant:
-        # Octavo's kernels sum quantised operands in one order. PyTorch's order depends on the shape.
-        quantized = isinstance(a, Quantized) and isinstance(b, Quantized)
-        if not quantized or backends.choose(a.device, checks.any_empty(a, b)) == "reference":
-            result = product(values(a), values(b), sizes, invariant=True)
-            if bias is not None:
-                result = result + broadcast(bias, sizes, result)
-            return rounded(result if sizes is None else spoil_if_regrouped(result, sizes, a.shape[0], a), dtype)
+    options: dict[str, Any] = {"fast_accumulation": recipe.fast_accumulation, "batch_invariant": recipe.batch_invariant}
     if sizes is None:
-        return gemm(a, b, bias=bias, out_dtype=dtype, fast_accumulation=recipe.fast_accumulation)
-    return grouped_gemm(a, b, sizes, bias=bias, out_dtype=dtype, fast_accumulation=recipe.fast_accumulation)
+        return gemm(a, b, bias=bias, out_dtype=dtype, **options)
+    return grouped_gemm(a, b, sizes, bias=bias, out_dtype=dtype, **options)
 
 
 def rounded(x: Tensor, dtype: torch.dtype) -> Tensor:

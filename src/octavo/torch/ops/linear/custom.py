@@ -28,7 +28,8 @@ class Linear(torch.autograd.Function):
             saved = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
             ctx.leaves, columns.matrices = [Tensor if isinstance(leaf, Tensor) else leaf for leaf in leaves], []
         ctx.save_for_backward(weight, sizes, *saved)
-        return y
+        # PyTorch 2.11's compiler gives backward zeros for a result that was written in place.
+        return y.clone() if torch.compiler.is_compiling() else y
 
     @staticmethod
     @arguments.first_order

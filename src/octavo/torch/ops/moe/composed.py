@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from octavo.formats import Format
+from octavo.formats import BLOCK, Format, cdiv
 from octavo.recipes import Recipe
 from octavo.torch import groups
 from octavo.torch.library import Grads, opaque
@@ -19,7 +19,29 @@ from octavo.torch.ops.quantize.api import quantize
 from octavo.torch.quantized import Quantized, assemble, restack
 
 
-def _forward(
+def _allocate_forward(
+    x: Tensor,
+    quantized_x: Quantized | None,
+    expert_ids: Tensor | None,
+    group_sizes: Tensor | None,
+    weights: Tensor | None,
+    gate_up: Tensor | Quantized,
+    down: Tensor | Quantized,
+    gate_up_bias: Tensor | None,
+    down_bias: Tensor | None,
+    recipe: Recipe,
+    dtype: torch.dtype,
+    grads: Grads,
+    factors: Tensor | None,
+) -> list[Tensor]:
+    assert recipe.fprop is not None
+    rows = x.shape[0] if expert_ids is None else expert_ids.numel()
+    y, h = x.new_empty(x.shape, dtype=dtype), x.new_empty(rows, 2 * cdiv(down.shape[2]) * BLOCK, dtype=dtype)
+    return [y, h, *_saved(quantize(x, recipe.fprop[0]) if quantized_x is None else quantized_x, quantized_x, grads)]
+
+
+@opaque(_allocate_forward)
+def forward(
     x: Tensor,
     quantized_x: Quantized | None,
     expert_ids: Tensor | None,
@@ -48,13 +70,13 @@ def _forward(
     rows = multiply(sa, _weight(down, of_weights, -1).mT, sizes, recipe, dtype if down_bias is None else torch.float32)
     if down_bias is not None:
         rows += s * groups.per_row(down_bias, sizes, rows.shape[0])
-    saved = (
-        [] if grads[2] is None else [q.data, q.scales] if quantized_x is None else [q.data.clone(), q.scales.clone()]
-    )
-    return [rounded(order.combine(rows.to(dtype)), dtype), h, *saved]
+    return [rounded(order.combine(rows.to(dtype)), dtype), h, *_saved(q, quantized_x, grads)]
 
 
-forward = opaque(_forward)(_forward)
+def _saved(q: Quantized, ready: Quantized | None, grads: Grads) -> list[Tensor]:
+    if grads[2] is None:
+        return []
+    return [q.data, q.scales] if ready is None else [q.data.clone(), q.scales.clone()]
 
 
 @opaque(allocate_backward)
