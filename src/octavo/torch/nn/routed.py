@@ -75,8 +75,7 @@ class MoE(nn.Module):
         self.groups, self.top_groups, self.scale = groups, top_groups, scale
         make_rule(num_experts, self.top_k, score, normalize, groups, top_groups, scale)
         placement: dict[str, Any] = {"device": device, "dtype": dtype}
-        options = {"activation": activation, "recipe": recipe, "main_grad": main_grad, "defer": defer}
-        options = placement | options
+        options = placement | {"activation": activation, "recipe": recipe, "main_grad": main_grad, "defer": defer}
         self.router = nn.Linear(hidden_size, num_experts, bias=False, **placement)
         self.experts = Experts(num_experts, hidden_size, intermediate_size, bias, **options)
         self.shared = (

@@ -116,10 +116,8 @@ def update(
     backend: str,
 ) -> None:
     """Step parameters of one device, unless `found_inf` is set. A list of state that the rule lacks is empty."""
-    if steps and found_inf is None:
-        torch._foreach_add_(steps, 1)
-    elif steps:
-        torch._foreach_add_(steps, [(found_inf == 0).float()] * len(steps))
+    if steps:
+        torch._foreach_add_(steps, 1 if found_inf is None else [found_inf.eq(0).float()] * len(steps))
     state: Any = [column or [None] * len(params) for column in (masters, firsts, seconds, steps)]
     rows = list(zip(params, grads, *state, strict=True))
     if backend == "triton":

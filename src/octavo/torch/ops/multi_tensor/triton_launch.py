@@ -7,17 +7,16 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-import triton.language as tl
 from torch import Tensor
 
 from octavo.formats import cdiv
 from octavo.torch.ops.multi_tensor import triton_kernels as kernels
 from octavo.torch.ops.multi_tensor.reference import Update
 from octavo.torch.triton import launcher
+from octavo.torch.triton.vectors import DTYPES
 
 # The tensors that meet element by element, then any others.
 Row = tuple[Any, ...]
-_TYPES = {torch.bfloat16: tl.bfloat16, torch.float16: tl.float16, torch.float32: tl.float32}
 # One program adds up this many partial sums in about the time that a further launch takes.
 _FEW_SUMS = 2**15
 
@@ -27,7 +26,7 @@ def scale(rows: list[Row], factor: Tensor | None, constant: float, found_inf: Te
     batches, left = _batches(rows, 2)
     for (source, target), batch in batches.items():
         table, programs = _table(batch, 2)
-        variant = kernels.Scale(_TYPES[source], _TYPES[target], 16 // max(source.itemsize, target.itemsize))
+        variant = kernels.Scale(DTYPES[source], DTYPES[target], 16 // max(source.itemsize, target.itemsize))
         scalars = launcher.address(factor), constant, launcher.address(found_inf)
         launcher.launch(kernels.scale, table.device, programs, launcher.address(table), len(batch), *scalars, variant)
     return left
@@ -43,7 +42,7 @@ def norms(tensors: list[Tensor], per_tensor: bool) -> Tensor:
         partial = result.new_empty(programs)
         arguments = launcher.address(table), len(batch), launcher.address(partial)
         if programs:
-            variant = kernels.Squares(_TYPES[dtype], 16 // dtype.itemsize)
+            variant = kernels.Squares(DTYPES[dtype], 16 // dtype.itemsize)
             launcher.launch(kernels.squares, result.device, programs, *arguments, variant)
         if not per_tensor and len(batches) == 1 and programs <= _FEW_SUMS:
             launcher.launch(kernels.roots, result.device, 1, *arguments, len(batch), kernels.Roots())
@@ -66,7 +65,7 @@ def update(
     for (param, grad), batch in batches.items():
         table, programs = _table(batch, 5)
         master, first, second = (state is not None for state in batch[0][2:5])
-        variant = kernels.Step(_TYPES[param], _TYPES[grad], master, first + second)
+        variant = kernels.Step(DTYPES[param], DTYPES[grad], master, first + second)
         arguments = launcher.address(table), len(batch), *map(launcher.address, (lr, grad_scale, found_inf))
         launcher.launch(kernels.update, table.device, programs, *arguments, numbers, variant)
     return left

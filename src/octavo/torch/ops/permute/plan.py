@@ -56,7 +56,7 @@ def sort_tokens(
         checks.at_most("k", expert_map.shape[1], checks.MAX_TOP_K)
     most = padded_rows(expert_map.numel(), experts, align)
     if capacity is not None:
-        most = torch.sym_min(most, experts * _round_up(check_count("capacity", capacity), align))
+        most = min(most, experts * _round_up(check_count("capacity", capacity), align))
     size = check_count("rows", most if rows is None else rows)
 
     ids, ranks, counts = _rank_mask(expert_map) if masked else _rank_ids(expert_map, experts)

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from octavo.formats import cdiv
 from octavo.torch.triton import launcher, memory
+from octavo.torch.triton.vectors import DTYPES
 
-_TYPES = {torch.bfloat16: tl.bfloat16, torch.float16: tl.float16, torch.float32: tl.float32}
 _MOST_WARPS = 4
 # Columns a thread: by whole vectors, and by single elements.
 _WIDE, _NARROW = 32, 8
@@ -41,7 +41,7 @@ def _variant(matrices: list[Tensor], weights: Tensor | None, *flags: bool) -> Va
     # Few warps a program keep many rows in flight, and the last block of a row nearly full.
     warps = _MOST_WARPS if width % (32 * each * _MOST_WARPS) == 0 else 1
     return Variant(
-        _TYPES[matrices[0].dtype], vector, vector * size, 32 * each * warps, warps, weights is not None, *flags
+        DTYPES[matrices[0].dtype], vector, vector * size, 32 * each * warps, warps, weights is not None, *flags
     )
 
 

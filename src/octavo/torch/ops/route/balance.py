@@ -82,5 +82,5 @@ def _hide(values: Tensor, padding: Tensor | None, fill: int) -> Tensor:
 
 def _tokens(logits: Tensor, padding: Tensor | None) -> Tensor | int:
     if padding is None:
-        return torch.sym_max(logits.numel() // logits.shape[-1], 1)  # type: ignore[no-any-return]
+        return max(logits.numel() // logits.shape[-1], 1)
     return (~padding).sum().clamp(min=1)
