@@ -32,6 +32,7 @@ class MoE(nn.Module):
         shared_intermediate_size: unless zero, adds `shared`, one expert of this width that every token goes through.
             It stands for any number of shared experts whose widths add up to this.
         shared_gate: weights the shared expert by the sigmoid of a further logit, from `shared_gate`.
+        options: any other keywords of `Experts`.
     """
 
     expert_bias: Tensor | None
@@ -58,6 +59,7 @@ class MoE(nn.Module):
         scale: float = 1.0,
         shared_intermediate_size: int = 0,
         shared_gate: bool = False,
+        **options: Any,
     ) -> None:
         super().__init__()
         parameters.check_sizes(
@@ -75,7 +77,7 @@ class MoE(nn.Module):
         self.groups, self.top_groups, self.scale = groups, top_groups, scale
         make_rule(num_experts, self.top_k, score, normalize, groups, top_groups, scale)
         placement: dict[str, Any] = {"device": device, "dtype": dtype}
-        options = placement | {"activation": activation, "recipe": recipe, "main_grad": main_grad, "defer": defer}
+        options |= placement | {"activation": activation, "recipe": recipe, "main_grad": main_grad, "defer": defer}
         self.router = nn.Linear(hidden_size, num_experts, bias=False, **placement)
         self.experts = Experts(num_experts, hidden_size, intermediate_size, bias, **options)
         self.shared = (
