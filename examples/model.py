@@ -4,14 +4,16 @@ Both builds have the same parameters, in fp32, and are meant to run under BF16 a
 """
 
 from dataclasses import dataclass
-from functools import partial
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 import octavo.torch as ot
-from octavo.cli.bench import baseline
+from octavo.cli.bench import baseline_layer as plain
+from octavo.torch.nn.attention import Attention
+from octavo.torch.nn.norm import RMSNorm
+from octavo.torch.ops.route.balance import balance_loss
 
 VOCABULARY = 256
 
@@ -27,57 +29,49 @@ class Config:
     context: int
 
 
-class TorchExperts(nn.Module):
-    """`ot.Experts` in BF16 PyTorch: the baseline of `octavo bench moe`."""
-
-    def __init__(self, experts: int, hidden: int, width: int) -> None:
-        super().__init__()
-        self.gate_up_proj = nn.Parameter(torch.empty(experts, 2 * width, hidden))
-        self.down_proj = nn.Parameter(torch.empty(experts, hidden, width))
-
-    def forward(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
-        return baseline.moe(x, ids, weights, self.gate_up_proj.to(x.dtype), self.down_proj.to(x.dtype))
-
-
 class Block(nn.Module):
-    def __init__(self, config: Config, recipe: str | ot.Quantizer | None) -> None:
+    """A layer of Octavo's modules. It is `ot.TransformerLayer` but for `shifted`."""
+
+    def __init__(self, config: Config, recipe: str | ot.Quantizer) -> None:
         super().__init__()
-        # These two lines are all that differs between the FP8 model and the BF16 one.
-        linear = partial(ot.Linear, recipe=recipe) if recipe else nn.Linear
-        experts = partial(ot.Experts, recipe=recipe) if recipe else TorchExperts
-        self.config = config
-        self.attention_norm, self.experts_norm = nn.RMSNorm(config.hidden), nn.RMSNorm(config.hidden)
-        self.qkv = linear(config.hidden, 3 * config.hidden, bias=False)
-        self.out = linear(config.hidden, config.hidden, bias=False)
-        self.router = nn.Linear(config.hidden, config.experts, bias=False)
-        self.experts = experts(config.experts, config.hidden, config.expert_width)
+        self.attention_norm, self.moe_norm = RMSNorm(config.hidden), RMSNorm(config.hidden)
+        # Normalising q and k bounds the attention logits.
+        self.attention = Attention(config.hidden, config.heads, bias=False, qk_norm=True, recipe=recipe)
+        sizes = config.experts, config.hidden, config.expert_width, config.top_k
+        self.moe = ot.MoE(*sizes, normalize=False, recipe=recipe)
 
-    def forward(self, x: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(self, x: Tensor, angles: Tensor) -> tuple[Tensor, Tensor]:
         """Return the new residual stream [batch, context, hidden] and the router's balance loss."""
-        x = x + self.attend(self.attention_norm(x).bfloat16(), cos, sin)
-        mixed, balance = self.mix(self.experts_norm(x).bfloat16().flatten(0, 1))
-        return x + mixed.view_as(x), balance
-
-    def attend(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        # Half of the channels come from the byte before, so one layer can learn to copy. Otherwise two must
-        # learn it together, and the loss drops at a moment that chance decides, which would swamp FP8's effect.
-        now, before = x.chunk(2, -1)
-        x = torch.cat([now, F.pad(before[:, :-1], (0, 0, 1, 0))], -1)
-        q, k, v = self.qkv(x).unflatten(-1, (3, self.config.heads, -1)).permute(2, 0, 3, 1, 4).unbind()
-        heads = F.scaled_dot_product_attention(_rotated(q, cos, sin), _rotated(k, cos, sin), v, is_causal=True)
-        return self.out(heads.transpose(1, 2).flatten(2))
-
-    def mix(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        shares = self.router(x).float().softmax(-1)
-        weights, ids = shares.topk(self.config.top_k)
-        load = torch.zeros_like(shares).scatter(1, ids, 1 / self.config.top_k).mean(0)
-        return self.experts(x, ids, weights), self.config.experts * (load * shares.mean(0)).sum()
+        y, x = self.attention_norm(x, return_input=True)
+        y, x = self.moe_norm(self.attention(shifted(y), angles=angles), residual=x)
+        y, routing = self.moe(y, return_routing=True)
+        return x + y, balance_loss(routing.logits, routing.expert_ids)
 
 
-def _rotated(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """Normalise each head, which bounds the attention logits, and turn it by its position."""
-    a, b = F.rms_norm(x.float(), x.shape[-1:]).chunk(2, -1)
-    return torch.cat([a * cos - b * sin, a * sin + b * cos], -1).to(x.dtype)
+class TorchBlock(nn.Module):
+    """The same layer in BF16 PyTorch, from the parts of `octavo bench layer`'s baseline."""
+
+    def __init__(self, config: Config) -> None:
+        super().__init__()
+        self.attention_norm, self.moe_norm = (nn.RMSNorm(config.hidden, plain.EPS) for _ in range(2))
+        size = config.hidden // config.heads
+        self.attention = plain.Attention(config.hidden, config.heads, config.heads, size, qk_norm=True)
+        self.moe = plain.MoE(config.experts, config.hidden, config.expert_width, config.top_k, normalize=False)
+
+    def forward(self, x: Tensor, angles: Tensor) -> tuple[Tensor, Tensor]:
+        x = x + self.attention(shifted(self.attention_norm(x).bfloat16()), angles)
+        y, shares, ids = self.moe(self.moe_norm(x).bfloat16())
+        load = torch.zeros_like(shares).scatter(1, ids, 1 / ids.shape[1]).mean(0)
+        return x + y, len(load) * (load * shares.mean(0)).sum()
+
+
+def shifted(x: Tensor) -> Tensor:
+    """Take half of the channels from the byte before, so that one layer can learn to copy.
+
+    Otherwise two must learn it together, and the loss drops at a moment that chance decides, swamping FP8's effect.
+    """
+    now, before = x.chunk(2, -1)
+    return torch.cat([now, F.pad(before[:, :-1], (0, 0, 1, 0))], -1)
 
 
 class LanguageModel(nn.Module):
@@ -86,12 +80,14 @@ class LanguageModel(nn.Module):
     def __init__(self, config: Config, recipe: str | ot.Quantizer | None, seed: int = 0) -> None:
         super().__init__()
         self.embedding = nn.Embedding(VOCABULARY, config.hidden)
-        self.blocks = nn.ModuleList(Block(config, recipe) for _ in range(config.layers))
+        self.blocks = nn.ModuleList(
+            Block(config, recipe) if recipe else TorchBlock(config) for _ in range(config.layers)
+        )
         self.norm = nn.RMSNorm(config.hidden)
         self.head = nn.Linear(config.hidden, VOCABULARY, bias=False)
         pairs = config.hidden // config.heads // 2
         angles = torch.outer(torch.arange(config.context), 1000 ** -(torch.arange(pairs) / pairs))
-        self.cos, self.sin = nn.Buffer(angles.cos(), persistent=False), nn.Buffer(angles.sin(), persistent=False)
+        self.angles = nn.Buffer(angles, persistent=False)
         generator = torch.Generator(angles.device).manual_seed(seed)
         for name, parameter in sorted(self.named_parameters()):
             if parameter.dim() > 1:
@@ -102,6 +98,6 @@ class LanguageModel(nn.Module):
         """Return the logits [batch, length, 256] for tokens [batch, length], and the mean balance loss."""
         x, balances, length = self.embedding(tokens), [], tokens.shape[1]
         for block in self.blocks:
-            x, balance = block(x, self.cos[:length], self.sin[:length])
+            x, balance = block(x, self.angles[:length])
             balances.append(balance)
         return self.head(self.norm(x)), torch.stack(balances).mean()

@@ -37,8 +37,10 @@ def declare(parser: argparse.ArgumentParser) -> None:
     )
     add("--list", action="store_true", help="only print the chosen ops' names")
     commands.choices["linear"].add_argument("--bias", action="store_true", help="give the layers a bias")
+    for name in ("layer", "moe"):
+        add = commands.choices[name].add_argument
+        add("--round-seconds", type=_positive, default=0.25, metavar="S", help="of a repeat (default: %(default)s)")
     add = commands.choices["moe"].add_argument
-    add("--round-seconds", type=_positive, default=0.25, metavar="S", help="length of a repeat (default: %(default)s)")
     add("--first-step", action="store_true", help="time the first workload in a new process, cache cold, then warm")
 
 

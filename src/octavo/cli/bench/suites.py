@@ -126,6 +126,21 @@ SUITES = {
         metrics=("host_us", "held_mib", "held_ratio", "peak_mib", "peak_excess"),
         repeats=5,
     ),
+    "layer": Suite(
+        summary="a transformer block, forward and backward, against compiled BF16 PyTorch; one expert means dense",
+        dimensions="BATCH,LENGTH,HIDDEN,HEADS,KV_HEADS,HEAD_SIZE,WIDTH,EXPERTS,TOP_K",
+        workloads=(
+            Workload("llama3-8b", (4, 4096, 4096, 32, 8, 128, 14336, 1, 1), "dense"),
+            Workload("qwen3-30b", (4, 4096, 2048, 32, 4, 128, 768, 128, 8), "experts"),
+        ),
+        tasks={"step": "Transformer block, forward and backward, sustained wall clock"},
+        contenders=("baseline", "octavo", "octavo-cached"),
+        rivals=("baseline",),
+        beside=("baseline", "octavo"),
+        recipes="octavo-NAME is ot.TransformerLayer in that recipe",
+        metrics=("host_us", "held_mib", "held_ratio", "peak_mib"),
+        repeats=5,
+    ),
     "quantize": Suite(
         summary="quantising a BF16 matrix, against a copy of it",
         dimensions="ROWS,COLUMNS",

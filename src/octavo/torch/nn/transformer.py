@@ -9,9 +9,9 @@ from torch import Tensor
 from octavo.activations import Activation
 from octavo.torch.nn.attention import Attention
 from octavo.torch.nn.composite import Composite
-from octavo.torch.nn.moe import MoE
 from octavo.torch.nn.norm import make_norm
 from octavo.torch.nn.normed import LayerNormMLP
+from octavo.torch.nn.routed import MoE
 from octavo.torch.ops.attention.api import check_dropout
 from octavo.torch.ops.dropout.api import dropout
 from octavo.torch.ops.linear.options import AnyRecipe
