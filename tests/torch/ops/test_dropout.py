@@ -43,7 +43,8 @@ def test_the_ends_of_p_and_evaluation(op_target):
 
 
 def test_backward_keeps_one_bit_an_element(op_target):
-    (mask,) = dropout(op_target.randn(9, 9).requires_grad_()).grad_fn.saved_tensors
+    y = dropout(op_target.randn(9, 9).requires_grad_())
+    (mask,) = y.grad_fn.saved_tensors
     assert mask.untyped_storage().nbytes() == 11
 
 

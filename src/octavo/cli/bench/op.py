@@ -87,7 +87,7 @@ def case(task: str, op: Op, tokens: int, width: int) -> Case | None:
         with context():
             return replace(contender(torch.compile(op.reference, fullgraph=True, dynamic=False)), context=context)
 
-    contenders = {
+    contenders: dict[str, Callable[[], Contender]] = {
         "eager": partial(contender, op.reference),
         "compiled": compiled,
         "octavo": partial(contender, op.octavo),

@@ -38,7 +38,7 @@ _COLUMNS = {
     "error": (
         "error",
         ".2e",
-        "relative to fp32: for a GEMM, on its dequantised operands; for a layer, its worst tensor",
+        "relative to fp32, for a GEMM on its dequantised operands, or to an op's reference; of the worst tensor",
     ),
     "row_error": ("worst row", ".2e", ""),
     "accumulation_error": ("accum err", ".1e", "the part of the error that rounding the output does not explain"),

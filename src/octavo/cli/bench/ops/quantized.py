@@ -46,7 +46,7 @@ def _transpose(format: Format, tokens: int, width: int) -> Op:
         return result.data, result.scales
 
     def check(function: Function) -> dict[str, float]:
-        got, want = (ot.Quantized(*f(q), format) for f in (function, reference))
+        got, want = (ot.Quantized(data, scales, format) for data, scales in (function(q), reference(q)))
         return errors([got], [want], 0)
 
     return Op((q,), octavo, reference, 2 * (q.data.nbytes + (0 if format.tiled else q.scales.nbytes)), check=check)

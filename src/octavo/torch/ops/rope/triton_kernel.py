@@ -80,7 +80,7 @@ def turn(
     pairs = min(triton.next_power_of_2(max(half, 8)), _MOST_PAIRS)
     heads = max((_STEP if width > 1 else _STEP // 4) // (2 * pairs), 1)
     variant = Variant(vectors.DTYPES[sources[0].dtype], width, interleaved, len(parts), pairs, heads)
-    table = Angles(launcher.address(angles), *angles.shape, *angles.stride(), sign)
+    table = Angles(launcher.address(angles), len(angles), half, angles.stride(0), angles.stride(1), sign)
     sequences = 0 if cu_seqlens is None else len(cu_seqlens) - 1
     places = _integers(starts), _integers(positions), _integers(cu_seqlens), sequences, length
     launcher.launch(rope, angles.device, batch * length, parts, table, *places, size, variant)
@@ -110,7 +110,7 @@ def rope(
     position, live = _locate(starts, positions, bounds, sequences, batch, token)
     known = live & (position >= 0) & (position < angles.rows)
     row = pointer(angles.address, tl.float32) + position * angles.row
-    half, size = angles.half.to(tl.int32), size.to(tl.int32)
+    half, size = tl.cast(angles.half, tl.int32), size.to(tl.int32)
     for first in range(0, half, V.pairs):
         pairs = first + tl.arange(0, V.pairs)
         angle = tl.load(row + pairs * angles.column, known & (pairs < half), 0.0)
@@ -173,7 +173,7 @@ def _turn(
     sin: tl.tensor,
     V: tl.constexpr,
 ) -> None:
-    count = part.heads.to(tl.int32)
+    count = tl.cast(part.heads, tl.int32)
     for head in range(0, count, V.heads):
         heads = head + tl.arange(0, V.heads)[:, None]
         if V.interleaved:
@@ -205,7 +205,7 @@ def _copy(
     part: Part, batch: tl.tensor, token: tl.tensor, live: tl.tensor, start: tl.tensor, size: tl.tensor, V: tl.constexpr
 ) -> None:
     """Copy the channels from `start` on."""
-    count = part.heads.to(tl.int32)
+    count = tl.cast(part.heads, tl.int32)
     for first in range(whole(start, V.width), size, 2 * V.pairs):
         channels = first + tl.arange(0, 2 * V.pairs)[None, :]
         for head in range(0, count, V.heads):

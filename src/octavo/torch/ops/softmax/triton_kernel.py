@@ -94,7 +94,7 @@ def softmax(x: Rows, y: Rows, mask: Mask, shape: Shape, scale: tl.tensor, V: tl.
             higher = tl.maximum(top, tl.max(scores, 1)[:, None])
             total = total * _exp(top - _finite(higher)) + tl.sum(_exp(scores - _finite(higher)), 1)[:, None]
             top = higher
-        for first in range(0, shape.keys.to(tl.int32), V.columns):
+        for first in range(0, tl.cast(shape.keys, tl.int32), V.columns):
             weights = _exp(_scores(x, mask, shape, row, seen, first + columns, scale, V) - _finite(top))
             _store(y, row, keys, first + columns, weights * _inverse(total), V)
     else:
@@ -112,7 +112,7 @@ def softmax_gradient(dy: Rows, y: Rows, dx: Rows, shape: Shape, scale: tl.tensor
         for first in range(0, tl.max(seen), V.columns):
             grads, probabilities = _pair(dy, y, row, seen, first + columns, V)
             dot += tl.sum(grads * probabilities, 1)[:, None]
-        for first in range(0, shape.keys.to(tl.int32), V.columns):
+        for first in range(0, tl.cast(shape.keys, tl.int32), V.columns):
             grads, probabilities = _pair(dy, y, row, seen, first + columns, V)
             _store(dx, row, keys, first + columns, (grads - dot) * probabilities * scale, V)
     else:
