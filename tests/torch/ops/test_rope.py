@@ -96,15 +96,15 @@ def test_nothing_to_turn(op_target, shape, half):
     assert_same(step(partial(rope, angles=table(op_target, 2, half)), {"x": x}, x), {"y": x, "x": x})
 
 
-def test_compiles_once_for_all_lengths(triton_target, fresh_compiler):
-    angles = table(triton_target, 8, 8)
+def test_compiles_once_for_all_lengths(op_target, fresh_compiler):
+    angles = table(op_target, 8, 8)
 
     def function(x):
         return torch.cat(rope_qkv(x, angles, 2, 1, start=1), -2)
 
     compiled = torch.compile(function, fullgraph=True, backend="inductor" if angles.is_cuda else "aot_eager")
     for length in (2, 3):
-        x, dy = triton_target.randn(1, length, 64), triton_target.randn(1, length, 4, 16)
+        x, dy = op_target.randn(1, length, 64), op_target.randn(1, length, 4, 16)
         torch._dynamo.mark_dynamic(x.requires_grad_(), 1)
         with torch._dynamo.config.patch(error_on_recompile=True):
             y = compiled(x)

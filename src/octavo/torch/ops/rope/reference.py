@@ -6,7 +6,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from octavo.torch.library import opaque
 
+
+def allocate(x: Tensor, heads: list[int], *_: object) -> list[Tensor]:
+    return [x.new_empty(x.shape[0], x.shape[1], count, x.shape[3]) for count in heads]
+
+
+# If an autograd function's last step is traced and returns its own input, PyTorch 2.11 gives a gradient of zeros.
+@opaque(allocate)
 def forward(
     x: Tensor,
     heads: list[int],

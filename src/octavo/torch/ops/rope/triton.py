@@ -3,10 +3,7 @@
 from torch import Tensor
 
 from octavo.torch.library import opaque
-
-
-def _parts(x: Tensor, heads: list[int], *_: object) -> list[Tensor]:
-    return [x.new_empty(x.shape[0], x.shape[1], count, x.shape[3]) for count in heads]
+from octavo.torch.ops.rope.reference import allocate
 
 
 def _whole(gradients: list[Tensor], *_: object) -> Tensor:
@@ -14,7 +11,7 @@ def _whole(gradients: list[Tensor], *_: object) -> Tensor:
     return gradients[0].new_empty(batch, length, sum(part.shape[2] for part in gradients), size)
 
 
-@opaque(_parts)
+@opaque(allocate)
 def forward(
     x: Tensor,
     heads: list[int],
@@ -26,7 +23,7 @@ def forward(
 ) -> list[Tensor]:
     from octavo.torch.ops.rope import triton_kernel
 
-    parts = _parts(x, heads)
+    parts = allocate(x, heads)
     triton_kernel.turn(x.split(heads, 2), parts, angles, starts, positions, cu_seqlens, interleaved, 1.0)
     return parts
 

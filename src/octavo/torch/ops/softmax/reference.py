@@ -5,7 +5,15 @@ import math
 import torch
 from torch import Tensor
 
+from octavo.torch.library import opaque
 
+
+def allocate(x: Tensor, *_: object) -> Tensor:
+    return x.new_empty(x.shape)
+
+
+# If an autograd function's last step is traced and returns its own input, PyTorch 2.11 gives a gradient of zeros.
+@opaque(allocate)
 def forward(x: Tensor, scale: float, mask: Tensor | None, causal: bool) -> Tensor:
     scores = x.float() * scale
     if mask is not None:

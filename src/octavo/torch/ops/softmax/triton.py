@@ -3,25 +3,22 @@
 from torch import Tensor
 
 from octavo.torch.library import opaque
+from octavo.torch.ops.softmax.reference import allocate
 
 
-def _result(x: Tensor, *_: object) -> Tensor:
-    return x.new_empty(x.shape)
-
-
-@opaque(_result)
+@opaque(allocate)
 def forward(x: Tensor, scale: float, mask: Tensor | None, causal: bool) -> Tensor:
     from octavo.torch.ops.softmax import triton_kernel
 
-    y = _result(x)
+    y = allocate(x)
     triton_kernel.forward(x, mask, y, scale, causal)
     return y
 
 
-@opaque(_result)
+@opaque(allocate)
 def backward(dy: Tensor, y: Tensor, scale: float, causal: bool) -> Tensor:
     from octavo.torch.ops.softmax import triton_kernel
 
-    dx = _result(dy)
+    dx = allocate(dy)
     triton_kernel.backward(dy, y, dx, scale, causal)
     return dx
