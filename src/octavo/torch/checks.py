@@ -6,14 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from octavo import limits
 from octavo.formats import Format
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 INTEGERS = (torch.int64, torch.int32)
-MAX_GROUPS = 4096
-MAX_TOP_K = 256
-# Leaves room below 2^31 to pad every group to a whole block.
-MAX_DIMENSION = 2**31 - 2**20 - 1
+MAX_GROUPS, MAX_TOP_K, MAX_DIMENSION = limits.MAX_GROUPS, limits.MAX_TOP_K, limits.MAX_DIMENSION
 
 
 def tensor(name: str, value: object, dtypes: Sequence[torch.dtype] = FLOATS) -> None:

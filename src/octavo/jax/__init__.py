@@ -1,0 +1,25 @@
+"""Octavo for JAX. Kernels are [in, out], and nothing here needs PyTorch."""
+
+from octavo.jax.ops.dense.api import dense, grouped_dense
+from octavo.jax.ops.dense.delayed import DelayedState
+from octavo.jax.ops.gemm.api import gemm, grouped_gemm
+from octavo.jax.ops.layernorm.api import layernorm_dense, layernorm_mlp
+from octavo.jax.ops.moe.api import moe
+from octavo.jax.ops.quantize.api import quantize
+from octavo.jax.quantized import Quantized
+
+ScaledTensor = Quantized
+
+__all__ = [
+    "DelayedState",
+    "Quantized",
+    "ScaledTensor",
+    "dense",
+    "gemm",
+    "grouped_dense",
+    "grouped_gemm",
+    "layernorm_dense",
+    "layernorm_mlp",
+    "moe",
+    "quantize",
+]

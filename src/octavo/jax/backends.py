@@ -1,0 +1,150 @@
+"""The one place that picks a backend. Only lowering knows the platform, so a primitive carries both until then."""
+
+import functools
+import os
+import warnings
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.core import ShapedArray
+from jax.extend.core import Primitive
+from jax.interpreters import batching, mlir
+
+from octavo.jax import bridge
+
+BACKENDS = ("hopper", "reference")
+Function = Callable[..., Any]
+
+
+def forced() -> str:
+    name = os.environ.get("OCTAVO_BACKEND", "").strip().lower()
+    if name and name not in BACKENDS:
+        raise ValueError(f"for JAX, OCTAVO_BACKEND must be one of {list(BACKENDS)} or unset, got {name!r}")
+    return name
+
+
+def local(function: Function) -> Function:
+    """Compile `function(options, *arrays)` once for each value of the options and of OCTAVO_BACKEND."""
+
+    def traced(_backend: str, options: Hashable, *arguments: Any) -> Any:
+        return function(options, *arguments)
+
+    traced.__name__ = traced.__qualname__ = f"octavo_{function.__name__}"
+    compiled = jax.jit(traced, static_argnums=(0, 1))
+    return functools.wraps(function)(lambda *arguments: compiled(forced(), *arguments))
+
+
+class _Call(NamedTuple):
+    reference: Function
+    hopper: Function
+    options: Hashable
+    tree: Any
+    results: tuple[tuple[tuple[int, ...], Any], ...]
+    forced: str
+    refusal: str | None
+    plain: bool
+    # For each vmap around the call, from the inside out: which arguments it maps.
+    mapped: tuple[tuple[bool, ...], ...] = ()
+
+    def __repr__(self) -> str:
+        return f"{self.reference.__module__}.{self.reference.__name__}"
+
+
+def either(
+    reference: Function,
+    hopper: Function,
+    options: Hashable,
+    *arguments: Any,
+    refusal: str | None = None,
+    plain: bool = False,
+) -> Any:
+    """Return `reference(options, *arguments)`, or on Hopper `hopper` of the same, whose results have the same types.
+
+    `refusal` says why the kernels cannot take these arguments. A `plain` call has an unquantised operand: XLA's own
+    matmuls may serve it, so it neither warns nor raises.
+    """
+    leaves, tree = jax.tree.flatten(arguments)
+    shapes = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), arguments)
+    results, result_tree = jax.tree.flatten(jax.eval_shape(functools.partial(reference, options), *shapes))
+    types, backend = tuple((result.shape, result.dtype) for result in results), forced()
+    # With an empty operand there is nothing to multiply, and TMA cannot describe it.
+    if not all(leaf.size for leaf in leaves):
+        backend = "reference"
+    call = _Call(reference, hopper, options, tree, types, backend, refusal, plain)
+    return result_tree.unflatten(_either_p.bind(*leaves, call=call) if results else [])
+
+
+def _choose(call: _Call, platforms: Sequence[str]) -> str:
+    if call.forced == "reference":
+        return "reference"
+    refusal = bridge.refusal(platforms) or call.refusal
+    if refusal is None:
+        return "hopper"
+    if not call.plain and call.forced:
+        raise RuntimeError(f"OCTAVO_BACKEND={call.forced} cannot serve this call: {refusal}")
+    if not call.plain and {"cuda", "rocm"} & set(platforms):
+        _warn_once(refusal)
+    return "reference"
+
+
+@functools.cache
+def _warn_once(why: str) -> None:
+    warnings.warn(f"Octavo is using its slow reference backend on a GPU: {why}", RuntimeWarning, stacklevel=2)
+
+
+def _types(*arguments: Any, call: _Call) -> list[ShapedArray]:
+    # Inside shard_map, results vary over the axes that any argument does.
+    varying = frozenset().union(*[argument.manual_axis_type.varying for argument in arguments])
+    manual = arguments[0].manual_axis_type.update(varying=varying)
+    sharding = jax.NamedSharding(max((a.sharding.mesh for a in arguments), key=lambda m: len(m.axis_names)), jax.P())
+    return [ShapedArray(shape, dtype, sharding=sharding, manual_axis_type=manual) for shape, dtype in call.results]
+
+
+def _lower(context: mlir.LoweringRuleContext, *operands: Any, call: _Call) -> Any:
+    on_hopper = _choose(call, context.module_context.platforms) == "hopper"
+
+    def flat(*leaves: Array) -> list[Array]:
+        return jax.tree.leaves(
+            (call.hopper if on_hopper else call.reference)(call.options, *call.tree.unflatten(leaves))
+        )
+
+    function: Function = flat
+    for mapped in call.mapped:
+        axes = tuple(0 if each else None for each in mapped)
+        function = functools.partial(_in_turn, function, mapped) if on_hopper else jax.vmap(function, axes)
+    # Both backends see one device's arrays, and no mesh.
+    before, after = ([ShapedArray(a.shape, a.dtype) for a in side] for side in (context.avals_in, context.avals_out))
+    return mlir.lower_fun(function)(context.replace(avals_in=before, avals_out=after), *operands)
+
+
+def _in_turn(function: Function, mapped: Sequence[bool], *leaves: Array) -> Any:
+    def one(members: list[Array | None]) -> Any:
+        return function(*[leaf if member is None else member for leaf, member in zip(leaves, members, strict=True)])
+
+    return lax.map(one, [leaf if each else None for leaf, each in zip(leaves, mapped, strict=True)])
+
+
+def _batch(leaves: Sequence[Array], axes: Sequence[int | None], *, call: _Call) -> tuple[list[Array], list[int]]:
+    mapped = tuple(axis is not None for axis in axes)
+    leaves = [leaf if axis is None else jnp.moveaxis(leaf, axis, 0) for leaf, axis in zip(leaves, axes, strict=True)]
+    size = len(leaves[mapped.index(True)])
+    results = tuple(((size, *shape), dtype) for shape, dtype in call.results)
+    return _either_p.bind(*leaves, call=call._replace(results=results, mapped=(*call.mapped, mapped))), [0] * len(
+        results
+    )
+
+
+def _run(*leaves: Array, call: _Call) -> Any:
+    with jax.disable_jit(False):
+        return jax.jit(functools.partial(_either_p.bind, call=call))(*leaves)
+
+
+_either_p = Primitive("octavo")
+_either_p.multiple_results = True
+_either_p.def_impl(_run)
+_either_p.def_abstract_eval(_types)
+batching.primitive_batchers[_either_p] = _batch
+mlir.register_lowering(_either_p, _lower)

@@ -1,0 +1,110 @@
+"""Argument checks that the ops share. They run when a call is traced."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from octavo.formats import Format
+from octavo.limits import MAX_DIMENSION, MAX_GROUPS
+
+FLOATS = ("bfloat16", "float16", "float32")
+INTEGERS = ("int32", "int64", "uint32", "int16", "uint16", "int8", "uint8")
+
+
+def array(name: str, value: object, dtypes: Sequence[str] = FLOATS) -> Array:
+    """Return `value`, a JAX or NumPy array, as a JAX array with one of `dtypes`."""
+    if not isinstance(value, Array | np.ndarray | np.generic):
+        raise TypeError(f"{name} must be an array, got {type(value).__name__}")
+    result = jnp.asarray(value)
+    if result.dtype.name not in dtypes:
+        raise TypeError(f"{name} must have a dtype in {list(dtypes)}, got {result.dtype}")
+    return result
+
+
+def like(name: str, value: Any, *shapes: Sequence[int]) -> None:
+    """Check that an array or a `Quantized` has one of `shapes`."""
+    if tuple(value.shape) not in map(tuple, shapes):
+        allowed = " or ".join(str(list(shape)) for shape in shapes)
+        raise ValueError(f"{name} must have shape {allowed}, got {list(value.shape)}")
+
+
+def optional(name: str, value: object, *shapes: Sequence[int]) -> Array | None:
+    """Return a floating-point array that may be left out, such as a bias."""
+    if value is None:
+        return None
+    result = array(name, value)
+    like(name, result, *shapes)
+    return result
+
+
+def dimensions(name: str, shape: Sequence[int], layout: str, least: int, most: int = 64) -> None:
+    """Check the number of dimensions, which `layout` spells out for the message, and the size of each."""
+    if not least <= len(shape) <= most:
+        raise ValueError(f"{name} must have shape {layout}, got {list(shape)}")
+    at_most(f"each dimension of {name}", max(shape, default=0), MAX_DIMENSION)
+
+
+def at_most(name: str, value: int, limit: int) -> None:
+    if value > limit:
+        raise ValueError(f"{name} must be at most {limit}, got {value}")
+
+
+def dtype(name: str, value: Any) -> np.dtype:
+    result = jnp.dtype(value)
+    if result.name not in FLOATS:
+        raise TypeError(f"{name} must be one of {list(FLOATS)}, got {result}")
+    return result
+
+
+def axis(value: int, ndim: int, format: Format) -> int:
+    """Return the quantised axis, counted from the end."""
+    if not isinstance(value, int):
+        raise TypeError(f"axis must be an int, got {type(value).__name__}")
+    if not -ndim <= value < ndim:
+        raise ValueError(f"axis must be in [{-ndim}, {ndim - 1}] for {ndim} dimensions, got {value}")
+    from_end = value % ndim - ndim
+    if (from_end < -2 and not format.per_line) or (ndim < 2 and format.block[0] not in (1, None)):
+        raise ValueError(
+            f"axis must be one of a trailing matrix's two for tiles or a tensor scale, got {value} of {ndim} dimensions"
+        )
+    return from_end
+
+
+def sizes(value: object, rows: int, count: int | None = None) -> Array:
+    """Return group sizes in int32. Bad ones raise if the host has them already, and are otherwise clamped."""
+    result = array("group_sizes", value, INTEGERS)
+    dimensions("group_sizes", result.shape, "[E]", 1, 1)
+    at_most("the number of groups", len(result), MAX_GROUPS)
+    if count is not None:
+        like("group_sizes", result, (count,))
+    if _on_host(value):
+        known = np.asarray(value).tolist()
+        if min(known, default=0) < 0 or sum(known) > rows:
+            raise ValueError(f"group_sizes must not be negative, and must sum to at most {rows} rows, got {known}")
+    return narrowed(result)
+
+
+def narrowed(integers: Array) -> Array:
+    """Return integers in int32, where those beyond its range saturate."""
+    if integers.dtype.name in ("int64", "uint32"):
+        integers = jnp.clip(integers, max(jnp.iinfo(integers.dtype).min, -(2**31)), 2**31 - 1)
+    return integers.astype(jnp.int32)
+
+
+def offset(name: str, value: object) -> Array:
+    """Return an int, or an array of one, as an int32 scalar."""
+    result = array(name, np.int32(value) if type(value) is int else value, INTEGERS)
+    like(name, result, (), (1,))
+    return narrowed(result).reshape(())
+
+
+def _on_host(value: object) -> bool:
+    if not isinstance(value, Array):
+        return True
+    if isinstance(value, jax.core.Tracer) or not value.is_fully_addressable:
+        return False
+    return all(device.platform == "cpu" for device in value.devices())

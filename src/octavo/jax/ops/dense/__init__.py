@@ -1,0 +1,1 @@
+"""Dense and grouped linear layers."""

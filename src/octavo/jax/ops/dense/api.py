@@ -1,0 +1,118 @@
+"""The public linear layers, and their gradient."""
+
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from octavo.jax import checks, gradients, partitioning
+from octavo.jax.ops.dense import delayed, local
+from octavo.jax.ops.dense.composed import Options
+from octavo.jax.ops.dense.delayed import DelayedState
+from octavo.jax.ops.gemm import operands
+from octavo.jax.ops.quantize import stochastic
+from octavo.recipes import UNQUANTIZED, Recipe
+
+
+def dense(
+    x: Array,
+    kernel: Array,
+    bias: Array | None = None,
+    *,
+    recipe: str | Recipe | None = "fp8_block",
+    state: DelayedState | None = None,
+    key: Array | None = None,
+) -> Array:
+    """Return x @ kernel + bias, in the dtype of x, with the three GEMMs of training quantised as `recipe` says.
+
+    Args:
+        x: [..., in].
+        kernel: [in, out], of any float dtype. It is quantised directly, and its gradient has its dtype.
+        bias: [out].
+        recipe: a name, an `octavo.Recipe`, or None for no quantisation.
+        state: for delayed scaling. Its gradient carries this step's amaxes to `DelayedState.update`.
+        key: a PRNG key, which the gradient needs if the recipe has stochastic rounding.
+    """
+    recipe, x, kernel = resolve(recipe), checks.array("x", x), checks.array("kernel", kernel)
+    checks.dimensions("x", x.shape, "[..., in]", 1)
+    checks.dimensions("kernel", kernel.shape, "[in, out]", 2, 2)
+    checks.like("kernel", kernel, (x.shape[-1], kernel.shape[1]))
+    rows = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+    checks.dimensions("x as a matrix", rows.shape, "[T, in]", 2)
+    bias = checks.optional("bias", bias, kernel.shape[1:])
+    y = _layer(recipe, rows, kernel, bias, delayed.factors(state, recipe, 1), None, seed(key, recipe))
+    return y.reshape(*x.shape[:-1], kernel.shape[1])
+
+
+def grouped_dense(
+    x: Array,
+    kernel: Array,
+    group_sizes: Array,
+    bias: Array | None = None,
+    *,
+    recipe: str | Recipe | None = "fp8_block",
+    group_offset: Array | int | None = None,
+    state: DelayedState | None = None,
+    key: Array | None = None,
+) -> Array:
+    """`dense`, with a kernel and a bias for each group of rows. Rows past the last are zero in y and in gradients.
+
+    Args:
+        x: [T, in].
+        kernel: [E, in, out].
+        group_sizes: [E], which may be traced.
+        bias: [E, out].
+        group_offset: the first of the groups that `kernel` holds. `group_sizes` then counts all groups, and the rows
+            of the others are zero.
+    """
+    recipe, x, kernel = resolve(recipe), checks.array("x", x), checks.array("kernel", kernel)
+    checks.dimensions("x", x.shape, "[T, in]", 2, 2)
+    checks.dimensions("kernel", kernel.shape, "[E, in, out]", 3, 3)
+    experts, _, width = kernel.shape
+    checks.like("kernel", kernel, (experts, x.shape[1], width))
+    bias, factors = checks.optional("bias", bias, (experts, width)), delayed.factors(state, recipe, experts)
+    sizes = checks.sizes(group_sizes, len(x), experts if group_offset is None else None)
+    if group_offset is None:
+        return _layer(recipe, x, kernel, bias, factors, sizes, seed(key, recipe))
+    rows, sizes, start = operands.held_rows(x, sizes, checks.offset("group_offset", group_offset), experts)
+    return jnp.roll(_layer(recipe, rows, kernel, bias, factors, sizes, seed(key, recipe)), start, 0)
+
+
+def resolve(recipe: str | Recipe | None) -> Recipe:
+    return UNQUANTIZED if recipe is None else Recipe.named(recipe)
+
+
+def seed(key: Array | None, recipe: Recipe) -> Array | None:
+    if key is not None and not recipe.stochastic_rounding:
+        raise ValueError("key needs a recipe with stochastic rounding, such as 'nvfp4'")
+    return None if key is None else stochastic.draw(key)
+
+
+def require_seed(seed: Array | None, recipe: Recipe) -> None:
+    if seed is None and recipe.stochastic_rounding:
+        raise ValueError("key must be a PRNG key for the gradient of a recipe with stochastic rounding, got None")
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _layer(recipe: Recipe, x: Any, kernel: Array, bias: Any, factors: Any, sizes: Any, seed: Any) -> Array:
+    return partitioning.call(local.forward, Options(recipe), x, kernel, bias, sizes, factors).y
+
+
+def _forward(recipe: Recipe, *arguments: Any) -> tuple[Array, Any]:
+    x, kernel, bias, factors, sizes, seed = gradients.values(*arguments)
+    require_seed(seed, recipe)
+    options = Options(recipe, gradients.needed(*arguments[:3]))
+    y, saved, amaxes = partitioning.call(local.forward, options, x, kernel, bias, sizes, factors)
+    return y, (options, amaxes, (saved, kernel, sizes, factors, seed))
+
+
+def _backward(recipe: Recipe, residuals: Any, dy: Any) -> tuple[Array | None, ...]:
+    options, amaxes, saved = residuals
+    *results, amax = partitioning.call(local.backward, options, gradients.given(dy), *saved)
+    return *results, None if amax is None else jnp.concatenate([amaxes, amax[None]]), None, None
+
+
+_layer.defvjp(_forward, _backward, symbolic_zeros=True)

@@ -1,0 +1,124 @@
+"""The public GEMMs, and their gradient."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from octavo.jax import checks, gradients, partitioning
+from octavo.jax.ops.gemm import local, operands
+from octavo.jax.ops.gemm.reference import Operand, Options
+from octavo.jax.quantized import Quantized
+
+
+def gemm(
+    lhs: Operand,
+    rhs: Operand,
+    dimension_numbers: Any,
+    bias: Array | None = None,
+    fuse_bias: bool = False,
+    *,
+    out_dtype: Any = None,
+    fast_accumulation: bool = False,
+) -> Array:
+    """Return `lax.dot_general(lhs, rhs, dimension_numbers) + bias`, summed in fp32.
+
+    Args:
+        lhs, rhs: arrays, which get unquantised gradients, or `Quantized` values, which get none.
+        dimension_numbers: those of `lax.dot_general`, or just the contracting pair, as in `((1,), (0,))`.
+        bias: has the shape of rhs's free dimensions.
+        fuse_bias: adds the bias before the result is rounded, and not after.
+        out_dtype: by default the one that `lhs` has, or came from.
+        fast_accumulation: lets a backend promote FP8 partial sums to fp32 less often.
+    """
+    lhs, rhs = operands.checked("lhs", lhs), operands.checked("rhs", rhs)
+    left, right = operands.roles(lhs, rhs, dimension_numbers)
+    (batch, rows, _), columns = left.sizes(lhs), right.sizes(rhs)[1]
+    bias, options = checks.optional("bias", bias, columns), _options(lhs, out_dtype, fast_accumulation)
+    a, b = operands.matrices("lhs", lhs, left), operands.matrices("rhs", rhs, right).mT
+    fused = bias.ravel() if fuse_bias and bias is not None else None
+    result = _product(options, a, b, fused, None).reshape(*batch, *rows, *columns)
+    if fuse_bias or bias is None:
+        return result
+    # XLA would otherwise be free to skip the first rounding.
+    return (jax.lax.optimization_barrier(result).astype(jnp.float32) + bias).astype(result.dtype)
+
+
+def grouped_gemm(
+    lhs: Operand,
+    rhs: Operand,
+    group_sizes: Array,
+    *,
+    bias: Array | None = None,
+    group_offset: Array | int | None = None,
+    out_dtype: Any = None,
+    fast_accumulation: bool = False,
+) -> Array:
+    """Multiply [T, K] by [E, K, N] into [T, N], or [M, T] by [T, N] into [E, M, N], where groups divide T.
+
+    Rows past the last group are never read, and are zero in a result [T, N].
+
+    Args:
+        group_sizes: [E], which may be traced.
+        bias: [E, N] or [N], added before the result is rounded.
+        group_offset: for rhs [E, K, N], the first of the groups that it holds. `group_sizes` then counts all groups,
+            and the rows of the others are zero.
+        out_dtype, fast_accumulation: as in `gemm`.
+    """
+    lhs, rhs = operands.checked("lhs", lhs), operands.checked("rhs", rhs)
+    checks.dimensions("lhs", lhs.shape, "[T, K] or [M, T]", 2, 2)
+    checks.dimensions("rhs", rhs.shape, "[E, K, N] or [T, N]", 2, 3)
+    checks.like("rhs", rhs, (*rhs.shape[:-2], lhs.shape[1], rhs.shape[-1]))
+    options, start = _options(lhs, out_dtype, fast_accumulation), None
+    if rhs.ndim == 2:
+        if group_offset is not None:
+            raise ValueError(f"group_offset needs rhs [E, K, N], got {list(rhs.shape)}")
+        sizes = checks.sizes(group_sizes, rhs.shape[0])
+        a, b = operands.ragged_sum("lhs", lhs, -1), operands.ragged_sum("rhs", rhs, -2)
+    else:
+        sizes = checks.sizes(group_sizes, lhs.shape[0], rhs.shape[0] if group_offset is None else None)
+        a, b = operands.ragged_rows("lhs", lhs), operands.matrices("rhs", rhs, operands.Axes((0,), (2,), (1,))).mT
+    for name, q in (("lhs", a), ("rhs", b)):
+        if isinstance(q, Quantized) and q.group_sizes is not None:
+            checks.like(f"the group_sizes of {name}", q.group_sizes, sizes.shape)
+    if group_offset is not None:
+        a, sizes, start = operands.held_rows(a, sizes, checks.offset("group_offset", group_offset), rhs.shape[0])
+    each = len(sizes), rhs.shape[-1]
+    bias = checks.optional("bias", bias, each, each[1:])
+    result = _product(options, a, b, None if bias is None else jnp.broadcast_to(bias, each), sizes)
+    return result if start is None else jnp.roll(result, start, 0)
+
+
+def _options(lhs: Operand, out_dtype: Any, fast_accumulation: bool) -> Options:
+    return Options(checks.dtype("out_dtype", lhs.dtype if out_dtype is None else out_dtype), bool(fast_accumulation))
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _product(options: Options, a: Operand, b: Operand, bias: Array | None, sizes: Array | None) -> Array:
+    return partitioning.call(local.gemm, options, a, b, sizes, bias)
+
+
+def _forward(options: Options, *arguments: Any) -> tuple[Array, Any]:
+    a, b, bias, sizes = gradients.values(*arguments)
+    wanted = [None if dtype is None else Options(dtype) for dtype in gradients.needed(*arguments[:3])]
+    saved = a if wanted[1] else None, b if wanted[0] else None, sizes, wanted
+    return partitioning.call(local.gemm, options, a, b, sizes, bias), saved
+
+
+def _backward(options: Options, saved: Any, cotangent: Any) -> tuple[Array | None, ...]:
+    dy, (*pair, sizes, (of_a, of_b, of_bias)) = gradients.given(cotangent), saved
+    a, b = (x.dequantize(dy.dtype) if isinstance(x, Quantized) else x for x in pair)
+    multiply = functools.partial(partitioning.call, local.gemm)
+    if sizes is not None and dy.ndim == 3:
+        da = of_a and multiply(of_a, b, dy.mT, sizes, None).T
+        db = of_b and multiply(of_b, a.T, dy, sizes, None)
+        return da, db, of_bias and dy.sum(1, jnp.float32).astype(of_bias.dtype), None
+    da = of_a and multiply(of_a, dy, b.mT, sizes, None)
+    db = of_b and multiply(of_b, a.mT, dy, sizes, None)
+    rows = dy if dy.ndim == 2 else jax.lax.collapse(dy, 0, 2)
+    return da, db, of_bias and partitioning.call(local.column_sums, of_bias.dtype, rows, sizes), None
+
+
+_product.defvjp(_forward, _backward, symbolic_zeros=True)

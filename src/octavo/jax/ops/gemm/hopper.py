@@ -1,0 +1,5 @@
+gemm = None
+
+
+def refusal(*_):
+    return None

@@ -1,0 +1,1 @@
+"""Layers that start with a norm."""

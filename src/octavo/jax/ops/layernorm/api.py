@@ -1,0 +1,105 @@
+"""The public layers that start with a norm."""
+
+import math
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from octavo.jax import activations, checks
+from octavo.jax.activations import AnyActivation
+from octavo.jax.ops.dense import delayed
+from octavo.jax.ops.dense.api import dense
+from octavo.jax.ops.dense.delayed import DelayedState
+from octavo.jax.ops.layernorm.reference import normalize
+from octavo.recipes import Recipe
+
+NORMS = ("layernorm", "rmsnorm")
+
+
+def layernorm_dense(
+    x: Array,
+    kernel: Array,
+    gamma: Array,
+    beta: Array | None = None,
+    bias: Array | None = None,
+    norm_type: str = "layernorm",
+    zero_centered_gamma: bool = False,
+    epsilon: float = 1e-6,
+    *,
+    recipe: str | Recipe | None = "fp8_block",
+    state: DelayedState | None = None,
+    key: Array | None = None,
+) -> Array:
+    """Return `dense` of the norm of x [..., in], which is worked out in fp32 and rounded to x's dtype.
+
+    Args:
+        gamma, beta: [in], the norm's scale and shift.
+        norm_type: "layernorm" or "rmsnorm".
+        zero_centered_gamma: scales by 1 + gamma.
+        kernel, bias, recipe, state, key: as in `dense`.
+    """
+    normed = _norm(x, gamma, beta, norm_type, zero_centered_gamma, epsilon)
+    return dense(normed, kernel, bias, recipe=recipe, state=state, key=key)
+
+
+def layernorm_mlp(
+    x: Array,
+    gamma: Array,
+    beta: Array | None,
+    kernels: Sequence[Array],
+    biases: Sequence[Array | None] | None = None,
+    norm_type: str = "layernorm",
+    zero_centered_gamma: bool = False,
+    epsilon: float = 1e-6,
+    *,
+    activation: str | AnyActivation = "gelu",
+    recipe: str | Recipe | None = "fp8_block",
+    state: tuple[DelayedState, DelayedState] | None = None,
+    key: Array | None = None,
+) -> Array:
+    """Return `layernorm_dense`, then the activation in fp32, then `dense`.
+
+    Args:
+        kernels: [H, F] and [F, out]. For a gated activation the first is [H, 2F] or [H, 2, F], gate first.
+        biases: a pair, each None or in the shape of its kernel without the first axis.
+        activation: a name, an `octavo.Activation`, or a function of the fp32 [..., columns of the first kernel].
+        state: for delayed scaling, a pair, one for each kernel.
+    """
+    activation, states = activations.resolve(activation), delayed.pair(state)
+    first, second = _pair("kernels", kernels)
+    first_bias, second_bias = _pair("biases", (None, None) if biases is None else biases)
+    first, second = checks.array("kernels[0]", first), checks.array("kernels[1]", second)
+    checks.dimensions("kernels[0]", first.shape, "[H, F], [H, 2F] or [H, 2, F]", 2, 3)
+    checks.dimensions("kernels[1]", second.shape, "[F, out]", 2, 2)
+    if not callable(activation):
+        parts, width = activation.inputs, len(second)
+        checks.like("kernels[0]", first, (len(first), parts * width), (len(first), parts, width))
+    first_bias = checks.optional("biases[0]", first_bias, first.shape[1:])
+    keys = (None, None) if key is None else jax.random.split(key)
+
+    normed = _norm(x, gamma, beta, norm_type, zero_centered_gamma, epsilon)
+    first, first_bias = first.reshape(len(first), math.prod(first.shape[1:])), jax.tree.map(jnp.ravel, first_bias)
+    h = dense(normed, first, first_bias, recipe=recipe, state=states[0], key=keys[0])
+    # Backward works the fp32 values out again, so that only h is kept.
+    a = jax.checkpoint(lambda h: activations.apply(h.astype(jnp.float32), activation).astype(h.dtype))(h)
+    return dense(a, second, second_bias, recipe=recipe, state=states[1], key=keys[1])
+
+
+def _norm(x: Array, gamma: Array, beta: Array | None, norm_type: str, zero_centered: bool, epsilon: float) -> Array:
+    x, gamma = checks.array("x", x), checks.array("gamma", gamma)
+    checks.dimensions("x", x.shape, "[..., in]", 1)
+    checks.like("gamma", gamma, x.shape[-1:])
+    beta = checks.optional("beta", beta, x.shape[-1:])
+    if norm_type not in NORMS:
+        raise ValueError(f"norm_type must be one of {list(NORMS)}, got {norm_type!r}")
+    if not isinstance(epsilon, int | float) or not 0 <= epsilon < math.inf:
+        raise ValueError(f"epsilon must be a finite number that is not negative, got {epsilon!r}")
+    return normalize(x, gamma, beta, norm_type == "layernorm", bool(zero_centered), float(epsilon))
+
+
+def _pair(name: str, values: Sequence[Array | None]) -> Sequence[Array | None]:
+    if not isinstance(values, tuple | list) or len(values) != 2:
+        raise TypeError(f"{name} must be a pair, one for each layer, got {type(values).__name__}")
+    return values

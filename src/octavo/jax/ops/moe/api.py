@@ -1,0 +1,103 @@
+"""The public mixture of experts, and its gradient."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from octavo.jax import activations, checks, gradients, partitioning
+from octavo.jax.activations import AnyActivation
+from octavo.jax.ops.dense import api as dense
+from octavo.jax.ops.dense import delayed
+from octavo.jax.ops.dense.delayed import DelayedState
+from octavo.jax.ops.moe import local
+from octavo.jax.ops.moe.signature import Options
+from octavo.limits import MAX_DIMENSION, MAX_GROUPS, MAX_TOP_K
+from octavo.recipes import Recipe
+
+
+def moe(
+    x: Array,
+    expert_ids: Array,
+    expert_weights: Array,
+    gate_up: Array,
+    down: Array,
+    *,
+    activation: str | AnyActivation = "swiglu",
+    gate_up_bias: Array | None = None,
+    down_bias: Array | None = None,
+    recipe: str | Recipe | None = "fp8_block",
+    group_offset: Array | int | None = None,
+    state: tuple[DelayedState, DelayedState] | None = None,
+    key: Array | None = None,
+) -> Array:
+    """Send each token through its k experts, and return the weighted sum of their outputs, [T, H].
+
+    Args:
+        x: [T, H].
+        expert_ids: integers [T, k]. An id outside [0, E) adds nothing.
+        expert_weights: [T, k].
+        gate_up: [E, H, 2I], gate half first; [E, H, I] if the activation is not gated.
+        down: [E, I, H].
+        activation: a name, an `octavo.Activation`, or a function of fp32 rows that closes over no traced value.
+            Only SwiGLU is fused.
+        gate_up_bias: [E, 2I].
+        down_bias: [E, H].
+        group_offset: the id of the first expert that the kernels hold. The others add nothing.
+        state: for delayed scaling, a pair: that of gate_up and that of down.
+        recipe, key: as in `dense`.
+    """
+    recipe, activation = dense.resolve(recipe), activations.resolve(activation)
+    x, ids = checks.array("x", x), checks.narrowed(checks.array("expert_ids", expert_ids, checks.INTEGERS))
+    weights = checks.array("expert_weights", expert_weights)
+    gate_up, down = checks.array("gate_up", gate_up), checks.array("down", down)
+    checks.dimensions("x", x.shape, "[T, H]", 2, 2)
+    checks.dimensions("expert_ids", ids.shape, "[T, k]", 2, 2)
+    checks.like("expert_ids", ids, (len(x), ids.shape[1]))
+    checks.like("expert_weights", weights, ids.shape)
+    checks.at_most("top-k, the width of expert_ids,", ids.shape[1], MAX_TOP_K)
+    checks.at_most("the number of elements of expert_ids", ids.size, MAX_DIMENSION)
+    checks.dimensions("down", down.shape, "[E, I, H]", 3, 3)
+    checks.dimensions("gate_up", gate_up.shape, "[E, H, 2I]", 3, 3)
+    (experts, width, _), hidden = down.shape, x.shape[1]
+    columns = gate_up.shape[2] if callable(activation) else activation.inputs * width
+    checks.at_most("the number of experts", experts, MAX_GROUPS)
+    checks.like("down", down, (experts, width, hidden))
+    checks.like("gate_up", gate_up, (experts, hidden, columns))
+    if callable(activation):
+        result = jax.eval_shape(activation, jax.ShapeDtypeStruct((ids.size, columns), jnp.float32))
+        checks.like("activation's result", result, (ids.size, width))
+    gate_up_bias = checks.optional("gate_up_bias", gate_up_bias, (experts, columns))
+    down_bias = checks.optional("down_bias", down_bias, (experts, hidden))
+    first, second = (delayed.factors(each, recipe, experts) for each in delayed.pair(state))
+    factors = None if first is None or second is None else jnp.stack([first, second])
+    if group_offset is not None:
+        ids = ids - checks.offset("group_offset", group_offset)
+    arguments = x, weights, gate_up, down, gate_up_bias, down_bias, factors, ids, dense.seed(key, recipe)
+    return _experts(Options(recipe, activation), *arguments)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _experts(options: Options, *arguments: Any) -> Array:
+    x, weights, *layers, factors, ids, _ = arguments
+    return partitioning.call(local.forward, options, x, ids, weights, *layers, factors).y
+
+
+def _forward(options: Options, *arguments: Any) -> tuple[Array, Any]:
+    x, weights, gate_up, down, gate_up_bias, down_bias, factors, ids, seed = gradients.values(*arguments)
+    dense.require_seed(seed, options.recipe)
+    options = Options(options.recipe, options.activation, gradients.needed(*arguments[:6]))
+    layers = gate_up, down, gate_up_bias, down_bias
+    y, saved, amaxes = partitioning.call(local.forward, options, x, ids, weights, *layers, factors)
+    return y, (options, amaxes, (saved, ids, weights, gate_up, down, down_bias, factors, seed))
+
+
+def _backward(_: Options, residuals: Any, dy: Any) -> tuple[Array | None, ...]:
+    options, amaxes, saved = residuals
+    *results, of_dy = partitioning.call(local.backward, options, gradients.given(dy), *saved)
+    return *results, None if of_dy is None else jnp.concatenate([amaxes, of_dy[:, None]], 1), None, None
+
+
+_experts.defvjp(_forward, _backward, symbolic_zeros=True)

@@ -1,0 +1,5 @@
+forward = backward = None
+
+
+def takes(*_):
+    return False

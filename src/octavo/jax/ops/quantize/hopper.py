@@ -1,0 +1,5 @@
+quantize = None
+
+
+def refusal(*_):
+    return None

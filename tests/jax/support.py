@@ -1,0 +1,71 @@
+"""Inputs, and comparisons with PyTorch's reference, which defines every result."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import torch
+
+from tests import support
+
+BF16, FP16, FP32 = jnp.bfloat16, jnp.float16, jnp.float32
+_BY_BITS = {"bfloat16": "int16", "float8_e4m3fn": "uint8", "float8_e5m2": "uint8"}
+
+
+class Target(NamedTuple):
+    backend: str
+    device: str
+
+    @property
+    def accumulation(self):
+        return support.Target(*self).accumulation
+
+
+def uneven(*shape, dtype=BF16):
+    """Normal values in NumPy, whose size changes along both axes, so that a scale from the wrong block shows."""
+    return (
+        support.Target("reference", "cpu")
+        .uneven(*(1, *shape)[-max(len(shape), 2) :], dtype=torch.float32)
+        .numpy()
+        .reshape(shape)
+        .astype(dtype)
+    )
+
+
+def ints(values):
+    return np.array(values, np.int32)
+
+
+def to_torch(tree):
+    def convert(x):
+        x = np.array(x)
+        return torch.from_numpy(x.view(_BY_BITS.get(x.dtype.name, x.dtype))).view(getattr(torch, x.dtype.name))
+
+    return jax.tree.map(convert, tree)
+
+
+def step(function, inputs, dy):
+    """Return {"y": function(**inputs)} and the gradient of each floating-point input, from one compiled program."""
+
+    def run(inputs, dy):
+        trained = {name: x for name, x in inputs.items() if jnp.issubdtype(x.dtype, jnp.floating)}
+        y, pull = jax.vjp(lambda trained: function(**inputs | trained), trained)
+        return {"y": y, **pull(dy.astype(y.dtype))[0]}
+
+    return to_torch(jax.jit(run)(inputs, dy))
+
+
+def assert_like_pytorch(ours, theirs, inputs, dy, overall=3e-3, per_row=1e-2):
+    """Both functions of `inputs` agree in their result and gradients, within the rounding of a few sums."""
+    actual = step(ours, inputs, dy)
+    with support.reference_backend():
+        expected = support.step(theirs, to_torch(inputs), to_torch(dy))
+    assert {name: x.dtype for name, x in actual.items()} == {name: x.dtype for name, x in expected.items()}
+    assert all(x.isfinite().all() for x in actual.values())
+    support.assert_near(actual, expected, overall, per_row)
+
+
+def seed_of(key):
+    """Return the seed that gives PyTorch the noise of `key`."""
+    return torch.from_numpy(np.array(jax.random.bits(key, (2,), jnp.uint32)).view(np.int64))
