@@ -12,11 +12,20 @@ from octavo.torch.ops.linear.delayed import DelayedState
 from octavo.torch.ops.linear.wgrad import DeferredGradients
 from octavo.torch.ops.moe.api import grouped_mlp, moe
 from octavo.torch.ops.moe.router import Routing
+from octavo.torch.ops.multi_tensor.api import l2_norm, scale_tensors
+from octavo.torch.ops.permute.api import permute, unpermute
+from octavo.torch.ops.permute.chunks import pad_groups, sort_chunks, unpad_groups
+from octavo.torch.ops.permute.plan import Permutation, sort_tokens
 from octavo.torch.ops.quantize.api import amax, fold, quantize
+from octavo.torch.ops.route.api import route
+from octavo.torch.ops.route.balance import balance_loss, expert_counts, update_expert_bias, z_loss
 from octavo.torch.ops.swizzle.api import swizzle_scales, unswizzle_scales
+from octavo.torch.optim import SGD, AdamW
 from octavo.torch.quantized import Quantized
 
 __all__ = [
+    "SGD",
+    "AdamW",
     "CustomQuantized",
     "DeferredGradients",
     "DelayedState",
@@ -26,21 +35,35 @@ __all__ = [
     "Linear",
     "MMParams",
     "MoE",
+    "Permutation",
     "Quantized",
     "QuantizedMatrix",
     "Quantizer",
     "Routing",
     "amax",
+    "balance_loss",
     "bias_gradient",
     "cached_weights",
+    "expert_counts",
     "fold",
     "gemm",
     "grouped_gemm",
     "grouped_linear",
     "grouped_mlp",
+    "l2_norm",
     "linear",
     "moe",
+    "pad_groups",
+    "permute",
     "quantize",
+    "route",
+    "scale_tensors",
+    "sort_chunks",
+    "sort_tokens",
     "swizzle_scales",
+    "unpad_groups",
+    "unpermute",
     "unswizzle_scales",
+    "update_expert_bias",
+    "z_loss",
 ]

@@ -1,6 +1,5 @@
 """What the ops' public functions share in reading their arguments."""
 
-import os
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any
@@ -28,14 +27,9 @@ def sizes(
     carried = [q.group_sizes for q in operands if isinstance(q, Quantized) and q.group_sizes is not None]
     for other in carried:
         checks.like("the group_sizes that an operand carries", other, group_sizes.shape, device)
-    if groups.readable(group_sizes) or _always_check():
+    if groups.checked(group_sizes):
         return _checked(group_sizes, rows, carried)
     return group_sizes
-
-
-@torch.compiler.assume_constant_result
-def _always_check() -> bool:
-    return os.environ.get("OCTAVO_CHECK", "").strip().lower() not in ("", "0", "false", "no", "off")
 
 
 @opaque(lambda group_sizes, *_: group_sizes.new_empty(group_sizes.shape))

@@ -52,4 +52,4 @@ def sum_rows(dy: Tensor | Quantized, group_sizes: Tensor | None, out: Tensor) ->
         rows = rows[None] if rows.ndim == 1 else rows.flatten(0, -2)
         (hopper if backend == "hopper" else reference).sum_rows(rows, group_sizes, out)
         if group_sizes is not None:
-            spoil_if_regrouped(out, group_sizes, len(rows), dy)
+            spoil_if_regrouped(out, group_sizes, rows.shape[0], dy)

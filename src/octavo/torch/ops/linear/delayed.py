@@ -14,8 +14,9 @@ from torch import Tensor, nn
 
 from octavo.formats import ELEMENTS
 from octavo.recipes import Recipe
-from octavo.torch import checks
+from octavo.torch import backends, checks
 from octavo.torch.library import opaque
+from octavo.torch.ops.linear import history as reference
 
 
 class DelayedState(nn.Module):
@@ -134,19 +135,21 @@ def _record(
     gradient: Tensor, factors: Tensor, history: Tensor, forward: Tensor, backward: Tensor, recipe: Recipe, group: str
 ) -> None:
     assert recipe.delayed is not None
-    factors, history = factors.data, history.data
-    # A collective's maximum may drop a NaN, but never an infinity.
-    amax = torch.cat([forward, backward[None]]).nan_to_num_(math.inf, math.inf)
     if group:
+        # A collective's maximum may drop a NaN, but never an infinity.
+        amax = torch.cat([forward, backward[None]]).nan_to_num_(math.inf, math.inf)
         dist.all_reduce(amax, dist.ReduceOp.MAX, _group(group))
-    # An idle group or an overflow says nothing of the scale, and an infinity would freeze it for a whole history.
-    seen = amax.nan_to_num(posinf=0) > 0
-    torch.where(seen[..., None], torch.cat([amax[..., None], history[..., :-1]], -1), history, out=history)
-    largest = history.amax(-1) if recipe.delayed.amax == "max" else amax
-    limits = torch.empty_like(amax)
-    for limit, formats in zip(limits, recipe.formats_by_tensor(), strict=True):
-        limit.fill_(ELEMENTS[formats[0].element if formats else "e4m3"].largest / 2**recipe.delayed.margin)
-    torch.where(seen, limits.div_(largest).clamp_(max=torch.finfo(torch.float32).max), factors, out=factors)
+        forward, backward = amax[:2], amax[2]
+    update = reference.update
+    if backends.fused(factors.device, not factors.numel()) == "triton":
+        from octavo.torch.ops.linear.history_triton import update  # Importing Triton takes a while.
+    update(factors.data, history.data, forward, backward, _limits(recipe), recipe.delayed.amax == "most_recent")
+
+
+def _limits(recipe: Recipe) -> tuple[float, ...]:
+    assert recipe.delayed is not None
+    elements = [formats[0].element if formats else "e4m3" for formats in recipe.formats_by_tensor()]
+    return tuple([ELEMENTS[element].largest / 2**recipe.delayed.margin for element in elements])
 
 
 def _group(name: Any) -> "dist.ProcessGroup":

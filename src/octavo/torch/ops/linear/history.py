@@ -1,4 +1,4 @@
-"""One step of delayed scaling's history, in plain tensor code. It is a dozen launches on a GPU, so Triton serves those."""
+"""One step of delayed scaling's history, in plain tensor code."""
 
 import torch
 from torch import Tensor

@@ -1,4 +1,4 @@
-"""Linear layers with recipe=None, on PyTorch's own matmuls."""
+"""Linear layers with recipe=None, on PyTorch's own matmul if dense."""
 
 from typing import Any
 
@@ -7,8 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from octavo.torch.library import opaque
-from octavo.torch.ops.gemm import reference
-from octavo.torch.ops.gemm.products import column_sums
+from octavo.torch.ops.bias_gradient.api import bias_gradient
+from octavo.torch.ops.gemm.api import grouped_gemm
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None, group_sizes: Tensor | None, dtype: torch.dtype) -> Tensor:
@@ -32,7 +32,8 @@ class _Grouped(torch.autograd.Function):
         dy = dy.contiguous()
         dx = _product(dy, weight, group_sizes, None) if ctx.needs_input_grad[0] else None
         dweight = _product(dy.mT, x.contiguous(), group_sizes, None) if ctx.needs_input_grad[1] else None
-        return dx, dweight, _bias_gradient(dy, group_sizes) if ctx.needs_input_grad[2] else None, None
+        dbias = _bias_gradient(dy, group_sizes) if ctx.needs_input_grad[2] else None
+        return dx, dweight, dbias, None
 
 
 def _allocate(a: Tensor, b: Tensor, group_sizes: Tensor, bias: Tensor | None) -> Tensor:
@@ -41,11 +42,9 @@ def _allocate(a: Tensor, b: Tensor, group_sizes: Tensor, bias: Tensor | None) ->
 
 @opaque(_allocate)
 def _product(a: Tensor, b: Tensor, group_sizes: Tensor, bias: Tensor | None) -> Tensor:
-    out = _allocate(a, b, group_sizes, bias)
-    reference.gemm(a, b, group_sizes, bias, out, None, None, None, None, reference.Options())
-    return out
+    return grouped_gemm(a, b, group_sizes, bias=bias)
 
 
 @opaque(lambda dy, group_sizes: dy.new_empty((group_sizes.shape[0], dy.shape[1]), dtype=torch.float32))
 def _bias_gradient(dy: Tensor, group_sizes: Tensor) -> Tensor:
-    return column_sums(dy, group_sizes)
+    return bias_gradient(dy, group_sizes, out_dtype=torch.float32)
