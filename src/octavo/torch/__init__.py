@@ -5,6 +5,7 @@ from octavo.torch.nn.linear import GroupedLinear, Linear
 from octavo.torch.nn.moe import Experts
 from octavo.torch.nn.routed import MoE
 from octavo.torch.ops.bias_gradient.api import bias_gradient
+from octavo.torch.ops.dropout.api import dropout
 from octavo.torch.ops.gemm.api import gemm, grouped_gemm
 from octavo.torch.ops.gemm.custom import CustomQuantized, GEMMType, MMParams, QuantizedMatrix, Quantizer
 from octavo.torch.ops.linear.api import grouped_linear, linear
@@ -17,9 +18,13 @@ from octavo.torch.ops.permute.api import permute, unpermute
 from octavo.torch.ops.permute.chunks import pad_groups, sort_chunks, unpad_groups
 from octavo.torch.ops.permute.plan import Permutation, sort_tokens
 from octavo.torch.ops.quantize.api import amax, fold, quantize
+from octavo.torch.ops.quantize.factors import scale_factor
+from octavo.torch.ops.rope.api import rope, rope_qkv
 from octavo.torch.ops.route.api import route
 from octavo.torch.ops.route.balance import balance_loss, expert_counts, update_expert_bias, z_loss
+from octavo.torch.ops.softmax.api import softmax
 from octavo.torch.ops.swizzle.api import swizzle_scales, unswizzle_scales
+from octavo.torch.ops.transpose.api import transpose
 from octavo.torch.optim import SGD, AdamW
 from octavo.torch.quantized import Quantized
 
@@ -44,6 +49,7 @@ __all__ = [
     "balance_loss",
     "bias_gradient",
     "cached_weights",
+    "dropout",
     "expert_counts",
     "fold",
     "gemm",
@@ -56,11 +62,16 @@ __all__ = [
     "pad_groups",
     "permute",
     "quantize",
+    "rope",
+    "rope_qkv",
     "route",
+    "scale_factor",
     "scale_tensors",
+    "softmax",
     "sort_chunks",
     "sort_tokens",
     "swizzle_scales",
+    "transpose",
     "unpad_groups",
     "unpermute",
     "unswizzle_scales",
