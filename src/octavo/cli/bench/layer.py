@@ -99,7 +99,7 @@ def case(*sizes: int, recipes: Sequence[str] = ()) -> Case:
 
     def octavo(name: str = DEFAULT, *, cached: bool = False) -> Contender:
         routed = not plain.dense
-        module = TransformerLayer(
+        module: Any = TransformerLayer(
             hidden,
             width,
             heads,

@@ -55,5 +55,6 @@ class _Split(torch.autograd.Function):
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, dq: Tensor, dk: Tensor, dv: Tensor) -> tuple[Tensor | None, ...]:
-        dqkv, sums = triton.backward([dq, dk, dv], *ctx.saved_tensors, ctx.eps)
+        qkv, weights, turns = ctx.saved_tensors
+        dqkv, sums = triton.backward([dq, dk, dv], qkv, weights, turns, ctx.eps)
         return dqkv, sums.sum(0) if ctx.needs_input_grad[1] else None, None, None, None, None

@@ -67,7 +67,7 @@ def backward(
 @triton.jit
 def split_qkv(parts: tl.tuple, shared: Shared, V: tl.constexpr) -> None:
     token = tl.program_id(0).to(tl.int64)
-    cos, sin = _row(shared.turns, tl.program_id(0) % shared.period.to(tl.int32), V)
+    cos, sin = _row(shared.turns, tl.program_id(0) % tl.cast(shared.period, tl.int32), V)
     for index in tl.static_range(3):
         part = parts[index]
         if index < 2:
@@ -94,7 +94,7 @@ def join_qkv(
             low, high = _row(shared.weights, index, V)
         for token in tl.range(program * run, tl.minimum(program * run + run, tokens)):
             if index < 2:
-                cos, sin = _row(shared.turns, token.to(tl.int32) % shared.period.to(tl.int32), V)
+                cos, sin = _row(shared.turns, token.to(tl.int32) % tl.cast(shared.period, tl.int32), V)
             for head in range(0, part.heads.to(tl.int32), V.heads):
                 left, packed = part.heads.to(tl.int32) - head, token * shared.heads + part.first + head
                 da, db = _load(part.address, token * part.heads + head, left, V)
