@@ -4,6 +4,10 @@ import math
 from dataclasses import dataclass, field
 
 FUNCTIONS = ("silu", "gelu", "relu", "srelu", "sigmoid")
+# The tanh form of GELU is x * sigmoid(x * (GELU_LINEAR + GELU_CUBIC * x^2)), which keeps its precision in the tail.
+GELU_LINEAR = math.sqrt(8 / math.pi)
+GELU_CUBIC = 0.044715 * GELU_LINEAR
+_FP32_MAX = 3.4028234663852886e38
 
 
 @dataclass(frozen=True)
@@ -35,9 +39,11 @@ class Activation:
             value = getattr(self, name)
             if not isinstance(value, int | float) or isinstance(value, bool):
                 raise TypeError(f"{name} must be a number, got {type(value).__name__}")
+            if not abs(value) <= _FP32_MAX and (name, value) != ("limit", math.inf):
+                raise ValueError(f"{name} must be finite in fp32, got {value}")
             object.__setattr__(self, name, float(value))
-        if not (0 < self.alpha < math.inf and self.limit > 0 and -math.inf < self.offset < math.inf):
-            raise ValueError(f"alpha and limit must be positive, and alpha and offset finite, got {self}")
+        if self.alpha <= 0 or self.limit <= 0:
+            raise ValueError(f"alpha and limit must be positive, got {self}")
         if self.alpha != 1 and self.function != "silu":
             raise ValueError(f"alpha needs the function 'silu', got {self.function!r}")
         if self.clamped and not self.gated:
@@ -49,6 +55,11 @@ class Activation:
     def clamped(self) -> bool:
         """Whether it has a limit or an offset."""
         return self.limit != math.inf or self.offset != 0
+
+    @property
+    def sigmoid_gate(self) -> bool:
+        """Whether it is gated by x times a sigmoid, the kind that the experts' GEMMs fuse."""
+        return self.gated and self.function in ("silu", "gelu")
 
     @property
     def inputs(self) -> int:

@@ -1,10 +1,11 @@
-"""The launches of SwiGLU experts. docs/architecture.md has the data flow.
+"""The launches of gated experts. docs/architecture.md has the data flow.
 
 Each buffer is dropped after its last use, since together they would be several times the size of the layer's input.
 """
 
 from typing import NamedTuple
 
+from octavo.activations import SWIGLU, Activation
 from octavo.formats import BLOCK, cdiv
 from octavo.hopper import gemm, operands, sums
 from octavo.hopper import quantize as passes
@@ -37,10 +38,12 @@ def forward(
     h: Array | None,
     saved_x: Operand | None,
     fast: bool,
+    form: Activation = SWIGLU,
 ) -> None:
     """Fill y [T, H], and what backward will need: `h` for any gradient, and `saved_x` for that of `gate_up`.
 
-    x is [T, H], in E4M3 if it has `x_scales`. `gate_up` is [E, 2, I, H], and `down` is [E, H, I].
+    x is [T, H], in E4M3 if it has `x_scales`. `gate_up` is [E, 2, I, H], and `down` is [E, H, I]. `form` is a
+    `sigmoid_gate`.
     """
     groups, row_weights, order = routing
     gate_up = passes.weight(context, gate_up)
@@ -50,7 +53,7 @@ def forward(
     else:
         passes.quantize(context, x, saved_x, scales=x_scales, scatter=(order, rows))
     activation = operands.empty_rows(context, groups.rows, gate_up.lines)
-    gemm.swiglu(context, groups, rows, gate_up, gate_up_bias, row_weights, y.dtype, h, activation, fast)
+    gemm.swiglu(context, groups, rows, gate_up, gate_up_bias, row_weights, y.dtype, h, activation, fast, form)
     del rows, gate_up
     project(context, routing, activation, passes.weight(context, down), down_bias, y, fast)
 
@@ -68,6 +71,7 @@ def backward(
     fast: bool,
     gate_up_operands: tuple[Operand, Operand] | None = None,
     down_operands: tuple[Operand, Operand] | None = None,
+    form: Activation = SWIGLU,
 ) -> None:
     """Fill `out`. `transposed_down` is [E, I, H].
 
@@ -95,7 +99,7 @@ def backward(
         sums.block_partials(context, dy_sums, groups, out.down_bias)
 
     activation, dh = operands.empty_rows(early, rows, width), operands.empty_rows(context, rows, 2 * padded)
-    gemm.swiglu_gradient(context, groups, dy_rows, down, row_weights, h, activation, dh, partials, fast)
+    gemm.swiglu_gradient(context, groups, dy_rows, down, row_weights, h, activation, dh, partials, fast, form)
     del dy_rows, down
     if out.weights:
         sums.row_partials(context, partials, routing, out.weights)

@@ -3,6 +3,8 @@
 import functools
 import struct
 
+from octavo.activations import SWIGLU, Activation
+from octavo.hopper import gates
 from octavo.hopper.arrays import Array, Context, pointer, small
 from octavo.hopper.groups import Routing
 from octavo.hopper.kernel import Kernel, template
@@ -14,9 +16,9 @@ _ARGUMENTS = struct.Struct("4q 3Q")
 
 
 @functools.cache
-def kernel(dtype: str, gradient: bool) -> Kernel:
+def kernel(dtype: str, gradient: bool, gate: str = gates.SILU) -> Kernel:
     name = "gating_gradient" if gradient else "gating"
-    return Kernel(name, "gating.cuh", template("Gating", dtype, gradient), 256, 2 if gradient else 3)
+    return Kernel(name, "gating.cuh", template("Gating", dtype, gradient, gate), 256, 2 if gradient else 3)
 
 
 def gather(context: Context, routing: Routing, source: Array, out: Array) -> None:
@@ -33,8 +35,9 @@ def swiglu(
     maxima: Maxima,
     g: Array | None = None,
     partials: Array | None = None,
+    form: Activation = SWIGLU,
 ) -> None:
-    """Set `out` to the rows' weights times SwiGLU of h [rows, 2I], and raise `maxima` to out's. All are contiguous.
+    """Set `out` to the rows' weights times `form` of h [rows, 2I], and raise `maxima` to out's. All are contiguous.
 
     Given the gradient `g` of that, set `out` to the gradient of h, and fill the weights' `partials` [blocks, rows].
     """
@@ -42,4 +45,5 @@ def swiglu(
     arguments += maxima.pack() + _ARGUMENTS.pack(
         *small(routing.row_weights), out.pointer, pointer(g), pointer(partials)
     )
-    context.launch(kernel(h.dtype, g is not None), ctas, arguments)
+    gate, parameters = gates.describe(form)
+    context.launch(kernel(h.dtype, g is not None, gate), ctas, parameters + arguments)

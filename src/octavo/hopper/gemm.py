@@ -5,8 +5,9 @@ import itertools
 import struct
 from typing import NamedTuple
 
+from octavo.activations import SWIGLU, Activation
 from octavo.formats import BLOCK, cdiv
-from octavo.hopper import descriptors, tiles
+from octavo.hopper import descriptors, gates, tiles
 from octavo.hopper.arrays import ITEM_BYTES, Array, Context, pointer, round_up, small
 from octavo.hopper.groups import Groups, fields
 from octavo.hopper.kernel import Kernel, template
@@ -102,12 +103,12 @@ def store_epilogue(dtype: str, writing: str, tile: Tile) -> Epilogue:
     return Epilogue(writing.lower(), template("Store", dtype, writing, tile.columns, slabs), slabs)
 
 
-def swiglu_epilogue(dtype: str) -> Epilogue:
-    return Epilogue("swiglu", template("Swiglu", dtype), 5, gated=True)
+def swiglu_epilogue(dtype: str, gate: str = gates.SILU) -> Epilogue:
+    return Epilogue("swiglu", template("Swiglu", dtype, gate), 5, gated=True)
 
 
-def swiglu_gradient_epilogue(dtype: str) -> Epilogue:
-    return Epilogue("swiglu_gradient", template("SwigluGradient", dtype), 2 * ITEM_BYTES[dtype])
+def swiglu_gradient_epilogue(dtype: str, gate: str = gates.SILU) -> Epilogue:
+    return Epilogue("swiglu_gradient", template("SwigluGradient", dtype, gate), 2 * ITEM_BYTES[dtype])
 
 
 def _scales(a: Operand, members: list[Operand]) -> str:
@@ -216,6 +217,7 @@ def multiply(
 
 def _swiglu_arguments(
     context: Context,
+    parameters: bytes,
     h: Array | None,
     activation: Operand,
     row_weights: Array | None,
@@ -226,7 +228,9 @@ def _swiglu_arguments(
     padded = activation.data.view((rows, half), activation.data.strides[1:])
     outputs = [descriptors.output(context, out) for out in (h, padded, gradient and gradient.data)]
     scales = [0 if operand is None else operand.scales.pointer for operand in (activation, gradient)]
-    return _SWIGLU.pack(*outputs, *small(row_weights), *scales, 0 if partials is None else partials.pointer, rows, half)
+    arguments = _SWIGLU.pack(*outputs, *small(row_weights), *scales, pointer(partials), rows, half)
+    # The struct is aligned as its tensor maps are.
+    return arguments + parameters.ljust(round_up(len(parameters), 64), b"\0")
 
 
 def swiglu(
@@ -240,13 +244,16 @@ def swiglu(
     h: Array | None,
     activation: Operand,
     fast: bool,
+    form: Activation = SWIGLU,
 ) -> None:
-    """Compute h = x gate_up^T + bias, rounded to `dtype`, and quantise row_weights * SwiGLU(h) into `activation`.
+    """Compute h = x gate_up^T + bias, rounded to `dtype`, and quantise row_weights * form(h) into `activation`.
 
     `gate_up` is [2E, I, H]. `h`, if wanted, is [rows, 2 * I rounded up to 128]. `activation` comes from `empty_rows`.
     """
-    arguments = _swiglu_arguments(context, h, activation, row_weights)
-    _launch(context, ragged_m(groups, False), x, gate_up, bias, tiles.WIDE, swiglu_epilogue(dtype), arguments, fast)
+    gate, parameters = gates.describe(form)
+    arguments = _swiglu_arguments(context, parameters, h, activation, row_weights)
+    epilogue = swiglu_epilogue(dtype, gate)
+    _launch(context, ragged_m(groups, False), x, gate_up, bias, tiles.WIDE, epilogue, arguments, fast)
 
 
 def swiglu_gradient(
@@ -260,8 +267,10 @@ def swiglu_gradient(
     gradient: Operand,
     partials: Array,
     fast: bool,
+    form: Activation = SWIGLU,
 ) -> None:
     """From dy down^T and h, make `activation` again, h's `gradient`, and the row weights' `partials` [blocks, rows]."""
-    arguments = _swiglu_arguments(context, h, activation, row_weights, gradient, partials)
-    epilogue = swiglu_gradient_epilogue(h.dtype)
+    gate, parameters = gates.describe(form)
+    arguments = _swiglu_arguments(context, parameters, h, activation, row_weights, gradient, partials)
+    epilogue = swiglu_gradient_epilogue(h.dtype, gate)
     _launch(context, ragged_m(groups, False), dy, down, None, tiles.SQUARE, epilogue, arguments, fast)

@@ -1,10 +1,11 @@
-"""The launches of SwiGLU experts with outer scales, or unquantised. Rows are 16-bit, and in whole vectors.
+"""The launches of gated experts with outer scales, or unquantised. Rows are 16-bit, and in whole vectors.
 
-No epilogue can quantise here, so a pass between the GEMMs applies SwiGLU, and finds its maxima on the way.
+No epilogue can quantise here, so a pass between the GEMMs applies the gate, and finds its maxima on the way.
 """
 
 from typing import NamedTuple
 
+from octavo.activations import SWIGLU, Activation
 from octavo.formats import cdiv
 from octavo.hopper import gating, gemm, operands, outer, sums
 from octavo.hopper import quantize as passes
@@ -38,14 +39,22 @@ class Projection(NamedTuple):
 
 
 def forward(
-    context: Context, routing: Routing, x: Array, gate_up: Projection, down: Projection, y: Array, h: Array, fast: bool
+    context: Context,
+    routing: Routing,
+    x: Array,
+    gate_up: Projection,
+    down: Projection,
+    y: Array,
+    h: Array,
+    fast: bool,
+    form: Activation = SWIGLU,
 ) -> None:
     """Fill y [T, H], h [rows, 2I], and what the projections keep."""
     weight = gate_up.operand(context)
     rows = _gathered(context, routing, gate_up.rules and gate_up.rules.x, x, gate_up.x_columns)
     gemm.multiply(context, gemm.ragged_m(routing.groups, False), rows, weight, h, fast, gate_up.bias)
     del rows, weight
-    rows = _gated(context, routing, down.rules and down.rules.x, h, down.x_columns)
+    rows = _gated(context, routing, down.rules and down.rules.x, form, h, down.x_columns)
     project(context, routing, rows, down.operand(context), down.bias, y, fast)
 
 
@@ -60,6 +69,7 @@ def backward(
     fast: bool,
     dh_columns: Columns = None,
     dy_columns: Columns = None,
+    form: Activation = SWIGLU,
 ) -> None:
     """Fill `out`. In place of a weight's gradient, `dh_columns` or `dy_columns` may take its other operand."""
     groups, hidden, width = routing.groups, dy.shape[1], h.shape[1] // 2
@@ -87,7 +97,7 @@ def backward(
         dh_columns = _empty_columns(context, routing, rule, 2 * width, h.dtype)
     dh_sums = out.gate_up_bias and context.empty((groups.blocks, 2 * width), "f32")
     early = context.inside(out.gate_up)
-    rows = _gated(early, routing, rule, h, dh_columns, g, partials, Sums(dh_sums))
+    rows = _gated(early, routing, rule, form, h, dh_columns, g, partials, Sums(dh_sums))
     del g
     if out.weights:
         sums.row_partials(context, partials, routing, out.weights)
@@ -122,6 +132,7 @@ def _gated(
     context: Context,
     routing: Routing,
     rule: Rule | None,
+    form: Activation,
     h: Array,
     kept: Columns,
     g: Array | None = None,
@@ -132,7 +143,7 @@ def _gated(
     shape = h.shape if g else (h.shape[0], h.shape[1] // 2)
     values = kept if isinstance(kept, Array) else context.empty(shape, h.dtype)
     by = rule and outer.scaling(context, rule, shape, routing.groups.number)
-    gating.swiglu(context, routing, h, values, (by and by.pending) or Maxima(), g, partials)
+    gating.swiglu(context, routing, h, values, (by and by.pending) or Maxima(), g, partials, form)
     return _cast(context, routing, values, by, kept, taken) if by else _unquantized(context, routing, values, taken)
 
 

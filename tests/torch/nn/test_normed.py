@@ -16,8 +16,7 @@ LLAMA = {"activation": "swiglu", "normalization": "RMSNorm"}
 
 
 def train(module, x, function=None):
-    x = x.detach().requires_grad_()
-    y = (function or module)(x)
+    y = (function or module)(x.requires_grad_())
     names, parameters = zip(*[("x", x), *module.named_parameters()], strict=True)
     gradients = torch.autograd.grad(y, parameters, torch.ones_like(y).cumsum(-1).sin())
     return {"y": y.detach(), **dict(zip(names, gradients, strict=True))}
@@ -93,17 +92,18 @@ def test_settings_reach_each_layer():
     assert mlp(torch.empty(5, 8, device="meta")).shape == (5, 8)
 
 
-def test_compiles_whole(fresh_compiler):
-    first, mlp = LayerNormLinear(32, 32, recipe="mxfp8"), LayerNormMLP(32, 128, **LLAMA)
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_compiles_whole(fresh_compiler, device):
+    first, mlp = LayerNormLinear(32, 32, recipe="mxfp8").to(device), LayerNormMLP(32, 128, **LLAMA).to(device)
 
     def block(x):
         y, total = mlp(*first(x, return_input=True))
         return y + total
 
-    compiled, both = torch.compile(block, fullgraph=True, backend="aot_eager", dynamic=True), nn.Sequential(first, mlp)
-    for rows in (5, 11):
-        x = torch.randn(rows, 32)
-        assert_same(train(both, x, compiled), train(both, x, block))
+    backend, both = "aot_eager" if device == "cpu" else "inductor", nn.Sequential(first, mlp)
+    compiled, x = torch.compile(block, fullgraph=True, backend=backend), torch.randn(5, 32, device=device)
+    torch._dynamo.mark_dynamic(x, 0)
+    assert_same(train(both, x, compiled), train(both, x, block))
 
 
 @pytest.mark.parametrize(

@@ -99,13 +99,13 @@ def test_nan_passes_and_large_values_make_none(op_target, name):
     assert results["x"].isfinite().all(1).tolist() == [False, False, True]
 
 
-def test_compiles_whole(reference_target, fresh_compiler):
+def test_compiles_whole(op_target, fresh_compiler):
     def function(**inputs):
         y, q = activation(**inputs, name="clamped_swiglu", interleaved=True, quantize="fp8_block")
         return y * q.scales
 
-    backend = "aot_eager" if reference_target.device == "cpu" else "inductor"
-    inputs, dy = draw(reference_target, "swiglu", (5, 32))
+    backend = "aot_eager" if op_target.device == "cpu" else "inductor"
+    inputs, dy = draw(op_target, "swiglu", (5, 32))
     assert_same(step(torch.compile(function, fullgraph=True, backend=backend), inputs, dy), step(function, inputs, dy))
 
 

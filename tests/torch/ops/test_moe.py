@@ -254,7 +254,7 @@ def test_fast_accumulation_stays_close(target):
         ({"down": torch.ones(4097, 16, 8)}, ValueError, "4096"),
         ({"gate_up_bias": torch.ones(16)}, ValueError, "gate_up_bias"),
         ({"down_bias": torch.ones(2, 8)}, ValueError, "down_bias"),
-        ({"activation": "swish"}, ValueError, "activation must be 'swiglu' or a callable"),
+        ({"activation": "swish"}, ValueError, "activation must be one of"),
         ({"activation": F.relu}, ValueError, "activation's result must have shape"),
         ({"quantized_down": torch.ones(2, 16, 8)}, TypeError, "quantized_down"),
     ],

@@ -1,7 +1,8 @@
 // The passes of experts whose GEMMs cannot quantise in an epilogue, since a scale spans many tiles or there is none.
-// Each writes 16-bit rows in whole vectors, and the two with SwiGLU also find the maxima of what they write.
-// With s a row's routing weight, h = (gate, up) and a = silu(gate) * up.
+// Each writes 16-bit rows in whole vectors, and the two with a `Gate` also find the maxima of what they write.
+// With s a row's routing weight, h = (gate, up) and a = f(gate) * up.
 #pragma once
+#include "gates.cuh"
 #include "maxima.cuh"
 
 // The source's rows, gathered, in a contiguous matrix.
@@ -22,10 +23,10 @@ template <class T> struct Gather {
 };
 
 // Writes s * a. With GRADIENT it reads G = dy W, and writes dh and the tile's share of ds = <G, a>.
-template <class T, bool GRADIENT> struct Gating {
+template <class T, bool GRADIENT, class Gate> struct Gating {
     static constexpr int HALVES = GRADIENT ? 2 : 1, AT_ONCE = 4;
 
-    struct Arguments {
+    struct Arguments : Gate {
         Source gate;  // The first half of h, which is contiguous, as are `out` and `g`.
         Maxima maxima;
         Floats row_weights;
@@ -57,7 +58,7 @@ template <class T, bool GRADIENT> struct Gating {
                 const int row = first + i;
                 const float weight = from_keeper(kept_weight, row);
                 float dot = 0;
-                UNROLL for (int j = 0; j < 4; j++) apply(gates[i][j], ups[i][j], gs[i][j], weight, dot);
+                UNROLL for (int j = 0; j < 4; j++) apply(x, gates[i][j], ups[i][j], gs[i][j], weight, dot);
                 if (row < rows) {
                     tops.add(row, gates[i], tops.of_column);
                     write_vector(out + row * HALVES * width, gates[i]);
@@ -83,13 +84,14 @@ template <class T, bool GRADIENT> struct Gating {
     static INLINE void read(u32* words, const T* from) { read_vector<T>(words, reinterpret_cast<const u8*>(from)); }
 
     // Replaces a pair of gates by s * a; or a pair of gates and one of ups by their gradients.
-    static INLINE void apply(u32& gates, u32& ups, u32 gs, float weight, float& dot) {
+    static INLINE void apply(const Gate& form, u32& gates, u32& ups, u32 gs, float weight, float& dot) {
         float first[2], second[2];
         UNROLL for (int c = 0; c < 2; c++) {
             const float gate = pick(unpack<T>(gates), c), up = pick(unpack<T>(ups), c), g = pick(unpack<T>(gs), c);
-            const float sig = sigmoid(gate), silu = gate * sig, a = silu * up, d_a = g * weight;
-            first[c] = GRADIENT ? d_a * up * (sig + fmaf(-silu, sig, silu)) : a * weight;
-            second[c] = d_a * silu;
+            const auto t = form.terms(gate, up);
+            const float a = t.f * t.up, d_a = g * weight;
+            first[c] = GRADIENT ? d_a * t.up * t.slope() : a * weight;
+            second[c] = d_a * t.by_up();
             dot = fmaf(g, a, dot);
         }
         gates = pack<T>(first[0], first[1]);

@@ -1,7 +1,8 @@
-// The epilogues that apply SwiGLU and its gradient, and quantise the results for the next GEMM.
-// With s a row's routing weight, h = (gate, up) and a = silu(gate) * up. Each half of h is padded to a multiple of 128.
+// The epilogues that apply SwiGLU or another `Gate`, or its gradient, and quantise the results for the next GEMM.
+// With s a row's routing weight, h = (gate, up) and a = f(gate) * up. Each half of h is padded to a multiple of 128.
 #pragma once
 #include "epilogue.cuh"
+#include "gates.cuh"
 
 struct SwigluArguments {
     Output h, activation /* s * a */, gradient /* dh */;
@@ -18,10 +19,10 @@ struct SwigluArguments {
 };
 
 // The tile's two passes are gate and up. Writes h rounded to T, and s * a from the rounded values.
-template <class T> struct Swiglu : EpilogueBase {
+template <class T, class Gate> struct Swiglu : EpilogueBase {
     static constexpr int H_SLABS = 4, SLABS = H_SLABS + 1;
     static constexpr int WIDTH = 128 / sizeof(T), ROUNDS = 2 * BLOCK / WIDTH / H_SLABS;
-    using Arguments = SwigluArguments;
+    struct Arguments : SwigluArguments, Gate {};
     const Arguments& x;
 
     static INLINE constexpr int results(int round) { return round == ROUNDS - 1 ? SLABS : H_SLABS; }
@@ -42,8 +43,10 @@ template <class T> struct Swiglu : EpilogueBase {
             UNROLL for (int j = 0; j < 16; j++) {
                 const int i = 4 * j + 2 * r;
                 const float2 gate = round_to<T>(total[i], total[i + 1]), up = round_to<T>(total[64 + i], total[65 + i]);
-                weighted[2 * j] = gate.x * sigmoid(gate.x) * up.x * weights[r];
-                weighted[2 * j + 1] = gate.y * sigmoid(gate.y) * up.y * weights[r];
+                const auto even = x.terms(gate.x, up.x);
+                weighted[2 * j] = even.f * even.up * weights[r];
+                const auto odd = x.terms(gate.y, up.y);
+                weighted[2 * j + 1] = odd.f * odd.up * weights[r];
             }
             scales[r] = slabs.put_quantized(H_SLABS, r, weighted);
         }
@@ -55,9 +58,9 @@ template <class T> struct Swiglu : EpilogueBase {
 
 // The tile is G = dy W. Reads h back, and writes dh, s * a, and the tile's share of ds = <G, a>.
 // Each quantised row overwrites the row of h that it came from.
-template <class T> struct SwigluGradient : EpilogueBase {
+template <class T, class Gate> struct SwigluGradient : EpilogueBase {
     static constexpr int WIDTH = 128 / sizeof(T), PER_HALF = BLOCK / WIDTH, SLABS = 2 * PER_HALF, INPUTS = SLABS;
-    using Arguments = SwigluArguments;
+    struct Arguments : SwigluArguments, Gate {};
     const Arguments& x;
 
     static INLINE constexpr int results(int) { return 3; }
@@ -83,11 +86,12 @@ template <class T> struct SwigluGradient : EpilogueBase {
                 const float2 gates = read(0, r, j), ups = read(PER_HALF, r, j);
                 UNROLL for (int c = 0; c < 2; c++) {
                     const float gate = pick(gates, c), up = pick(ups, c), g = total[4 * j + 2 * r + c];
-                    const float sig = sigmoid(gate), silu = gate * sig, a = silu * up, d_a = g * weights[r];
+                    const auto t = x.terms(gate, up);
+                    const float a = t.f * t.up, d_a = g * weights[r];
                     dots[c] = fmaf(g, a, dots[c]);
                     weighted[2 * j + c] = a * weights[r];
-                    d_up[2 * j + c] = d_a * silu;
-                    d_gate[2 * j + c] = d_a * up * (sig + fmaf(-silu, sig, silu));
+                    d_up[2 * j + c] = d_a * t.by_up();
+                    d_gate[2 * j + c] = d_a * t.up * t.slope();
                 }
             }
             float dot = dots[0] + dots[1];

@@ -12,12 +12,16 @@ from octavo.torch.nn import parameters
 from octavo.torch.nn.base import QuantizedModule
 from octavo.torch.ops.linear.options import AnyRecipe, resolve
 from octavo.torch.ops.linear.wgrad import DeferredGradients
-from octavo.torch.ops.moe.api import Activation, check_activation, moe
+from octavo.torch.ops.moe.api import Activation, as_halves, fuses, inputs_of, moe, resolve_activation
 
 
 class Experts(QuantizedModule):
-    """Gated MLPs: `gate_up_proj` [E, 2I, H], `down_proj` [E, H, I], and optionally a `*_proj_bias` for each."""
+    """MLPs: `gate_up_proj` [E, 2I, H], `down_proj` [E, H, I], and optionally a `*_proj_bias` for each.
 
+    `gate_up_proj` is [E, I, H] if the activation has no gate.
+    """
+
+    interleaved = False
     _STATES: ClassVar[Mapping[str, str]] = {"gate_up_scaling": "gate_up_proj", "down_scaling": "down_proj"}
 
     def __init__(
@@ -30,6 +34,7 @@ class Experts(QuantizedModule):
         dtype: torch.dtype | None = None,
         *,
         activation: Activation = "swiglu",
+        interleaved: bool = False,
         recipe: AnyRecipe = "fp8_block",
         main_grad: bool = False,
         defer: DeferredGradients | None = None,
@@ -37,10 +42,10 @@ class Experts(QuantizedModule):
         super().__init__()
         parameters.check_sizes(num_experts=num_experts, hidden_size=hidden_size, intermediate_size=intermediate_size)
         checks.at_most("num_experts", num_experts, checks.MAX_GROUPS)
-        check_activation(activation)
+        rows = inputs_of(resolve_activation(activation, interleaved)) * intermediate_size
         self.num_experts, self.hidden_size, self.intermediate_size = num_experts, hidden_size, intermediate_size
-        self.activation = activation
-        gate_up, down = (num_experts, 2 * intermediate_size, hidden_size), (num_experts, hidden_size, intermediate_size)
+        self.activation, self.interleaved = activation, interleaved
+        gate_up, down = (num_experts, rows, hidden_size), (num_experts, hidden_size, intermediate_size)
         self.gate_up_proj, self.gate_up_proj_bias = parameters.stack(gate_up, bias, device, dtype)
         self.down_proj, self.down_proj_bias = parameters.stack(down, bias, device, dtype)
         self.recipe, self.main_grad, self.defer = recipe, main_grad, defer
@@ -60,6 +65,7 @@ class Experts(QuantizedModule):
             self.gate_up_proj,
             self.down_proj,
             activation=self.activation,
+            interleaved=self.interleaved,
             gate_up_bias=self.gate_up_proj_bias,
             down_bias=self.down_proj_bias,
             recipe=self.recipe,
@@ -72,15 +78,16 @@ class Experts(QuantizedModule):
 
     def _weights_to_cache(self) -> dict[str, Tensor]:
         gate_up, recipe = self.gate_up_proj.detach(), resolve(self.recipe)
-        if not callable(self.activation) and isinstance(recipe, Recipe) and recipe.fused:
-            gate_up = gate_up.unflatten(1, (2, gate_up.shape[1] // 2))
+        form, sinks = resolve_activation(self.activation, self.interleaved), self.main_grad or self.defer is not None
+        if fuses(form, self.interleaved, sinks) and isinstance(recipe, Recipe) and recipe.fused:
+            gate_up = as_halves(gate_up, self.interleaved)
         return {"gate_up_proj": gate_up, "down_proj": self.down_proj}
 
     def extra_repr(self) -> str:
         return (
             f"num_experts={self.num_experts}, hidden_size={self.hidden_size}, "
             f"intermediate_size={self.intermediate_size}, bias={self.down_proj_bias is not None}, "
-            f"activation={self.activation!r}, recipe={self.recipe!r}"
+            f"activation={self.activation!r}, interleaved={self.interleaved}, recipe={self.recipe!r}"
         )
 
 

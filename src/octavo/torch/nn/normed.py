@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from octavo.activations import SWIGLU, Activation
+from octavo.activations import Activation
 from octavo.formats import BLOCK, Format
 from octavo.recipes import DEFAULT, Recipe
 from octavo.torch.nn import parameters
@@ -144,7 +144,7 @@ class LayerNormMLP(_Normed):
             return False
         # Experts tile the gate and up halves apart, which must give the tiles that fc1 would.
         whole_tiles = self.fc2.in_features % BLOCK == 0
-        return whole_tiles and not self.interleaved and Activation.named(self.activation).key == SWIGLU.key
+        return whole_tiles and not self.interleaved and Activation.named(self.activation).sigmoid_gate
 
     def _as_expert(self, x: Tensor) -> Tensor:
         fc1, fc2, rows = self.fc1, self.fc2, x[None] if x.ndim == 1 else x.flatten(0, -2)
@@ -155,6 +155,7 @@ class LayerNormMLP(_Normed):
             torch.full((1,), rows.shape[0], dtype=torch.int32, device=x.device),
             fc1.weight[None],
             fc2.weight[None],
+            activation=self.activation,
             gate_up_bias=None if fc1.bias is None else fc1.bias[None],
             down_bias=None if fc2.bias is None else fc2.bias[None],
             recipe=fc1.recipe,

@@ -96,11 +96,11 @@ def _pointers(x: Rows, rows: tl.tensor, L: tl.constexpr) -> tl.tensor:
     elif L.axes == 1:
         offsets = rows * x.stride
     else:
-        inner = x.inner.to(tl.uint32)
+        inner = tl.cast(x.inner, tl.uint32)
         above = rows.to(tl.uint32) // inner
         offsets = (rows.to(tl.uint32) - above * inner).to(tl.int64) * x.stride
         if L.axes == 3:
-            middle = x.middle.to(tl.uint32)
+            middle = tl.cast(x.middle, tl.uint32)
             top = above // middle
             above -= top * middle
             offsets += top.to(tl.int64) * x.outer_stride

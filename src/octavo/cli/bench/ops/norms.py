@@ -25,7 +25,11 @@ def with_copy(y: Tensor) -> tuple[Tensor, Quantized]:
 
 
 def _rms(x: Tensor, weight: Tensor) -> Tensor:
-    return F.rms_norm(x, weight.shape, weight, 1e-5)
+    return F.rms_norm(x.float(), weight.shape, weight.float(), 1e-5).to(x.dtype)
+
+
+def _standard(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    return F.layer_norm(x.float(), weight.shape, weight.float(), bias.float()).to(x.dtype)
 
 
 def _leaves(*shapes: tuple[int, ...]) -> list[Tensor]:
@@ -34,7 +38,7 @@ def _leaves(*shapes: tuple[int, ...]) -> list[Tensor]:
 
 def _layer_norm(tokens: int, width: int) -> Op:
     x, *_ = inputs = _leaves((tokens, width), (width,), (width,))
-    return Op(inputs, layer_norm, lambda x, w, b: F.layer_norm(x, w.shape, w, b), 2 * x.nbytes, 3 * x.nbytes)
+    return Op(inputs, layer_norm, _standard, 2 * x.nbytes, 3 * x.nbytes)
 
 
 def _rms_norm(tokens: int, width: int) -> Op:

@@ -1,20 +1,16 @@
 """The definition of the activations, in plain tensor code."""
 
 import functools
-import math
 from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from octavo.activations import Activation
+from octavo.activations import GELU_CUBIC, GELU_LINEAR, Activation
 from octavo.torch.library import Grads, opaque
 from octavo.torch.ops.quantize import emitted
 
-# The tanh form of GELU is x * sigmoid(x * (GELU_LINEAR + GELU_CUBIC * x^2)), which keeps its precision in the tail.
-GELU_LINEAR = math.sqrt(8 / math.pi)
-GELU_CUBIC = 0.044715 * GELU_LINEAR
 # The sigmoid is 0 or 1 long before x^2 reaches this, and an overflow would make the slope NaN.
 GELU_MOST_SQUARE = 1e4
 
@@ -28,9 +24,10 @@ class Settings(NamedTuple):
     emit: str  # as `emitted.fused_key`
 
 
-def halves(h: Tensor, interleaved: bool) -> tuple[Tensor, ...]:
+def halves(h: Tensor, interleaved: bool) -> tuple[Tensor, Tensor]:
     """Return views of the gate and up columns."""
-    return (h[..., 0::2], h[..., 1::2]) if interleaved else h.tensor_split(2, -1)
+    gate, up = (h[..., 0::2], h[..., 1::2]) if interleaved else h.tensor_split(2, -1)
+    return gate, up
 
 
 def value(h: Tensor, activation: Activation, interleaved: bool = False) -> Tensor:

@@ -6,11 +6,12 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from octavo.activations import GELU_CUBIC, GELU_LINEAR
 from octavo.torch.ops.activation import reference
 from octavo.torch.ops.quantize.triton_emitted import Blocks, Copy, emit
 from octavo.torch.triton.rows import Layout, Rows, load, rounded, store
 
-_LINEAR, _CUBIC = tl.constexpr(reference.GELU_LINEAR), tl.constexpr(reference.GELU_CUBIC)
+_LINEAR, _CUBIC = tl.constexpr(GELU_LINEAR), tl.constexpr(GELU_CUBIC)
 _MOST_SQUARE = tl.constexpr(reference.GELU_MOST_SQUARE)
 
 
@@ -34,18 +35,21 @@ class Form:
 @dataclass(frozen=True)
 class Forward:
     form: Form
+    copy: Blocks
+    warps: int
     x: Layout
     bias: Layout
     scale: Layout
     y: Layout
-    copy: Blocks
-    warps: int
     stages: int = 1
 
 
 @dataclass(frozen=True)
 class Backward:
     form: Form
+    steps: int
+    warps: int
+    stages: int
     dy: Layout
     x: Layout
     bias: Layout
@@ -53,9 +57,6 @@ class Backward:
     dx: Layout
     dbias: Layout
     dscale: Layout
-    steps: int
-    warps: int
-    stages: int
 
 
 @triton.jit

@@ -28,7 +28,7 @@ def forward(
     vectors = wide, wide, 1, form.vector
     tensors, layouts = zip(*map(rows.describe, (*inputs, y), vectors), strict=True)
     copy, blocks = triton_emitted.target(buffers, settings.emit, form.vector)
-    arguments = *tensors, copy, parameters, count, width // form.vector, Forward(form, *layouts, blocks, WARPS)
+    arguments = *tensors, copy, parameters, count, width // form.vector, Forward(form, blocks, WARPS, *layouts)
     launcher.launch(kernels.forward, x.device, cdiv(count, form.rows) * cdiv(width, form.columns), *arguments)
 
 
@@ -55,7 +55,7 @@ def backward(
         parameters,
         count,
         width // form.vector,
-        Backward(form, *layouts, steps, WARPS, min(steps, STAGES)),
+        Backward(form, steps, WARPS, min(steps, STAGES), *layouts),
     )
     launcher.launch(kernels.backward, x.device, bands * chunks, *arguments)
     for partials, out in ((bias_sums, dbias), (scale_sums, dscale)):

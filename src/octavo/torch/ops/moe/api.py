@@ -7,10 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from octavo import activations
 from octavo.formats import BLOCK, cdiv
 from octavo.recipes import DEFAULT, UNQUANTIZED, Recipe
 from octavo.torch import backends, checks
 from octavo.torch.ops import arguments
+from octavo.torch.ops.activation.api import check_interleaved
 from octavo.torch.ops.linear import delayed, wgrad
 from octavo.torch.ops.linear.delayed import DelayedState
 from octavo.torch.ops.linear.options import AnyRecipe, Options, checked, resolve, uncompiled
@@ -20,7 +22,8 @@ from octavo.torch.quantized import Quantized, assemble, put_together, restack, t
 
 _NO_GRADS = (None,) * 6
 
-Activation = str | Callable[[Tensor], Tensor]
+Resolved = activations.Activation | Callable[[Tensor], Tensor]
+Activation = str | Resolved
 
 
 def moe(
@@ -31,6 +34,7 @@ def moe(
     down: Tensor | Quantized,
     *,
     activation: Activation = "swiglu",
+    interleaved: bool = False,
     gate_up_bias: Tensor | None = None,
     down_bias: Tensor | None = None,
     recipe: AnyRecipe = "fp8_block",
@@ -48,10 +52,12 @@ def moe(
         x: [T, H].
         expert_ids: [T, k], int32 or int64. An id outside [0, E) adds nothing.
         expert_weights: [T, k].
-        gate_up: [E, 2I, H], gate half first. A `Quantized` is frozen, and may also be [E, 2, I, H].
+        gate_up: [E, 2I, H], gate half first, or [E, I, H] if the activation has no gate. A `Quantized` is frozen, and
+            may also be [E, 2, I, H].
         down: [E, H, I]. A `Quantized` is frozen.
-        activation: "swiglu", or a callable from [rows, 2I] to [rows, I], which runs unfused.
-        gate_up_bias: [E, 2I].
+        activation: what `activation` takes, or a callable from [rows, 2I] to [rows, I], which runs unfused.
+        interleaved: along each axis of length 2I, the gate is at the even places and up at the odd ones.
+        gate_up_bias: [E, 2I], or [E, I] with no gate.
         down_bias: [E, H].
         quantized_x, quantized_gate_up, quantized_down: ready copies, as in `linear`.
         state: for delayed scaling, a pair: that of gate_up and that of down.
@@ -68,9 +74,8 @@ def moe(
     checks.tensor("expert_weights", expert_weights)
     checks.like("expert_weights", expert_weights, slots, x.device)
     ready, given = (quantized_x, quantized_gate_up, quantized_down), (state, generator, main_grad, defer)
-    return _experts(
-        x, expert_ids, None, expert_weights, gate_up, down, gate_up_bias, down_bias, activation, recipe, ready, given
-    )
+    layers = gate_up, down, gate_up_bias, down_bias, activation, interleaved
+    return _experts(x, expert_ids, None, expert_weights, *layers, recipe, ready, given)
 
 
 def grouped_mlp(
@@ -81,6 +86,7 @@ def grouped_mlp(
     *,
     row_weights: Tensor | None = None,
     activation: Activation = "swiglu",
+    interleaved: bool = False,
     gate_up_bias: Tensor | None = None,
     down_bias: Tensor | None = None,
     recipe: AnyRecipe = "fp8_block",
@@ -101,15 +107,25 @@ def grouped_mlp(
     checks.tensor("group_sizes", group_sizes, checks.INTEGERS)
     checks.optional("row_weights", row_weights, (x.shape[0],), x.device)
     ready, given = (quantized_x, quantized_gate_up, quantized_down), (state, generator, main_grad, defer)
-    return _experts(
-        x, None, group_sizes, row_weights, gate_up, down, gate_up_bias, down_bias, activation, recipe, ready, given
-    )
+    layers = gate_up, down, gate_up_bias, down_bias, activation, interleaved
+    return _experts(x, None, group_sizes, row_weights, *layers, recipe, ready, given)
 
 
-def check_activation(activation: Activation) -> None:
-    if not callable(activation) and activation != "swiglu":
-        error = ValueError if isinstance(activation, str) else TypeError
-        raise error(f"activation must be 'swiglu' or a callable, got {activation!r}")
+def resolve_activation(activation: Activation, interleaved: bool) -> Resolved:
+    form = activation if callable(activation) else activations.Activation.named(activation)
+    if interleaved is not False:
+        check_interleaved(interleaved, form)
+    return form
+
+
+def inputs_of(form: Resolved) -> int:
+    """Return how many rows of gate_up an expert has for each column of down."""
+    return 2 if callable(form) else form.inputs
+
+
+def fuses(form: Resolved, interleaved: bool, sinks: bool) -> bool:
+    """Whether a fused path can take the activation. A gradient's sink takes gate and up only as halves."""
+    return not callable(form) and form.sigmoid_gate and not (interleaved and sinks)
 
 
 def _experts(
@@ -122,27 +138,29 @@ def _experts(
     gate_up_bias: Tensor | None,
     down_bias: Tensor | None,
     activation: Activation,
+    interleaved: bool,
     recipe: AnyRecipe,
     ready: tuple[Quantized | None, ...],
     given: tuple[Any, Any, Any, Any],
 ) -> Tensor:
     recipe = resolve(recipe)
-    check_activation(activation)
+    form = resolve_activation(activation, interleaved)
     qx = ready[0]
     first = arguments.weight("gate_up", gate_up, ready[1], recipe)
     second = arguments.weight("down", down, ready[2], recipe)
     checks.dimensions("down", down.shape, "[E, H, I]", 3, 3)
     (tokens, hidden), (experts, _, width), device = x.shape, down.shape, x.device
     checks.at_most("the number of experts", experts, checks.MAX_GROUPS)
-    checks.at_most("gate_up's width 2I", 2 * width, checks.MAX_DIMENSION)
+    inputs = inputs_of(form)
+    checks.at_most("gate_up's width 2I", inputs * width, checks.MAX_DIMENSION)
     for name, w in (("down", down), ("quantized_down", ready[2])):
         if w is not None:
             checks.like(name, w, (experts, hidden, width), device)
     for name, w in (("gate_up", gate_up), ("quantized_gate_up", ready[1])):
         if w is not None:
-            split = isinstance(w, Quantized) and w.ndim == 4
-            checks.like(name, w, (experts, 2, width, hidden) if split else (experts, 2 * width, hidden), device)
-    checks.optional("gate_up_bias", gate_up_bias, (experts, 2 * width), device)
+            split = isinstance(w, Quantized) and w.ndim == 4 and inputs == 2
+            checks.like(name, w, (experts, 2, width, hidden) if split else (experts, inputs * width, hidden), device)
+    checks.optional("gate_up_bias", gate_up_bias, (experts, inputs * width), device)
     checks.optional("down_bias", down_bias, (experts, hidden), device)
     if qx is not None:
         arguments.ready_x(qx, x, recipe, sizes is not None)
@@ -162,30 +180,44 @@ def _experts(
 
     dtype = arguments.output_dtype(x)
     w1, w2 = (None if isinstance(w, Quantized) else w for w in (gate_up, down))
-    implementation = None if callable(activation) else _implementation(x, ids, qx, first, second, recipe, dtype)
-    if implementation is None:
+    sinks, implementation = options[0].sink is not None or options[1].sink is not None, None
+    if interleaved and first.ndim == 4 and options[0].sink is not None:
+        raise ValueError("with main_grad or defer, an interleaved quantized_gate_up must have shape [E, 2I, H]")
+    # Tiles of interleaved rows cannot be split into halves.
+    if fuses(form, interleaved, sinks) and not (interleaved and isinstance(first, Quantized) and first.ndim == 3):
+        implementation = _implementation(x, ids, qx, first, second, recipe, dtype)
+    if implementation is None or callable(form) or (interleaved and implementation is hopper_outer):
         order = routing.order(ids, sizes, tokens, experts)
         layers = unfused.Layer(w1, first, gate_up_bias, options[0]), unfused.Layer(w2, second, down_bias, options[1])
-        call = x, qx, order, weights, *layers, activation if callable(activation) else None, recipe, dtype
+        call = x, qx, order, weights, *layers, form, interleaved, recipe, dtype
         return unfused.experts(*call) if defer is None else uncompiled(unfused.experts, *call)
 
     recipe = recipe or UNQUANTIZED
     if isinstance(first, Quantized) and first.ndim == 3 and implementation is not hopper_outer:
         first = restack(first, lambda buffer: buffer.unflatten(1, (2, buffer.shape[1] // 2)))
+    if interleaved:
+        first = first if isinstance(first, Quantized) else as_halves(first.detach(), True)
+        gate_up_bias = None if gate_up_bias is None else as_halves(gate_up_bias, True).flatten(1)
     factors = None if state is None else torch.stack([delayed.snapshot(each) for each in state])
     grads = arguments.grads(x, weights, w1, w2, gate_up_bias, down_bias)
     y: Tensor
     if grads is None:
         biases = gate_up_bias, down_bias
         y = implementation.forward(
-            x, qx, ids, sizes, weights, first, second, *biases, recipe, dtype, _NO_GRADS, factors
+            x, qx, ids, sizes, weights, first, second, *biases, form.key, recipe, dtype, _NO_GRADS, factors
         )[0]
     else:
-        q1, q2 = (w if isinstance(w, Quantized) else None for w in (first, second))
-        settings = qx, q1, q2, implementation, recipe, dtype, grads, factors, options
-        inputs = x, weights, w1, w2, gate_up_bias, down_bias, ids, sizes, settings
-        y = _Experts.apply(*inputs) if defer is None else uncompiled(_Experts.apply, *inputs)
+        q1, q2 = None if first is w1 else first, None if second is w2 else second
+        settings = qx, q1, q2, implementation, form.key, interleaved, recipe, dtype, grads, factors, options
+        passed = x, weights, w1, w2, gate_up_bias, down_bias, ids, sizes, settings
+        y = _Experts.apply(*passed) if defer is None else uncompiled(_Experts.apply, *passed)
     return y
+
+
+def as_halves(stack: Tensor, interleaved: bool) -> Tensor:
+    """View [E, 2I, ...] as [E, 2, I, ...], with the gate first."""
+    width = stack.shape[1] // 2
+    return stack.unflatten(1, (width, 2)).transpose(1, 2) if interleaved else stack.unflatten(1, (2, width))
 
 
 def _implementation(
@@ -197,7 +229,7 @@ def _implementation(
     recipe: object,
     dtype: torch.dtype,
 ) -> ModuleType | None:
-    """Return the module whose `forward` and `backward` serve SwiGLU experts, or None to run them unfused."""
+    """Return the module whose `forward` and `backward` serve gated experts, or None to run them unfused."""
     if recipe is None or (isinstance(recipe, Recipe) and recipe.outer):
         if quantized_x is not None or not hopper_outer.takes(gate_up, down, recipe or UNQUANTIZED, dtype):
             return None
@@ -228,21 +260,23 @@ class _Experts(torch.autograd.Function):
         sizes: Any,
         settings: tuple[Any, ...],
     ) -> Any:
-        qx, ready_gate_up, ready_down, implementation, recipe, dtype, grads, factors, options = settings
+        qx, ready_gate_up, ready_down, implementation, key, interleaved, recipe, dtype, grads, factors, options = (
+            settings
+        )
         gate_up = gate_up if ready_gate_up is None else ready_gate_up
         down = down if ready_down is None else ready_down
         y, *saved = implementation.forward(
-            x, qx, ids, sizes, weights, gate_up, down, gate_up_bias, down_bias, recipe, dtype, grads, factors
+            x, qx, ids, sizes, weights, gate_up, down, gate_up_bias, down_bias, key, recipe, dtype, grads, factors
         )
         (first, first_rest), (second, second_rest) = take_apart(gate_up), take_apart(down)
         ctx.save_for_backward(*first, *second, ids, sizes, weights, down_bias, factors, *saved)
-        ctx.settings = first_rest, second_rest, implementation, recipe, grads, options
+        ctx.settings = first_rest, second_rest, implementation, key, interleaved, recipe, grads, options
         return y
 
     @staticmethod
     @arguments.first_order
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        first_rest, second_rest, implementation, recipe, grads, options = ctx.settings
+        first_rest, second_rest, implementation, key, interleaved, recipe, grads, options = ctx.settings
         tensors = ctx.saved_tensors
         gate_up, down = put_together(tensors[:5], first_rest), put_together(tensors[5:10], second_rest)
         ids, sizes, weights, down_bias, factors, *saved = tensors[10:]
@@ -251,7 +285,7 @@ class _Experts(torch.autograd.Function):
             *saved, amaxes = saved
         split = options[0].sink is not None or options[1].sink is not None
         results = implementation.backward(
-            dy, saved, ids, sizes, weights, gate_up, down, down_bias, recipe, grads, factors, split
+            dy, saved, ids, sizes, weights, gate_up, down, down_bias, key, recipe, grads, factors, split
         )
         if split or amaxes is not None:
             grads = reference.returned(grads, split)
@@ -264,7 +298,10 @@ class _Experts(torch.autograd.Function):
                 rows = dy.shape[0] if ids is None else ids.numel()
                 sizes = sizes if ids is None else routing.counts(ids, down.shape[0])
                 _hand_over(options, results[count:], rows, sizes, down.shape[2], recipe)
-        return *arguments.spread(results, grads), None, None, None
+        gradients = arguments.spread(results, grads)
+        if interleaved and gradients[2] is not None:
+            gradients[2] = as_halves(gradients[2], False).transpose(1, 2).flatten(1, 2)
+        return *gradients, None, None, None
 
 
 def _hand_over(

@@ -1,4 +1,4 @@
-"""SwiGLU experts in `quantize` and the GEMMs, for a backend with no fused sequence. `reference` has the definition.
+"""Gated experts in `quantize` and the GEMMs, for a backend with no fused sequence. `reference` has the definition.
 
 Each half of gate_up and of h is padded with zeros to whole blocks, so that one GEMM serves both and none is shared.
 """
@@ -29,6 +29,7 @@ def _allocate_forward(
     down: Tensor | Quantized,
     gate_up_bias: Tensor | None,
     down_bias: Tensor | None,
+    activation: str,
     recipe: Recipe,
     dtype: torch.dtype,
     grads: Grads,
@@ -51,6 +52,7 @@ def forward(
     down: Tensor | Quantized,
     gate_up_bias: Tensor | None,
     down_bias: Tensor | None,
+    activation: str,
     recipe: Recipe,
     dtype: torch.dtype,
     grads: Grads,
@@ -64,9 +66,7 @@ def forward(
     bias = None if gate_up_bias is None else pad_halves(gate_up_bias)
     h = multiply(restack(q, order.dispatch), _gate_up(gate_up, of_weights, -1).mT, sizes, recipe, dtype, bias)
 
-    gate, up, sigmoid = gating(h, recipe.batch_invariant)
-    sa = quantize((s * (gate * sigmoid * up))[:, :width], by_rows)
-    del gate, up, sigmoid
+    sa = quantize((s * gating(h, activation, recipe.batch_invariant))[:, :width], by_rows)
     rows = multiply(sa, _weight(down, of_weights, -1).mT, sizes, recipe, dtype if down_bias is None else torch.float32)
     if down_bias is not None:
         rows += s * groups.per_row(down_bias, sizes, rows.shape[0])
@@ -89,6 +89,7 @@ def backward(
     gate_up: Tensor | Quantized,
     down: Tensor | Quantized,
     down_bias: Tensor | None,
+    activation: str,
     recipe: Recipe,
     grads: Grads,
     factors: Tensor | None,
@@ -100,9 +101,7 @@ def backward(
     order, s = route(expert_ids, group_sizes, weights, dy.shape[0], experts)
     sizes, invariant, formats = order.group_sizes, recipe.batch_invariant, recipe.wgrad
     dy_tokens = quantize(dy, recipe.dgrad[0])
-    gate, up, sigmoid = gating(saved[0], invariant)
-    silu = gate * sigmoid
-    a = (silu * up)[:, :width]
+    a = gating(saved[0], activation, invariant)[:, :width]
     results, operands = [], []
 
     def weight_gradient(left: Tensor, right: Tensor, dtype: torch.dtype) -> list[Tensor]:
@@ -116,10 +115,9 @@ def backward(
     if needs_x or needs_weights or needs_gate_up or needs_gate_up_bias:
         rows = restack(dy_tokens, order.dispatch)
         g = multiply(rows, _weight(down, recipe.dgrad[1], -2), sizes, recipe, torch.float32)
-        sg = F.pad(s * g, (0, gate.shape[1] - width))
-        dh = quantize(torch.cat([sg * up * (sigmoid + silu * (1 - sigmoid)), sg * silu], 1), recipe.dgrad[0])
+        sg = F.pad(s * g, (0, saved[0].shape[1] // 2 - width))
+        dh = quantize(gating(saved[0], activation, invariant, sg), recipe.dgrad[0])
         del rows, sg
-    del gate, up, sigmoid, silu
 
     if needs_x:
         addends = multiply(dh, _gate_up(gate_up, recipe.dgrad[1], -2), sizes, recipe, needs_x)
@@ -153,6 +151,6 @@ def _weight(weight: Tensor | Quantized, format: Format, axis: int) -> Quantized:
 def _gate_up(gate_up: Tensor | Quantized, format: Format, axis: int) -> Quantized:
     """Return gate_up as one matrix for each expert, with padded halves."""
     if isinstance(gate_up, Tensor):
-        return quantize(pad_halves(gate_up), format, axis)
+        return quantize(pad_halves(gate_up.flatten(1, -2)), format, axis)
     data = pad_halves(gate_up.data.view(torch.uint8).flatten(1, 2)).view(gate_up.data.dtype)
     return assemble(data, gate_up.scales.flatten(1, 2), None, None, gate_up.format, gate_up.axis, gate_up.dtype)

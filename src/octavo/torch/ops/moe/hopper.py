@@ -1,4 +1,4 @@
-"""SwiGLU experts on the Hopper kernels. `reference` documents each function."""
+"""Gated experts on the Hopper kernels. `reference` documents each function."""
 
 from collections.abc import Sequence
 
@@ -13,6 +13,7 @@ from octavo.hopper.operands import Operand
 from octavo.recipes import Recipe
 from octavo.torch import bridge
 from octavo.torch.library import Grads, opaque
+from octavo.torch.ops.activation.reference import parse
 from octavo.torch.ops.arguments import spread
 from octavo.torch.ops.moe.reference import allocate_backward, returned
 from octavo.torch.quantized import Quantized, restack
@@ -28,6 +29,7 @@ def _allocate_forward(
     down: Tensor | Quantized,
     gate_up_bias: Tensor | None,
     down_bias: Tensor | None,
+    activation: str,
     recipe: Recipe,
     dtype: torch.dtype,
     grads: Grads,
@@ -56,13 +58,16 @@ def forward(
     down: Tensor | Quantized,
     gate_up_bias: Tensor | None,
     down_bias: Tensor | None,
+    activation: str,
     recipe: Recipe,
     dtype: torch.dtype,
     grads: Grads,
     factors: Tensor | None,
 ) -> list[Tensor]:
-    routing, others = (expert_ids, group_sizes, weights), (down, gate_up_bias, down_bias)
-    results = _allocate_forward(x, quantized_x, *routing, gate_up, *others, recipe, dtype, grads, factors)
+    routing, others = (expert_ids, group_sizes, weights), (down, gate_up_bias, down_bias, activation)
+    results = _allocate_forward(
+        x, quantized_x, *routing, gate_up, down, gate_up_bias, down_bias, activation, recipe, dtype, grads, factors
+    )
     bridge.launch(_forward, x, quantized_x, *routing, _stacked(gate_up), *others, recipe.fast_accumulation, *results)
     return results
 
@@ -78,6 +83,7 @@ def _forward(
     down: Tensor | Quantized,
     gate_up_bias: Tensor | None,
     down_bias: Tensor | None,
+    activation: str,
     fast: bool,
     y: Tensor,
     *saved: Tensor,
@@ -95,6 +101,7 @@ def _forward(
         bridge.array(saved[0]) if saved else None,
         _saved_x(saved, x.shape[1]),
         fast,
+        parse(activation),
     )
 
 
@@ -108,13 +115,16 @@ def backward(
     gate_up: Tensor | Quantized,
     down: Tensor | Quantized,
     down_bias: Tensor | None,
+    activation: str,
     recipe: Recipe,
     grads: Grads,
     factors: Tensor | None,
     split: bool,
 ) -> list[Tensor]:
-    routing, layers = (expert_ids, group_sizes, weights), (_stacked(gate_up), down, down_bias)
-    results = allocate_backward(dy, saved, *routing, gate_up, down, down_bias, recipe, grads, factors, split)
+    routing, layers = (expert_ids, group_sizes, weights), (_stacked(gate_up), down, down_bias, activation)
+    results = allocate_backward(
+        dy, saved, *routing, gate_up, down, down_bias, activation, recipe, grads, factors, split
+    )
     # A weight's gradient is split into four buffers.
     wanted = (*returned(grads, split), *[grads[2]] * 4, *[grads[3]] * 4) if split else grads
     tensors = [*spread(results, wanted), *[tensor.contiguous() for tensor in saved]]
@@ -131,6 +141,7 @@ def _backward(
     gate_up: Tensor | Quantized,
     down: Tensor | Quantized,
     down_bias: Tensor | None,
+    activation: str,
     fast: bool,
     split: bool,
     *tensors: Tensor,
@@ -148,7 +159,9 @@ def _backward(
         bridge.optional(down_bias),
         out,
         fast,
-        *((_operands(tensors[6:10]), _operands(tensors[10:14])) if split else ()),
+        _operands(tensors[6:10]) if split else None,
+        _operands(tensors[10:14]) if split else None,
+        parse(activation),
     )
 
 
@@ -175,6 +188,8 @@ def route(
 
 
 def _halves(gate_up: Tensor) -> Array:
+    if gate_up.ndim == 4:
+        return bridge.array(gate_up)
     (count, rows, hidden), (expert_stride, row_stride, column_stride) = gate_up.shape, gate_up.stride()
     strides = expert_stride, rows // 2 * row_stride, row_stride, column_stride
     return bridge.array(gate_up).view((count, 2, rows // 2, hidden), strides)

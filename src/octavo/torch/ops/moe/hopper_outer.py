@@ -1,4 +1,4 @@
-"""SwiGLU experts with outer scales or none, on the Hopper kernels. `reference` documents each function.
+"""Gated experts with outer scales or none, on the Hopper kernels. `reference` documents each function.
 
 The result is that of `unfused`. What forward saves is h, then what is kept of each projection.
 """
@@ -16,6 +16,7 @@ from octavo.hopper.outer_experts import Columns, Projection
 from octavo.recipes import Recipe
 from octavo.torch import bridge
 from octavo.torch.library import Grads, opaque
+from octavo.torch.ops.activation.reference import parse
 from octavo.torch.ops.arguments import spread
 from octavo.torch.ops.gemm import layouts
 from octavo.torch.ops.linear import hopper_outer as linear
@@ -66,6 +67,7 @@ def _allocate_forward(
     down: Tensor | Quantized,
     gate_up_bias: Tensor | None,
     down_bias: Tensor | None,
+    activation: str,
     recipe: Recipe,
     dtype: torch.dtype,
     grads: Grads,
@@ -93,6 +95,7 @@ def forward(
     down: Tensor | Quantized,
     gate_up_bias: Tensor | None,
     down_bias: Tensor | None,
+    activation: str,
     recipe: Recipe,
     dtype: torch.dtype,
     grads: Grads,
@@ -100,12 +103,12 @@ def forward(
 ) -> list[Tensor]:
     routing, biases = [expert_ids, group_sizes, weights], [gate_up_bias, down_bias]
     y, *saved = results = _allocate_forward(
-        x, None, expert_ids, group_sizes, weights, gate_up, down, None, None, recipe, dtype, grads, factors
+        x, None, expert_ids, group_sizes, weights, gate_up, down, None, None, activation, recipe, dtype, grads, factors
     )
     h, amaxes = saved[0] if saved else None, saved[-1] if saved and factors is not None else None
     layers = _readable(gate_up, down, recipe, dtype), biases, _kept(saved, (gate_up, down), recipe, grads)
     x = x.to(dtype) if recipe.fprop is None else x
-    bridge.launch(_forward, x, routing, *layers, recipe.key, factors, amaxes, y, h)
+    bridge.launch(_forward, x, routing, *layers, activation, recipe.key, factors, amaxes, y, h)
     return results
 
 
@@ -116,6 +119,7 @@ def _forward(
     weights: list[Any],
     biases: list[Tensor | None],
     kept: list[list[Tensor]],
+    activation: str,
     key: str,
     factors: Tensor | None,
     amaxes: Tensor | None,
@@ -132,7 +136,7 @@ def _forward(
     ]
     pre_activation = bridge.optional(h) or context.empty((rows.groups.rows, width), out.dtype)
     fast = linear.recipe_of(key).fast_accumulation
-    outer_experts.forward(context, rows, bridge.array(x), gate_up, down, out, pre_activation, fast)
+    outer_experts.forward(context, rows, bridge.array(x), gate_up, down, out, pre_activation, fast, parse(activation))
 
 
 def _allocate_backward(
@@ -144,13 +148,16 @@ def _allocate_backward(
     gate_up: Tensor | Quantized,
     down: Tensor | Quantized,
     down_bias: Tensor | None,
+    activation: str,
     recipe: Recipe,
     grads: Grads,
     factors: Tensor | None,
     split: bool,
 ) -> list[Tensor]:
     routing, returned = (expert_ids, group_sizes, weights), reference.returned(grads, split)
-    results = reference.allocate_backward(dy, saved, *routing, gate_up, down, down_bias, recipe, returned, None, False)
+    results = reference.allocate_backward(
+        dy, saved, *routing, gate_up, down, down_bias, activation, recipe, returned, None, False
+    )
     for weight, dtype in zip((gate_up, down), grads[2:4], strict=True):
         if split and dtype is not None:
             results += _allocate_columns(saved[0], (saved[0].shape[0], weight.shape[1]), down.shape[0], recipe, 0)
@@ -159,7 +166,7 @@ def _allocate_backward(
 
 def backward(*arguments: Any) -> list[Tensor]:
     """`_gradients`, and with `split` the operands that forward kept, which a custom op could return only as copies."""
-    _, saved, _, _, _, gate_up, down, _, recipe, grads, _, split = arguments
+    _, saved, _, _, _, gate_up, down, _, _, recipe, grads, _, split = arguments
     results = _gradients(*arguments)
     if split:
         place = sum([dtype is not None for dtype in reference.returned(grads, split)])
@@ -180,6 +187,7 @@ def _gradients(
     gate_up: Tensor | Quantized,
     down: Tensor | Quantized,
     down_bias: Tensor | None,
+    activation: str,
     recipe: Recipe,
     grads: Grads,
     factors: Tensor | None,
@@ -187,14 +195,24 @@ def _gradients(
 ) -> list[Tensor]:
     routing, saved = [expert_ids, group_sizes, weights], [tensor.contiguous() for tensor in saved]
     results = _allocate_backward(
-        dy, saved, expert_ids, group_sizes, weights, gate_up, down, down_bias, recipe, grads, factors, split
+        dy, saved, expert_ids, group_sizes, weights, gate_up, down, down_bias, activation, recipe, grads, factors, split
     )
     remaining = iter(results)
     gradients = spread(remaining, reference.returned(grads, split))
     columns = [[next(remaining) for _ in range(split * n)] for n, _ in _kept_counts((gate_up, down), recipe, grads)]
     layers = _readable(gate_up, down, recipe, dy.dtype), down_bias, _kept(saved, (gate_up, down), recipe, grads)
     bridge.launch(
-        _backward, dy, routing, *layers, recipe.key, factors, next(remaining, None), saved[0], gradients, columns
+        _backward,
+        dy,
+        routing,
+        *layers,
+        activation,
+        recipe.key,
+        factors,
+        next(remaining, None),
+        saved[0],
+        gradients,
+        columns,
     )
     return results
 
@@ -206,6 +224,7 @@ def _backward(
     weights: list[Any],
     down_bias: Tensor | None,
     kept: list[list[Tensor]],
+    activation: str,
     key: str,
     factors: Tensor | None,
     amaxes: Tensor | None,
@@ -228,7 +247,9 @@ def _backward(
         down,
         Gradients(*map(bridge.optional, gradients)),
         linear.recipe_of(key).fast_accumulation,
-        *[_buffers(key, buffers)[0] for buffers in columns],
+        _buffers(key, columns[0])[0],
+        _buffers(key, columns[1])[0],
+        parse(activation),
     )
 
 

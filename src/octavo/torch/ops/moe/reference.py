@@ -1,4 +1,4 @@
-"""The definition of quantised SwiGLU experts."""
+"""The definition of quantised gated experts."""
 
 import torch
 import torch.nn.functional as F
@@ -8,6 +8,7 @@ from octavo.formats import BLOCK, Format, cdiv
 from octavo.recipes import Recipe
 from octavo.torch import groups
 from octavo.torch.library import Grads, opaque
+from octavo.torch.ops.activation.reference import gradient, parse, value
 from octavo.torch.ops.gemm.products import column_sums, product
 from octavo.torch.ops.gemm.reference import spoil_if_regrouped
 from octavo.torch.ops.linear.composed import rounded
@@ -26,6 +27,7 @@ def _allocate_forward(
     down: Tensor | Quantized,
     gate_up_bias: Tensor | None,
     down_bias: Tensor | None,
+    activation: str,
     recipe: Recipe,
     dtype: torch.dtype,
     grads: Grads,
@@ -48,6 +50,7 @@ def allocate_backward(
     gate_up: Tensor | Quantized,
     down: Tensor | Quantized,
     down_bias: Tensor | None,
+    activation: str,
     recipe: Recipe,
     grads: Grads,
     factors: Tensor | None,
@@ -85,6 +88,7 @@ def forward(
     down: Tensor | Quantized,
     gate_up_bias: Tensor | None,
     down_bias: Tensor | None,
+    activation: str,
     recipe: Recipe,
     dtype: torch.dtype,
     grads: Grads,
@@ -93,9 +97,9 @@ def forward(
     """Return [y, *saved]: y [T, H] in `dtype`, contiguous and no view, then what this backend's `backward` wants.
 
     Routing is `expert_ids` with `weights`, both [T, k], or else `group_sizes` [E] with optional `weights` [T].
-    `gate_up` is a tensor [E, 2I, H] or tiles [E, 2, I, H], and `down` is [E, H, I]. `quantized_x`, in 1x128 blocks,
-    stands in for x [T, H] in forward and backward. `grads` is for (x, weights, gate_up, down, gate_up_bias,
-    down_bias). Every tensor may have any strides, and any size may be zero.
+    `gate_up` is a tensor [E, 2I, H], or a tensor or tiles [E, 2, I, H], and `down` is [E, H, I]. `activation` is the
+    key of a `sigmoid_gate`. `quantized_x`, in 1x128 blocks, stands in for x [T, H] in forward and backward. `grads` is
+    for (x, weights, gate_up, down, gate_up_bias, down_bias). Every tensor may have any strides, and any size may be 0.
 
     `factors` comes only with delayed scaling, which no fused path has: fp32 [2, 3, E], for gate_up's layer and for
     down's. If a gradient is needed, the amaxes of each layer's input and weight, [2, 2, E], then come last.
@@ -111,8 +115,7 @@ def forward(
         h += groups.per_row(gate_up_bias, sizes, len(h))
     h = rounded(h, dtype)
 
-    gate, up, sigmoid = gating(h, invariant)
-    sa = emulate(s * (gate * sigmoid * up), recipe.fprop[0])
+    sa = emulate(s * gating(h, activation, invariant), recipe.fprop[0])
     rows = product(sa, _operand(down, recipe.fprop[1]).mT, sizes, invariant)
     if down_bias is not None:
         rows += s * groups.per_row(down_bias, sizes, len(rows))
@@ -131,6 +134,7 @@ def backward(
     gate_up: Tensor | Quantized,
     down: Tensor | Quantized,
     down_bias: Tensor | None,
+    activation: str,
     recipe: Recipe,
     grads: Grads,
     factors: Tensor | None,
@@ -147,9 +151,7 @@ def backward(
     order, s = route(expert_ids, group_sizes, weights, len(dy), down.shape[0])
     sizes, invariant = order.group_sizes, recipe.batch_invariant
     dy_rows = order.dispatch(emulate(dy, recipe.dgrad[0]))
-    gate, up, sigmoid = gating(saved[0], invariant)
-    silu = gate * sigmoid
-    a = silu * up
+    a = gating(saved[0], activation, invariant)
     (first, second), operands = recipe.wgrad, []
 
     def wgrad(left: Tensor, right: Tensor) -> list[Tensor]:
@@ -161,9 +163,8 @@ def backward(
 
     if needs_x or needs_weights or needs_gate_up or needs_gate_up_bias:
         g = product(dy_rows, _operand(down, recipe.dgrad[1], -2), sizes, invariant)
-        sg = s * g
-        dgate = emulate(sg * up * (sigmoid + silu * (1 - sigmoid)), recipe.dgrad[0])
-        dup = emulate(sg * silu, recipe.dgrad[0])
+        dh = gating(saved[0], activation, invariant, s * g)
+        dgate, dup = (emulate(half, recipe.dgrad[0]) for half in dh.tensor_split(2, 1))
 
     results = []
     if needs_x:
@@ -222,13 +223,13 @@ def _operand(weight: Tensor | Quantized, format: Format, axis: int = -1) -> Tens
 
 def _halves(gate_up: Tensor | Quantized, format: Format, axis: int) -> Tensor:
     """Return the values of gate_up as [E, 2, I, H], with no block shared between the halves."""
-    if isinstance(gate_up, Tensor):
+    if isinstance(gate_up, Tensor) and gate_up.ndim == 3:
         gate_up = gate_up.unflatten(1, (2, gate_up.shape[1] // 2))
     return _operand(gate_up, format, axis)
 
 
-def gating(h: Tensor, invariant: bool) -> tuple[Tensor, Tensor, Tensor]:
-    """Return gate, up and sigmoid(gate) in fp32."""
-    gate, up = h.float().tensor_split(2, 1)
+def gating(h: Tensor, activation: str, invariant: bool, da: Tensor | None = None) -> Tensor:
+    """Return in fp32 the activation of h or, given its gradient `da`, that of h."""
     # A CPU's vector and scalar sigmoids differ in the last bit, and which one an element gets depends on its place.
-    return gate, up, gate.double().sigmoid().float() if invariant else gate.sigmoid()
+    h, form = h.double() if invariant else h.float(), parse(activation)
+    return (value(h, form) if da is None else gradient(da, h, form)).float()

@@ -4,11 +4,13 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
+from octavo.activations import Activation
 from octavo.recipes import UNQUANTIZED, Recipe
 from octavo.torch import checks
+from octavo.torch.ops.activation.api import activation as activate
+from octavo.torch.ops.activation.reference import halves, value
 from octavo.torch.ops.gemm.custom import Quantizer
 from octavo.torch.ops.linear import api, unquantized
 from octavo.torch.ops.linear.options import NONE, Options
@@ -26,10 +28,11 @@ class Layer(NamedTuple):
     bias: Tensor | None
     options: Options
 
-    def half(self, index: int) -> "Layer":
+    def half(self, index: int, interleaved: bool) -> "Layer":
         """Return the gate or up half of a layer whose operand is a `Quantized` [E, 2, I, H]."""
         assert isinstance(self.operand, Quantized)
-        trained, bias = (None if t is None else t.tensor_split(2, 1)[index] for t in (self.trained, self.bias))
+        trained = None if self.trained is None else halves(self.trained.mT, interleaved)[index].mT
+        bias = None if self.bias is None else halves(self.bias, interleaved)[index]
         state, generator, sink = self.options
         options = Options(state, generator, None if sink is None else sink._replace(half=index))
         return Layer(trained, restack(self.operand, lambda buffer: buffer[:, index]), bias, options)
@@ -42,11 +45,12 @@ def experts(
     weights: Tensor | None,
     gate_up: Layer,
     down: Layer,
-    activation: Callable[[Tensor], Tensor] | None,
+    activation: Activation | Callable[[Tensor], Tensor],
+    interleaved: bool,
     recipe: Recipe | Quantizer | None,
     dtype: torch.dtype,
 ) -> Tensor:
-    """Return y [T, H]. With no `activation`, it is SwiGLU."""
+    """Return y [T, H]."""
     invariant = isinstance(recipe, Recipe) and recipe.batch_invariant
     # The last bits of PyTorch's sums and sigmoids depend on the shape. In fp64 that is far below fp32's last bit.
     wide = torch.float64 if invariant else torch.float32
@@ -58,22 +62,19 @@ def experts(
         return api.layer(x, quantized, layer.trained, layer.operand, bias, sizes, recipe, layer.options)
 
     if gate_up.operand.ndim == 4:
-        h = torch.cat([project(rows, quantized_x, half, half.bias) for half in (gate_up.half(0), gate_up.half(1))], 1)
+        layers = gate_up.half(0, interleaved), gate_up.half(1, interleaved)
+        h, interleaved = torch.cat([project(rows, quantized_x, half, half.bias) for half in layers], 1), False
     else:
         h = project(rows, quantized_x, gate_up, gate_up.bias)
 
-    if activation is None:
-        gate, up = h.to(wide).tensor_split(2, 1)
-        a = F.silu(gate) * up
+    s = None if weights is None else order.sort(weights).float()
+    if isinstance(activation, Activation) and not invariant:
+        a = activate(h, activation, interleaved=interleaved, row_scale=None if s is None else s[:, 0])
     else:
-        a = activation(h)
-        checks.tensor("activation's result", a)
-        checks.like("activation's result", a, (h.shape[0], h.shape[1] // 2), h.device)
-    if weights is None:
-        return order.combine(project(a.to(dtype), None, down, down.bias)).to(dtype)
-    s = order.sort(weights).float()
-    rows = project((s.to(wide) * a).to(dtype), None, down, None)
-    if down.bias is not None:
+        a = value(h.to(wide), activation, interleaved) if isinstance(activation, Activation) else _call(activation, h)
+        a = a if s is None else s.to(wide) * a
+    rows = project(a.to(dtype), None, down, down.bias if s is None else None)
+    if s is not None and down.bias is not None:
         # As a product over one column, s * bias gets a gradient that is summed in a fixed order.
         column = down.bias[..., None]
         if invariant:
@@ -81,3 +82,10 @@ def experts(
         else:
             rows = rows + unquantized.linear(s, column, None, sizes, torch.float32)
     return order.combine(rows).to(dtype)
+
+
+def _call(activation: Callable[[Tensor], Tensor], h: Tensor) -> Tensor:
+    a = activation(h)
+    checks.tensor("activation's result", a)
+    checks.like("activation's result", a, (h.shape[0], h.shape[1] // 2), h.device)
+    return a

@@ -26,20 +26,22 @@ class Tile:
 @dataclass(frozen=True)
 class Forward:
     tile: Tile
+    copy: Blocks
+    warps: int
     x: Layout
     residual: Layout
     weight: Layout
     bias: Layout
     y: Layout
     total: Layout
-    copy: Blocks
-    warps: int
     stages: int = 1
 
 
 @dataclass(frozen=True)
 class Backward:
     tile: Tile
+    warps: int
+    stages: int
     dy: Layout
     dtotal: Layout
     x: Layout
@@ -47,8 +49,6 @@ class Backward:
     dx: Layout
     dweight: Layout
     dbias: Layout
-    warps: int
-    stages: int
 
 
 @triton.jit

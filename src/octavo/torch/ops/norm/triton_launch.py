@@ -33,7 +33,7 @@ def forward(
     tensors, layouts = zip(*[rows.describe(each, vector) for each in (*inputs, y, total)], strict=True)
     copy, blocks = triton_emitted.target(others[-2:], settings.emit, vector)
     tile, warps = _tile(max(width, blocks.length), vector, FORWARD_WIDEST, FORWARD_TILE, settings)
-    variant = Forward(tile, *layouts, blocks, warps)
+    variant = Forward(tile, blocks, warps, *layouts)
     arguments = *tensors, copy, launcher.address(statistics), count, width // vector, settings.eps, variant
     if not tile.whole:
         launcher.launch(kernels.measure, x.device, count, *arguments)
@@ -59,7 +59,7 @@ def backward(
     inputs = [rows.readable(each, vector) for each in (dy, None if dx is None else dtotal, x, weight)]
     tensors, layouts = zip(*[rows.describe(each, vector) for each in (*inputs, dx, *partials)], strict=True)
     step = tile.rows * tile.columns * sum([each.element_size() for each in inputs[:3] if each is not None])
-    variant = Backward(tile, *layouts, warps, min(1 + warps * PREFETCH_BYTES_A_WARP // step, MOST_STAGES))
+    variant = Backward(tile, warps, min(1 + warps * PREFETCH_BYTES_A_WARP // step, MOST_STAGES), *layouts)
     means = None if tile.whole or dx is None else x.new_empty(2, count, dtype=torch.float32)
     arguments = *tensors, launcher.address(statistics), launcher.address(means), count, width // vector, teams, variant
     if means is not None:

@@ -62,7 +62,7 @@ def emit(
     codes = tl.reshape(to_fp8(rule, blocks * factors[:, :, None], B.native), (R, C))
     pitch = copy.pitch * 16
     data = pointer(copy.data, tl.uint8, B.vector) + rows * pitch
-    tl.store(data + columns, codes, (rows < count) & (columns < pitch.to(tl.int32)))
+    tl.store(data + columns, codes, (rows < count) & (columns < tl.cast(pitch, tl.int32)))
 
     index = first // B.length + tl.arange(0, C // B.length)[None, :]
     places, mask = index.to(tl.int64) * count + rows, (rows < count) & (index * B.length < width)
