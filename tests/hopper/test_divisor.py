@@ -1,6 +1,6 @@
 import random
 
-from octavo.hopper.quantize import divisor
+from octavo.hopper.source import divisor
 
 
 def test_multiplying_divides_every_number_below_two_to_the_31():

@@ -9,9 +9,7 @@ from octavo.hopper.arrays import Array, Context, pointer, round_up, small
 from octavo.hopper.groups import Groups, Order
 from octavo.hopper.kernel import Kernel, template
 from octavo.hopper.operands import Operand, empty_blocked
-from octavo.hopper.source import describe, divisor
-
-__all__ = ["divisor"]
+from octavo.hopper.source import describe
 
 _ARGUMENTS = struct.Struct("3q 2q" + "3q2I4qQ2q" * 3 + "8q 3Q")
 _NO_TARGET = (0,) * 12

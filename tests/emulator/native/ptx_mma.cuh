@@ -10,7 +10,8 @@ struct MmaOperand {
 
     template <class T> static MmaOperand of(u32 descriptor) {
         using E = typename Stored<T>::Element;
-        return {same<E, e4m3> ? E4M3 : same<E, e5m2> ? E5M2 : same<E, bf16> ? BF16 : F16, Stored<T>::ACROSS, descriptor};
+        const auto type = same<E, e4m3> ? E4M3 : same<E, e5m2> ? E5M2 : same<E, bf16> ? BF16 : F16;
+        return {type, Stored<T>::ACROSS, descriptor};
     }
 };
 

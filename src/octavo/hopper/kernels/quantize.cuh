@@ -182,7 +182,8 @@ template <class T, Scaling ROWS, Scaling COLUMNS, bool CHAINED, bool SUMS, class
         if (x.bias_dots) {
             float bias[8];
             const int first = first_column + column;
-            UNROLL for (int c = 0; c < 8; c++) bias[c] = first + c < from.columns ? x.bias.get(block.group, first + c) : 0;
+            UNROLL for (int c = 0; c < 8; c++)
+                bias[c] = first + c < from.columns ? x.bias.get(block.group, first + c) : 0;
             UNROLL for (int i = 0; i < 8; i++) {
                 float dot = 0;
                 UNROLL for (int c = 0; c < 8; c++) dot = fmaf(bias[c], values.at(i, c), dot);
