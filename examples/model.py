@@ -11,9 +11,6 @@ from torch import Tensor, nn
 
 import octavo.torch as ot
 from octavo.cli.bench import baseline_layer as plain
-from octavo.torch.nn.attention import Attention
-from octavo.torch.nn.norm import RMSNorm
-from octavo.torch.ops.route.balance import balance_loss
 
 VOCABULARY = 256
 
@@ -34,9 +31,9 @@ class Block(nn.Module):
 
     def __init__(self, config: Config, recipe: str | ot.Quantizer) -> None:
         super().__init__()
-        self.attention_norm, self.moe_norm = RMSNorm(config.hidden), RMSNorm(config.hidden)
+        self.attention_norm, self.moe_norm = ot.RMSNorm(config.hidden), RMSNorm(config.hidden)
         # Normalising q and k bounds the attention logits.
-        self.attention = Attention(config.hidden, config.heads, bias=False, qk_norm=True, recipe=recipe)
+        self.attention = ot.Attention(config.hidden, config.heads, bias=False, qk_norm=True, recipe=recipe)
         sizes = config.experts, config.hidden, config.expert_width, config.top_k
         self.moe = ot.MoE(*sizes, normalize=False, recipe=recipe)
 
@@ -45,7 +42,7 @@ class Block(nn.Module):
         y, x = self.attention_norm(x, return_input=True)
         y, x = self.moe_norm(self.attention(shifted(y), angles=angles), residual=x)
         y, routing = self.moe(y, return_routing=True)
-        return x + y, balance_loss(routing.logits, routing.expert_ids)
+        return x + y, ot.balance_loss(routing.logits, routing.expert_ids)
 
 
 class TorchBlock(nn.Module):

@@ -1,9 +1,17 @@
 """Octavo for PyTorch."""
 
+from octavo.torch.nn.attention import Attention
 from octavo.torch.nn.caching import cached_weights
 from octavo.torch.nn.linear import GroupedLinear, Linear
 from octavo.torch.nn.moe import Experts
+from octavo.torch.nn.norm import LayerNorm, RMSNorm
+from octavo.torch.nn.normed import LayerNormLinear, LayerNormMLP
 from octavo.torch.nn.routed import MoE
+from octavo.torch.nn.transformer import TransformerLayer
+from octavo.torch.ops.activation.api import activation
+from octavo.torch.ops.attention.api import attention
+from octavo.torch.ops.attention.cache import KVCache, PagedKVCache
+from octavo.torch.ops.attention.sequences import pack_sequences, unpack_sequences
 from octavo.torch.ops.bias_gradient.api import bias_gradient
 from octavo.torch.ops.dropout.api import dropout
 from octavo.torch.ops.gemm.api import gemm, grouped_gemm
@@ -14,6 +22,7 @@ from octavo.torch.ops.linear.wgrad import DeferredGradients
 from octavo.torch.ops.moe.api import grouped_mlp, moe
 from octavo.torch.ops.moe.router import Routing
 from octavo.torch.ops.multi_tensor.api import l2_norm, scale_tensors
+from octavo.torch.ops.norm.api import layer_norm, rms_norm
 from octavo.torch.ops.permute.api import permute, unpermute
 from octavo.torch.ops.permute.chunks import pad_groups, sort_chunks, unpad_groups
 from octavo.torch.ops.permute.plan import Permutation, sort_tokens
@@ -31,21 +40,31 @@ from octavo.torch.quantized import Quantized
 __all__ = [
     "SGD",
     "AdamW",
+    "Attention",
     "CustomQuantized",
     "DeferredGradients",
     "DelayedState",
     "Experts",
     "GEMMType",
     "GroupedLinear",
+    "KVCache",
+    "LayerNorm",
+    "LayerNormLinear",
+    "LayerNormMLP",
     "Linear",
     "MMParams",
     "MoE",
+    "PagedKVCache",
     "Permutation",
     "Quantized",
     "QuantizedMatrix",
     "Quantizer",
+    "RMSNorm",
     "Routing",
+    "TransformerLayer",
+    "activation",
     "amax",
+    "attention",
     "balance_loss",
     "bias_gradient",
     "cached_weights",
@@ -57,11 +76,14 @@ __all__ = [
     "grouped_linear",
     "grouped_mlp",
     "l2_norm",
+    "layer_norm",
     "linear",
     "moe",
+    "pack_sequences",
     "pad_groups",
     "permute",
     "quantize",
+    "rms_norm",
     "rope",
     "rope_qkv",
     "route",
@@ -72,6 +94,7 @@ __all__ = [
     "sort_tokens",
     "swizzle_scales",
     "transpose",
+    "unpack_sequences",
     "unpad_groups",
     "unpermute",
     "unswizzle_scales",
