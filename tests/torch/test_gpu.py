@@ -209,11 +209,25 @@ def test_more_rows_than_a_grid_dimension_holds(gpu_target):
 
 
 def test_more_than_2_to_the_31_elements(gpu_target):
-    if gpu_target.backend == "reference":
-        pytest.skip("the reference's fp32 temporaries would fill the card")
+    if gpu_target.backend != "hopper":
+        pytest.skip("the fp32 temporaries of a composed layer would fill the card")
     # One test, so that two workers never hold these tens of gigabytes at once.
     check_last_tokens_alone(tokens=300_000, hidden=7168, width=16, experts=2)
     check_last_tokens_alone(tokens=128, hidden=4096, width=1056, experts=256)
+
+
+def test_the_triton_kernels_reach_past_2_to_the_31_elements(gpu_target):
+    if gpu_target.backend != "triton":
+        pytest.skip("the test above covers Hopper")
+    x, w, sizes = randn(300_000, 7168), randn(2, 16, 7168), gpu_target.ints([299_872, 128])
+    weights, last = ot.quantize(w, "fp8_tile"), x[-128:].clone()
+    tail = ot.gemm(ot.quantize(last), weights.split()[1].mT)
+    assert_same(ot.grouped_gemm(ot.quantize(x), weights.mT, sizes)[-128:], tail)
+    columns, alone = ot.quantize(x, "fp8_block", 0, sizes), ot.quantize(last, "fp8_block", 0)
+    gradients = ot.grouped_gemm(columns.mT, ot.quantize(x[:, :16], "fp8_tile", 0, sizes), sizes)
+    assert_same(gradients[1], ot.gemm(alone.mT, ot.quantize(last[:, :16], "fp8_tile", 0)))
+    a, b = ot.quantize(x[:, :16]), ot.quantize(w[0].mT, "fp8_tile").mT
+    assert_same(ot.gemm(a, b, out=x)[-128:], ot.gemm(ot.quantize(last[:, :16]), b))
 
 
 def check_last_tokens_alone(tokens, hidden, width, experts):
