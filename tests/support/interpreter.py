@@ -139,7 +139,8 @@ def _cast(handle, type, rounding=None):
 
 
 def _dot(a, b, total, *_):
-    return base.TensorHandle(_values(a) @ _values(b) + total.data, tl.float32)
+    # In fp32, BLAS would round a row differently in different places of a tile, as no MMA does.
+    return base.TensorHandle((_values(a).astype(np.float64) @ _values(b) + total.data).astype(np.float32), tl.float32)
 
 
 def _dot_scaled(a, a_scales, a_element, b, b_scales, b_element, total):
