@@ -31,7 +31,7 @@ class Block(nn.Module):
 
     def __init__(self, config: Config, recipe: str | ot.Quantizer) -> None:
         super().__init__()
-        self.attention_norm, self.moe_norm = ot.RMSNorm(config.hidden), RMSNorm(config.hidden)
+        self.attention_norm, self.moe_norm = ot.RMSNorm(config.hidden), ot.RMSNorm(config.hidden)
         # Normalising q and k bounds the attention logits.
         self.attention = ot.Attention(config.hidden, config.heads, bias=False, qk_norm=True, recipe=recipe)
         sizes = config.experts, config.hidden, config.expert_width, config.top_k
