@@ -1,0 +1,56 @@
+"""An algorithm is a schedule and a transport. This picks both, or says what the hardware lacks."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+
+from octavo.torch import bridge
+from octavo.torch.distributed import schedules, transports, workspace
+from octavo.torch.distributed.context import CommContext
+
+ALGORITHMS = ("default", "split_p2p", "split_multicast", "atomic_p2p", "atomic_multicast")
+# PyTorch's multimem kernels have up to this many CTAs, which wait for their twins on the other ranks.
+_MULTICAST_SMS = 16
+# Beside an atomic GEMM, a waiting kernel or a copy within one GPU needs somewhere to run.
+_ATOMIC_SMS = 2
+
+
+class Algorithm(NamedTuple):
+    transport: type[transports.Transport]
+    gather: Callable[..., None]
+    scatter: Callable[..., None]
+    max_sms: int | None
+
+
+def choose(ctx: CommContext, algo: str, device: torch.device, comm_sm_count: int) -> Algorithm:
+    if algo not in ALGORITHMS:
+        raise ValueError(f"algo must be one of {list(ALGORITHMS)}, got {algo!r}")
+    if not isinstance(comm_sm_count, int) or comm_sm_count < 0:
+        raise ValueError(f"comm_sm_count must be an int, at least 0, got {comm_sm_count!r}")
+    if algo == "default":
+        limit = _limit(device, comm_sm_count)
+        return Algorithm(transports.Collectives, schedules.gather_whole, schedules.scatter_whole, limit)
+    atomic, multicast = algo.startswith("atomic"), algo.endswith("multicast")
+    lacks = workspace.refusal(device, multicast) if ctx.symmetric_memory else "the context has symmetric_memory=False"
+    transport: type[transports.Transport] = transports.Multicast if multicast else transports.PeerCopies
+    if algo == "split_p2p" and lacks:
+        transport, gloo = transports.Messages, ctx.group._get_backend(device).name() == "gloo"
+        lacks = f"gloo cannot send from a GPU, and {lacks}" if gloo and device.type != "cpu" else None
+    if atomic and not lacks:
+        lacks = bridge.refusal(device)
+    if lacks:
+        raise RuntimeError(f"algo={algo!r} cannot run: {lacks}")
+    spare = comm_sm_count or (_MULTICAST_SMS if multicast else 0)
+    if atomic:
+        raise RuntimeError(f"algo={algo!r} is not built")
+    return Algorithm(transport, schedules.gather_split, schedules.scatter_split, _limit(device, spare))
+
+
+def _limit(device: torch.device, spare: int) -> int | None:
+    if not spare or device.type != "cuda":
+        return None
+    count = torch.cuda.get_device_properties(device).multi_processor_count
+    if spare > count - 2:
+        raise ValueError(f"comm_sm_count must leave the GEMM two of the {count} SMs, got {spare}")
+    return count - spare

@@ -1,0 +1,98 @@
+"""Cuts an operand [M, K] into chunks of rows, and lays a chunk out as bytes for its journey."""
+
+import itertools
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from octavo.formats import Format, cdiv
+from octavo.hopper.arrays import round_up
+from octavo.torch import codes
+from octavo.torch.quantized import Quantized, assemble
+
+Operand = Tensor | Quantized
+# No cache line holds parts of two chunks, so reading one that has come cannot cache one that has not.
+ALIGNMENT = 256
+
+
+def spans(sizes: Sequence[int]) -> list[slice]:
+    return [slice(end - size, end) for size, end in zip(sizes, itertools.accumulate(sizes), strict=True)]
+
+
+def along_k(a: Operand) -> Operand:
+    """Return the same values with K as the quantised axis, which for tiles it need not have been."""
+    if isinstance(a, Tensor) or a.axis == -1:
+        return a
+    data, odd = a.data, a.format.packed and a.shape[1] % 2 == 1
+    if a.format.packed:
+        halves = torch.stack([data & 15, data >> 4], 1).flatten(0, 1)[: a.shape[0]]
+        data = codes.pack(F.pad(halves, (0, int(odd))), a.format)
+    return assemble(data, a.scales, None, None, a.format, -1, a.dtype, None, odd, a.tensor_scale)
+
+
+def split(a: Operand, sizes: Sequence[int]) -> list[Operand]:
+    """Return chunks of `sizes` rows. Where one starts inside a tile, the tile's scale is repeated for each row."""
+    if isinstance(a, Tensor):
+        return list(a.split(list(sizes)))
+    q = along_k(a)
+    assert isinstance(q, Quantized)
+    format, scales, height = q.format, q.scales, q.format.block[0]
+    if height is not None and any(rows.start % height for rows in spans(sizes)):
+        format = Format(format.element, (1, format.block[1]), format.scale)
+        scales, height = scales.view(_bits(scales)).repeat_interleave(height, 0).view(scales.dtype), 1
+    parts: list[Operand] = []
+    for rows in spans(sizes):
+        own = scales if height is None else scales[rows.start // height : cdiv(rows.stop, height)]
+        parts.append(assemble(q.data[rows], own, None, None, format, -1, q.dtype, None, q.odd, q.tensor_scale))
+    return parts
+
+
+def _bits(x: Tensor) -> torch.dtype:
+    return torch.uint8 if x.itemsize == 1 else x.dtype
+
+
+class Packet:
+    """The bytes of a chunk of up to `rows` rows like `a`, which is `along_k`: data, scales, tensor scale.
+
+    The layout ignores a's strides, so it is the same on all ranks, and the Hopper GEMM reads it in place.
+    """
+
+    def __init__(self, a: Operand, rows: int) -> None:
+        self.a, self.rows = a, rows
+        data = a if isinstance(a, Tensor) else a.data
+        self.pitch = round_up(data.shape[1] * data.itemsize, 16)
+        self.scales_at = self.size = round_up(rows * self.pitch, ALIGNMENT)
+        if isinstance(a, Quantized):
+            self.lines = cdiv(rows, a.format.block[0])
+            self.outer_at = self.scales_at + round_up(self.lines * a.scales.shape[1] * a.scales.itemsize, 16)
+            self.size = round_up(self.outer_at + 4, ALIGNMENT)
+        self.size = max(self.size, ALIGNMENT)
+
+    def view(self, slots: Tensor, rows: int) -> Operand:
+        """Return the first `rows` rows of the packet in `slots`, which is [size], or [P, size] for a stack."""
+        a, data = self.a, self.a if isinstance(self.a, Tensor) else self.a.data
+        values = _matrices(slots, 0, data.dtype, (rows, data.shape[1]), (self.pitch // data.itemsize, 1))
+        if isinstance(a, Tensor):
+            return values
+        # Lines are the inner axis, since a GEMM reads the scales of many lines for one block.
+        shape = cdiv(rows, a.format.block[0]), a.scales.shape[1]
+        scales = _matrices(slots, self.scales_at, a.scales.dtype, shape, (1, self.lines))
+        outer = None if a.tensor_scale is None else _matrices(slots, self.outer_at, torch.float32, (1, 1), (1, 1))
+        return assemble(values, scales, None, None, a.format, -1, a.dtype, None, a.odd, outer)
+
+    def write(self, slot: Tensor) -> None:
+        """Copy `a` into `slot`."""
+        for to, source in zip(_buffers(self.view(slot, self.a.shape[0])), _buffers(self.a), strict=True):
+            to.view(_bits(to)).copy_(source.view(_bits(source)))
+
+
+def _matrices(slots: Tensor, at: int, dtype: torch.dtype, shape: tuple[int, int], strides: tuple[int, int]) -> Tensor:
+    typed = slots.view(dtype)
+    offset = typed.storage_offset() + at // dtype.itemsize
+    return typed.as_strided((*typed.shape[:-1], *shape), (*typed.stride()[:-1], *strides), offset)
+
+
+def _buffers(a: Operand) -> list[Tensor]:
+    return [a] if isinstance(a, Tensor) else [x for x in (a.data, a.scales, a.tensor_scale) if x is not None]

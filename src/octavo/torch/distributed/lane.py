@@ -1,0 +1,59 @@
+"""The stream on which chunks travel, beside the caller's."""
+
+import contextlib
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+from torch._C._distributed_c10d import _SymmetricMemory
+
+Wait = Callable[[], object]
+
+
+def no_wait() -> None:
+    """The wait for what is there already."""
+
+
+class Lane:
+    """A second stream. A CPU has none, so callers issue work in an order that is also right when run in turn."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        # What travels goes ahead of GEMMs that are waiting for the same SMs.
+        self.stream = torch.cuda.Stream(device, priority=-1) if device.type == "cuda" else None
+        self._caller: torch.cuda.Stream | None = None
+
+    def follow_last_call(self) -> None:
+        """Order the current stream after the one that last used the context's buffers."""
+        if self.stream is None or torch.cuda.is_current_stream_capturing():
+            return
+        caller = torch.cuda.current_stream(self.device)
+        if self._caller is not None and self._caller != caller:
+            caller.wait_stream(self._caller)
+        self._caller = caller
+
+    def fork(self) -> None:
+        """Make the lane wait for what the current stream has been given."""
+        if self.stream is not None:
+            self.stream.wait_stream(torch.cuda.current_stream(self.device))
+
+    def join(self) -> None:
+        """Make the current stream wait for what the lane has been given."""
+        if self.stream is not None:
+            torch.cuda.current_stream(self.device).wait_stream(self.stream)
+
+    def current(self) -> contextlib.AbstractContextManager[object]:
+        return contextlib.nullcontext() if self.stream is None else torch.cuda.stream(self.stream)
+
+    def mark(self) -> Wait:
+        """Return a wait for what the lane has been given so far."""
+        return no_wait if self.stream is None else self.stream.record_event().wait
+
+    def raise_flag(self, flags: Tensor, index: int) -> None:
+        """Set one of the int32 `flags` from the current stream, with no kernel, since a GEMM may hold every SM."""
+        if self.stream is None:
+            flags[index] = 1
+        elif torch.cuda.is_current_stream_capturing():
+            _SymmetricMemory.memset32(flags.view(torch.uint32), index, 1, 1)
+        else:
+            _SymmetricMemory.stream_write_value32(flags.view(torch.uint32), index, 1)
