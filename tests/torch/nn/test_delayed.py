@@ -36,7 +36,7 @@ def train(layer, x, call=None):
 def test_three_steps_match_transformer_engine(target, te_vectors):
     state, keys = ot.DelayedState(device=target.device), {"y": "y", "x": "dx", "weight": "dw"}
     for index in range(3):
-        inputs = {"x": te_vectors[f"linear/fp8_delayed/{index}/x"], "weight": te_vectors["linear/weight"]}
+        inputs = {"x": te_vectors["linear/x"][index], "weight": te_vectors["linear/weight"]}
         inputs = moved(inputs, target.device)
         got = step(
             ot.linear, inputs | {"recipe": "fp8_delayed", "state": state}, te_vectors["linear/dy"].to(target.device)

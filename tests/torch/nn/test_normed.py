@@ -1,9 +1,7 @@
 import copy
-from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import load_file
 from torch import nn
 
 from octavo.torch.nn.caching import cached_weights
@@ -39,14 +37,13 @@ def test_norms_take_torch_checkpoints(ours, theirs):
 
 @pytest.mark.parametrize("name", ["layernorm_linear", "layernorm_mlp"])
 def test_matches_transformer_engine(te_vectors, name):
-    vectors = load_file(Path(__file__).parents[2] / "data" / "te_norms.safetensors")
     if name == "layernorm_linear":
         module = LayerNormLinear(64, 48, dtype=BF16, zero_centered=True, recipe=None)
     else:
         module = LayerNormMLP(64, 96, dtype=BF16, recipe=None, **LLAMA)
     theirs = {key: key.replace("linear.", "").replace("norm.", "layer_norm.") for key in module.state_dict()}
-    module.load_state_dict({k: vectors[f"modules/{name}/state/{v.replace('.', '_')}"] for k, v in theirs.items()})
-    assert_near({"y": module(te_vectors["modules/x"])}, {"y": vectors[f"modules/{name}/y"]}, 2e-3, 6e-3)
+    module.load_state_dict({k: te_vectors[f"modules/{name}/state/{v.replace('.', '_')}"] for k, v in theirs.items()})
+    assert_near({"y": module(te_vectors["modules/x"])}, {"y": te_vectors[f"modules/{name}/y"]}, 2e-3, 6e-3)
 
 
 @pytest.mark.parametrize("recipe", [None, "fp8_block", "mxfp8", "fp8_row", "fp8_delayed"])

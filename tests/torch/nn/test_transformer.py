@@ -1,11 +1,9 @@
 import copy
 from functools import partial
-from pathlib import Path
 
 import pytest
 import torch
 import torch.nn.functional as F
-from safetensors.torch import load_file
 
 from octavo.torch.nn.attention import Attention
 from octavo.torch.nn.transformer import TransformerLayer
@@ -39,8 +37,7 @@ def shaken(module):
 
 
 def test_it_reproduces_transformer_engine(te_vectors):
-    stored = load_file(Path(__file__).parents[2] / "data" / "te_transformer.safetensors")
-    theirs = {key.removeprefix("modules/transformer_layer/").removeprefix("state/"): x for key, x in stored.items()}
+    theirs = {key.removeprefix("modules/transformer_layer/").removeprefix("state/"): x for key, x in te_vectors.items()}
     ours = {}
     for kind in ("weight", "bias"):
         parts = [theirs[f"self_attention.layernorm_qkv.{part}_{kind}"] for part in ("query", "key", "value")]

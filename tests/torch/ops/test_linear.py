@@ -96,7 +96,7 @@ def test_close_to_unquantised_autograd(target):
 
 
 def test_matches_transformer_engine(target, te_vectors):
-    inputs = moved({name: te_vectors[f"linear/{name}"] for name in ("x", "weight")}, target.device)
+    inputs = moved({"x": te_vectors["linear/x"][0], "weight": te_vectors["linear/weight"]}, target.device)
     expected = {
         name: te_vectors[f"linear/fp8_block/0/{key}"] for name, key in {"y": "y", "x": "dx", "weight": "dw"}.items()
     }

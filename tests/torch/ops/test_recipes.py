@@ -86,7 +86,7 @@ def test_linear_multiplies_the_quantised_operands(target, dirty, recipe, shape, 
 
 
 def test_fp8_tensor_matches_transformer_engine(target, te_vectors):
-    inputs = moved({name: te_vectors[f"linear/{name}"] for name in ("x", "weight")}, target.device)
+    inputs = moved({"x": te_vectors["linear/x"][0], "weight": te_vectors["linear/weight"]}, target.device)
     keys = {"y": "y", "x": "dx", "weight": "dw"}
     got = run("fp8_tensor", inputs, te_vectors["linear/dy"].to(target.device))
     assert_near(got, {name: te_vectors[f"linear/fp8_tensor/0/{key}"] for name, key in keys.items()}, 2e-3, 5e-3)

@@ -1,10 +1,8 @@
 import math
-from pathlib import Path
 
 import pytest
 import torch
 import torch.nn.functional as F
-from safetensors.torch import load_file
 
 from octavo.torch.ops.route.api import route
 from octavo.torch.ops.route.balance import balance_loss, expert_counts, update_expert_bias, z_loss
@@ -58,13 +56,12 @@ def test_route_and_its_gradient(op_target, normalize, score, experts, k, biased,
     torch.testing.assert_close(got[2].cpu(), dlogits.float(), rtol=1e-5, atol=5e-6)
 
 
-def test_transformer_engines_vectors(op_target):
-    vectors = load_file(Path(__file__).parents[2] / "data" / "te_router.safetensors")
-    logits, bias = (vectors[name].to(op_target.device) for name in ("logits", "expert_bias"))
+def test_transformer_engines_vectors(op_target, te_vectors):
+    logits, bias = (te_vectors[f"router/{name}"].to(op_target.device) for name in ("logits", "expert_bias"))
     grouped = {"score": "sigmoid", "bias": bias, "groups": 4, "top_groups": 2, "scale": 2.5}
     for name, options in (("softmax", {}), ("sigmoid_grouped", grouped)):
         dense = torch.zeros_like(logits).scatter(1, *route(logits, 4, **options))
-        torch.testing.assert_close(dense.cpu(), vectors[name])
+        torch.testing.assert_close(dense.cpu(), te_vectors[f"router/{name}"])
 
 
 def test_ties_go_to_the_lower_index_and_nan_wins(op_target):
