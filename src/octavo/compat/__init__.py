@@ -1,0 +1,1 @@
+"""Other libraries' names over Octavo's ops."""

@@ -1,0 +1,58 @@
+"""The arguments that this layer refuses, each with the Octavo way."""
+
+from collections.abc import Mapping
+from typing import Any, NoReturn
+
+_PARALLEL = "use the parallel styles of octavo.torch.distributed"
+_OVERLAP = "use all_gather_gemm and gemm_reduce_scatter of octavo.torch.distributed"
+_CUSTOM = "pass an octavo.torch.Quantizer as the recipe of an octavo.torch layer"
+_ATTENTION = "octavo.torch.attention"
+_UB = "overlap_ag", "overlap_rs", "overlap_rs_dgrad", "bulk_dgrad", "bulk_wgrad", "tp_comm_overlap"
+
+# The names, the one value that each may have, and what to do instead.
+_ROWS: list[tuple[tuple[str, ...], Any, str]] = [
+    (("tp_size",), 1, _PARALLEL),
+    (("tp_group", "symmetric_ar_type"), None, _PARALLEL),
+    (("distribute_saved_activations",), False, _PARALLEL),
+    (("get_rng_state_tracker",), None, "Octavo draws from the device's default generator, so seed that"),
+    ((*[f"ub_{name}" for name in _UB], "bulk_overlap"), False, _OVERLAP),
+    (("ub", "ub_type", "extra_output"), None, _OVERLAP),
+    (("cp_group", "cp_global_ranks", "cp_stream"), None, f"{_ATTENTION} needs each sequence whole on one rank"),
+    (("fp8_output", "fp8_grad"), False, "call octavo.torch.quantize on the result, or give gemm an out_format"),
+    (("fp8_dpa", "fp8_mha"), False, f"{_ATTENTION} is never quantised, so leave it False"),
+    (("inference_params",), None, f"give {_ATTENTION} an octavo.torch.KVCache"),
+    (("return_max_logit",), False, f"{_ATTENTION} keeps no scores"),
+    (("num_splits",), 1, f"{_ATTENTION} picks its own kernel"),
+    (("score_mod", "score_mod_bprop"), None, f"give {_ATTENTION} a bias or a mask"),
+    (("score_mod_tensors", "score_mod_bprop_tensors"), None, f"give {_ATTENTION} a bias or a mask"),
+    (("pad_between_seqs",), False, "pack the sequences with octavo.torch.pack_sequences"),
+    (("drop_path_rate",), 0, "build the block from octavo.torch.Attention and LayerNormMLP"),
+    (("pad_offsets",), None, "pad the groups with octavo.torch.sort_tokens(align=)"),
+    (("dgrad_out",), None, "write into your own buffer with octavo.torch.grouped_gemm(out=)"),
+    (("D_dtype",), None, "give octavo.torch.grouped_gemm an out_format"),
+    (("sm_margin",), 0, "only octavo.torch.gemm takes a limit, as max_sms"),
+    (("calibrating",), False, "use Float8CurrentScaling, which needs no calibration"),
+    (("scaling_factor_compute_algo",), None, "give octavo.torch.quantize your own factor"),
+    (("row_scaled_activation",), False, _CUSTOM),
+    (("nvfp4_4over6",), "none", _CUSTOM),
+]
+_NEUTRAL = {name: (neutral, way) for names, neutral, way in _ROWS for name in names}
+
+
+def refuse(what: str, way: str) -> NoReturn:
+    raise ValueError(f"{what} is not supported by Octavo's TransformerEngine layer: {way}")
+
+
+def check(arguments: Mapping[str, Any]) -> None:
+    """Refuse any of a call's arguments that asks for what this layer lacks. Other names pass."""
+    for name, value in arguments.items():
+        if name in _NEUTRAL and value is not None:
+            neutral, way = _NEUTRAL[name]
+            plain = isinstance(value, (int, float, str))
+            if not plain or value != neutral:
+                refuse(f"{name}={value!r}" if plain else name, way)
+
+
+def one_of(name: str, value: Any, *allowed: Any) -> None:
+    if value not in allowed:
+        raise ValueError(f"{name} must be one of {list(allowed)}, got {value!r}")

@@ -1,0 +1,230 @@
+"""TransformerEngine's recipes, each of which stands for an `octavo.Recipe`."""
+
+import dataclasses
+import enum
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import octavo
+from octavo.compat.transformer_engine._unsupported import check, one_of, refuse
+
+__all__ = [
+    "CustomRecipe",
+    "DelayedScaling",
+    "Float8BlockScaling",
+    "Float8CurrentScaling",
+    "Format",
+    "MMParams",
+    "MXFP8BlockScaling",
+    "NVFP4BlockScaling",
+    "Recipe",
+]
+
+
+class _Largest(NamedTuple):
+    max_fwd: float
+    max_bwd: float
+
+
+class Format(enum.Enum):
+    """The element types of forward and backward. HYBRID is E4M3, with E5M2 for gradients."""
+
+    E2M1 = _Largest(6, 6)
+    E4M3 = _Largest(448, 448)
+    E5M2 = _Largest(57344, 57344)
+    HYBRID = _Largest(448, 57344)
+
+
+@dataclass(frozen=True)
+class MMParams:
+    """Whether a GEMM must promote its partial sums to fp32."""
+
+    use_split_accumulator: bool = True
+
+
+class Recipe:
+    """The base of the six recipes."""
+
+    fp8_format: Format
+    backward_override: str | None
+
+    def __post_init__(self) -> None:
+        self.to_octavo()
+
+    def to_octavo(self) -> octavo.Recipe | None:
+        """Return the recipe that `octavo.torch` takes in this one's place, or None for a `CustomRecipe`."""
+        check(vars(self))
+        one_of("fp8_format", self.fp8_format, Format.E4M3, Format.HYBRID)
+        one_of("backward_override", self.backward_override, None, "high_precision", "dequantized")
+        recipe = self._recipe()
+        if self.backward_override is not None:
+            if recipe is None or recipe.delayed is not None or self.backward_override == "dequantized":
+                way = "octavo.Recipe(dgrad=None, wgrad=None) runs backward on the original operands"
+                refuse(f"backward_override={self.backward_override!r} in {type(self).__name__}", way)
+            return recipe.replace(dgrad=None, wgrad=None)
+        if recipe is None or recipe.dgrad is None or recipe.wgrad is None or recipe.dgrad[0].packed:
+            return recipe
+        dy = dataclasses.replace(recipe.dgrad[0], element="e5m2" if self.fp8_format is Format.HYBRID else "e4m3")
+        return recipe.replace(dgrad=(dy, recipe.dgrad[1]), wgrad=(dy, recipe.wgrad[1]))
+
+    def _recipe(self) -> octavo.Recipe | None:
+        return None
+
+    @classmethod
+    def delayed(cls) -> bool:
+        return issubclass(cls, DelayedScaling)
+
+    @classmethod
+    def float8_current_scaling(cls) -> bool:
+        return issubclass(cls, Float8CurrentScaling)
+
+    @classmethod
+    def float8_per_tensor_scaling(cls) -> bool:
+        return issubclass(cls, (DelayedScaling, Float8CurrentScaling))
+
+    @classmethod
+    def float8_block_scaling(cls) -> bool:
+        return issubclass(cls, Float8BlockScaling)
+
+    @classmethod
+    def mxfp8(cls) -> bool:
+        return issubclass(cls, MXFP8BlockScaling)
+
+    @classmethod
+    def nvfp4(cls) -> bool:
+        return issubclass(cls, NVFP4BlockScaling)
+
+    @classmethod
+    def custom(cls) -> bool:
+        return issubclass(cls, CustomRecipe)
+
+
+def _is_fast(*gemms: MMParams) -> bool:
+    """Octavo has one switch for all three GEMMs, so one that needs promoted sums gets them for all."""
+    return not any(gemm.use_split_accumulator for gemm in gemms)
+
+
+@dataclass
+class DelayedScaling(Recipe):
+    """Octavo's "fp8_delayed"."""
+
+    margin: int = 0
+    fp8_format: Format = Format.HYBRID
+    amax_history_len: int = 1024
+    amax_compute_algo: str = "max"
+    scaling_factor_compute_algo: Callable[..., Any] | None = None
+    reduce_amax: bool = True
+    fp8_dpa: bool = False
+    fp8_mha: bool = False
+    backward_override: str | None = None
+
+    def _recipe(self) -> octavo.Recipe:
+        if callable(self.amax_compute_algo):
+            refuse("a function as amax_compute_algo", "octavo.Delayed takes 'max' or 'most_recent'")
+        delayed = octavo.Delayed(self.amax_history_len, self.margin, self.amax_compute_algo)
+        return octavo.Recipe.named("fp8_delayed").replace(delayed=delayed)
+
+
+@dataclass
+class Float8CurrentScaling(Recipe):
+    """Octavo's "fp8_tensor"."""
+
+    use_power_2_scales: bool = False
+    fp8_format: Format = Format.HYBRID
+    fp8_gemm_fprop: MMParams = MMParams(use_split_accumulator=False)
+    fp8_gemm_dgrad: MMParams = MMParams()
+    fp8_gemm_wgrad: MMParams = MMParams()
+    fp8_dpa: bool = False
+    fp8_mha: bool = False
+    backward_override: str | None = None
+
+    def _recipe(self) -> octavo.Recipe:
+        return octavo.Recipe.named("fp8_tensor").replace(
+            scale="pow2" if self.use_power_2_scales else "fp32",
+            fast_accumulation=_is_fast(self.fp8_gemm_fprop, self.fp8_gemm_dgrad, self.fp8_gemm_wgrad),
+        )
+
+
+@dataclass
+class Float8BlockScaling(Recipe):
+    """Octavo's "fp8_block"."""
+
+    use_f32_scales: bool = False
+    fp8_format: Format = Format.E4M3
+    x_block_scaling_dim: int = 1
+    w_block_scaling_dim: int = 2
+    grad_block_scaling_dim: int = 1
+    fp8_gemm_fprop: MMParams = MMParams()
+    fp8_gemm_dgrad: MMParams = MMParams()
+    fp8_gemm_wgrad: MMParams = MMParams()
+    fp8_dpa: bool = False
+    fp8_mha: bool = False
+    backward_override: str | None = None
+
+    def _recipe(self) -> octavo.Recipe:
+        one_of("w_block_scaling_dim", self.w_block_scaling_dim, 1, 2)
+        for name in ("x_block_scaling_dim", "grad_block_scaling_dim"):
+            if getattr(self, name) != 1:
+                refuse(f"{name}={getattr(self, name)!r}", "an octavo.Recipe scales tokens in blocks of 1x128")
+        recipe = octavo.Recipe(
+            fast_accumulation=_is_fast(self.fp8_gemm_fprop, self.fp8_gemm_dgrad, self.fp8_gemm_wgrad)
+        ).replace(tiled_weights=self.w_block_scaling_dim == 2)
+        # Tiling x in wgrad, as the default does, rounds alike only while scales are powers of two.
+        return recipe.replace(wgrad=("fp8_block", "fp8_block"), scale="fp32") if self.use_f32_scales else recipe
+
+
+@dataclass
+class MXFP8BlockScaling(Recipe):
+    """Octavo's "mxfp8"."""
+
+    margin: int = 0
+    fp8_format: Format = Format.E4M3
+    fp8_dpa: bool = False
+    fp8_mha: bool = False
+    backward_override: str | None = None
+    enable_2d_quantization: bool = False
+
+    def _recipe(self) -> octavo.Recipe:
+        if self.margin:
+            refuse(f"margin={self.margin!r} in MXFP8BlockScaling", "only octavo.Delayed has a margin")
+        return octavo.Recipe.named("mxfp8").replace(tiled_weights=self.enable_2d_quantization)
+
+
+@dataclass
+class NVFP4BlockScaling(Recipe):
+    """Octavo's "nvfp4"."""
+
+    disable_rht: bool = False
+    disable_stochastic_rounding: bool = False
+    disable_2d_quantization: bool = False
+    row_scaled_activation: bool = False
+    nvfp4_4over6: str = "none"
+    nvfp4_4over6_e4m3_use_256: str = "all"
+    nvfp4_4over6_err_mode: str = "MAE"
+    fp4_format: Format = Format.E2M1
+    fp8_format: Format = Format.E4M3
+    fp8_dpa: bool = False
+    fp8_mha: bool = False
+    backward_override: str | None = None
+
+    def _recipe(self) -> octavo.Recipe:
+        one_of("fp4_format", self.fp4_format, Format.E2M1)
+        one_of("fp8_format", self.fp8_format, Format.E4M3)
+        return octavo.Recipe.named("nvfp4").replace(
+            hadamard=not self.disable_rht,
+            stochastic_rounding=not self.disable_stochastic_rounding,
+            tiled_weights=not self.disable_2d_quantization,
+        )
+
+
+@dataclass
+class CustomRecipe(Recipe):
+    """`qfactory(role)` gives the quantiser of each of a layer's tensors, which has `quantize` and `qgemm`."""
+
+    qfactory: Callable[..., Any]
+    fp8_format: Format = Format.HYBRID
+    fp8_dpa: bool = False
+    fp8_mha: bool = False
+    backward_override: str | None = None
+    quantization_alignment: int = 128

@@ -1,0 +1,87 @@
+"""TransformerEngine's mask types, as keywords of `octavo.torch.attention`."""
+
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from octavo.compat.transformer_engine._unsupported import one_of, refuse
+
+Mask = Tensor | Sequence[Tensor] | None
+Window = tuple[int, int] | None
+_TYPES = (
+    "no_mask",
+    "padding",
+    "causal",
+    "padding_causal",
+    "causal_bottom_right",
+    "padding_causal_bottom_right",
+    "arbitrary",
+)
+
+
+def mask_type(name: str) -> str:
+    name = name.replace(",", "_").replace("causal_padding", "padding_causal")
+    one_of("attn_mask_type", name, *_TYPES)
+    return name
+
+
+def visible(kind: str, mask: Mask, layout: str, bounds: Tensor | None, kv_bounds: Tensor | None) -> dict[str, Any]:
+    """Return the keywords that hide padding, or what an arbitrary mask hides."""
+    if layout == "thd":
+        if "padding" not in kind:
+            raise ValueError(f"qkv_format 'thd' needs a padding attn_mask_type, got {kind!r}")
+        return {"cu_seqlens": bounds, "kv_cu_seqlens": kv_bounds}
+    if "padding" in kind and bounds is not None:
+        return {"lengths": bounds.diff(), "kv_lengths": (bounds if kv_bounds is None else kv_bounds).diff()}
+    if "padding" not in kind and kind != "arbitrary":
+        if mask is not None:
+            warnings.warn(f"attention_mask has no effect with attn_mask_type {kind!r}", stacklevel=1)
+        return {}
+    if mask is None:
+        raise ValueError(f"attn_mask_type {kind!r} needs an attention_mask")
+    if kind == "arbitrary":
+        return {"mask": mask}
+    queries, keys = (mask, mask) if isinstance(mask, Tensor) else mask
+    for part in (queries, keys):
+        if part.dtype != torch.bool or part.ndim != 4 or part.shape[1:3] != (1, 1):
+            raise ValueError(f"a padding attention_mask must be bool [B, 1, 1, S], got {part.dtype} {list(part.shape)}")
+    # Lengths are much the faster, but cannot say that padding comes before a token.
+    if (queries[..., :-1] > queries[..., 1:]).any() | (keys[..., :-1] > keys[..., 1:]).any():
+        return {"mask": queries.mT | keys}
+    lengths = (~queries).sum((1, 2, 3))
+    return {"lengths": lengths, "kv_lengths": lengths if keys is queries else (~keys).sum((1, 2, 3))}
+
+
+def aligned(
+    options: dict[str, Any], kind: str, window: Window, bottom_right: bool | None, q: Tensor, k: Tensor
+) -> dict[str, Any]:
+    """Return `options` with the causal mask and the window, which Octavo itself aligns only bottom right."""
+    causal, (left, right) = "causal" in kind, window or (-1, -1)
+    # As in TransformerEngine, the type decides this even if the window says otherwise.
+    right = 0 if causal else -1 if (left, right) == (-1, 0) else right
+    banded = left >= 0 or right >= 0
+    top_left = not kind.endswith("bottom_right") if causal else bottom_right is False
+    axis, alibi = options["layout"].replace("t", "s").index("s"), options["alibi"] is not False
+    if not top_left or not (banded or alibi) or _same_lengths(options, q.shape[axis] == k.shape[axis]):
+        return options | {
+            "causal": causal,
+            "window": (left, right) if left >= 0 or (right >= 0 and not causal) else None,
+        }
+    if alibi or options["layout"] == "thd":
+        refuse(
+            "top-left alignment of unequal lengths, with ALiBi or 'thd',", "octavo.torch.attention aligns bottom right"
+        )
+    ones = torch.ones(q.shape[axis], k.shape[axis], dtype=torch.bool, device=q.device)
+    hidden = (ones.tril(-left - 1) if left >= 0 else ~ones) | (ones.triu(right + 1) if right >= 0 else ~ones)
+    return options | {"mask": hidden | options["mask"] if "mask" in options else hidden}
+
+
+def _same_lengths(options: dict[str, Any], same_shape: bool) -> bool:
+    for name in ("lengths", "cu_seqlens"):
+        if name in options:
+            own, others = options[name], options[f"kv_{name}"]
+            return own is None or others is None or own is others or torch.equal(own, others)
+    return same_shape

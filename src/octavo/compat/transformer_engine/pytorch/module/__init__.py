@@ -1,0 +1,1 @@
+"""The modules: TransformerEngine's parameters, and calls of `octavo.torch`."""

@@ -1,0 +1,151 @@
+"""What the modules share: how parameters are made, `_extra_state`, and the call of a linear layer under autocast."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+import octavo.torch as ot
+from octavo.compat.transformer_engine._unsupported import one_of
+from octavo.compat.transformer_engine.common.recipe import CustomRecipe
+from octavo.compat.transformer_engine.pytorch import quantization
+from octavo.compat.transformer_engine.pytorch.custom_recipes.adapter import Adapter
+from octavo.compat.transformer_engine.pytorch.module import extra_state
+
+Init = Callable[[Tensor], Any]
+Device = torch.device | str | None
+_NORMAL = functools.partial(nn.init.normal_, std=0.023)
+
+
+class Module(nn.Module):
+    """A module with TransformerEngine's `_extra_state` key. Without a GPU, "cuda" means the CPU."""
+
+    def __init__(self, device: Device, dtype: torch.dtype | None, name: str | None = None) -> None:
+        super().__init__()
+        device = torch.device("cuda" if device is None else device)
+        on_cpu = device.type == "cuda" and not torch.cuda.is_available()
+        self._made: dict[str, Any] = {"device": "cpu" if on_cpu else device, "dtype": dtype}
+        self.name = name
+        self._inits: dict[str, Init] = {}
+        # A plain dict, so that the states add no keys. A slot is a GEMM's place in the module.
+        self._states: dict[int, ot.DelayedState] = {}
+
+    def _parameter(self, name: str, shape: tuple[int, ...], init: Init | None) -> None:
+        self.register_parameter(name, nn.Parameter(torch.empty(shape, **self._made)))
+        self._inits[name] = init or _NORMAL
+        self._reset(name)
+
+    def _bias(self, name: str, shape: tuple[int, ...], wanted: bool) -> None:
+        if wanted:
+            self._parameter(name, shape, nn.init.zeros_)
+        else:
+            self.register_buffer(name, torch.empty(0, **self._made), persistent=False)
+
+    def _reset(self, name: str) -> None:
+        with torch.no_grad():
+            self._inits[name](getattr(self, name))
+
+    def reset_parameters(self, defer_init: bool = False) -> None:
+        for name in () if defer_init else self._inits:
+            self._reset(name)
+
+    def get_extra_state(self) -> Tensor:
+        return extra_state.encode(self._states)
+
+    def set_extra_state(self, state: Any) -> None:
+        self._states = extra_state.decode(state)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *others: Any) -> None:
+        """Let a checkpoint lack `_extra_state`, as those of `torch.nn` do."""
+        mine = any(prefix + name in state_dict for name in self._inits)
+        state_dict.setdefault(prefix + "_extra_state", None if mine else self.get_extra_state())
+        super()._load_from_state_dict(state_dict, prefix, *others)
+
+
+class GemmModule(Module):
+    """A module whose GEMMs follow the autocast block around its call."""
+
+    def __init__(self, device: Device, dtype: torch.dtype | None, name: str | None, fuse: bool, delay: bool) -> None:
+        super().__init__(device, dtype, name)
+        self.fuse_wgrad_accumulation = fuse
+        self._queue = ot.DeferredGradients() if delay else None
+        self._latest: Any = None
+        self._adapters: dict[int, Adapter] = {}
+
+    def backward_dw(self) -> None:
+        """Compute the weight gradients of the oldest backward that `delay_wgrad_compute` has held back."""
+        if self._queue is not None:
+            weights = [getattr(self, name) for name in self._inits if "weight" in name and "norm" not in name]
+            self._queue.run(sum(weight.requires_grad for weight in weights))
+
+    def _add_norm(self, size: int, normalization: str, eps: float, zero_centered_gamma: bool) -> None:
+        one_of("normalization", normalization, "LayerNorm", "RMSNorm")
+        self.normalization, self.eps, self.zero_centered_gamma = normalization, eps, zero_centered_gamma
+        self._parameter("layer_norm_weight", (size,), nn.init.zeros_ if zero_centered_gamma else nn.init.ones_)
+        if normalization == "LayerNorm":
+            self._parameter("layer_norm_bias", (size,), nn.init.zeros_)
+        else:
+            self.register_parameter("layer_norm_bias", None)
+
+    def _norm(self, x: Tensor) -> Any:
+        options: dict[str, Any] = {"eps": self.eps, "zero_centered": self.zero_centered_gamma}
+        weight, bias = getattr(self, "layer_norm_weight"), getattr(self, "layer_norm_bias")  # noqa: B009
+        return ot.rms_norm(x, weight, **options) if bias is None else ot.layer_norm(x, weight, bias, **options)
+
+    def _linear(
+        self, slot: int, x: Tensor, weight: Tensor, bias: Tensor | None, first: bool | None, sizes: Tensor | None = None
+    ) -> Tensor:
+        """`linear`, or with `sizes`, `grouped_linear`. `first` is a call's `is_first_microbatch`."""
+        options = self._quantization(slot, weight) | {"main_grad": self.fuse_wgrad_accumulation, "defer": self._queue}
+        if sizes is None and not self.fuse_wgrad_accumulation:
+            return ot.linear(x, weight, bias, **options)
+        rows = x[None] if x.ndim == 1 else x.flatten(0, -2)
+        if sizes is None:
+            y = ot.linear(rows, weight, bias, **options)
+        else:
+            y = ot.grouped_linear(rows, weight, sizes, bias, **options)
+        if self.fuse_wgrad_accumulation and weight.requires_grad and y.grad_fn is not None:
+            y.grad_fn.register_prehook(lambda _: _prepare_main_grad(weight, first))
+        return y.view(*x.shape[:-1], y.shape[1])
+
+    def _quantization(self, slot: int, weight: Tensor) -> dict[str, Any]:
+        setting = quantization.current()
+        if setting is None and not torch.compiler.is_compiling() and torch._C._current_graph_task_id() != -1:
+            # PyTorch's own checkpoint is recomputing, after the block has ended.
+            recipe, group = self._latest, None
+        else:
+            recipe, group = setting or (None, None)
+            self._latest = recipe
+        if isinstance(recipe, CustomRecipe):
+            if slot not in self._adapters or self._adapters[slot].factory is not recipe.qfactory:
+                kind = "grouped_linear" if hasattr(self, "num_gemms") else "linear"
+                self._adapters[slot] = Adapter(recipe.qfactory, kind, self.name or "")
+            return {"recipe": self._adapters[slot]}
+        if recipe is None or recipe.delayed is None:
+            return {"recipe": recipe}
+        if slot not in self._states:
+            with torch.inference_mode(False):
+                self._states[slot] = ot.DelayedState(recipe, len(weight) if weight.ndim == 3 else 1, weight.device)
+        state = self._states[slot]
+        if state.factors.device != weight.device or state.history.shape[2] != recipe.delayed.history:
+            with torch.inference_mode(False):
+                state.to(weight.device).resize(recipe.delayed.history)
+        if setting is not None:
+            state.process_group = group
+        return {"recipe": recipe, "state": state}
+
+
+def _prepare_main_grad(weight: Any, first: bool | None) -> None:
+    """Octavo's GEMM always adds to `main_grad`, so an overwrite clears it just before."""
+    if first or getattr(weight, "overwrite_main_grad", False):
+        weight.main_grad.zero_()
+    if hasattr(weight, "grad_added_to_main_grad"):
+        weight.grad_added_to_main_grad = True
+
+
+def results(y: Tensor, bias: Tensor | None, normed: Tensor | None = None) -> Any:
+    """Return y, then whichever of the others there are, as TransformerEngine's modules do."""
+    extras = [part for part in (None if bias is None else bias.to(y.dtype), normed) if part is not None]
+    return (y, *extras) if extras else y

@@ -1,0 +1,229 @@
+import copy
+import io
+import pickle
+
+import pytest
+import torch
+import torch.nn.functional as F
+import torch.utils.checkpoint
+
+import octavo
+import octavo.compat.transformer_engine.pytorch as te
+import octavo.torch as ot
+from octavo.compat.transformer_engine.common import recipe as recipes
+from octavo.compat.transformer_engine.common.recipe import DelayedScaling, Float8BlockScaling, Format
+from tests.support import assert_near, assert_same
+
+BF16 = torch.bfloat16
+CPU = {"device": "cpu"}
+MODULES = {
+    "layernorm_linear": lambda **made: te.LayerNormLinear(64, 48, zero_centered_gamma=True, **made),
+    "layernorm_mlp": lambda **made: te.LayerNormMLP(64, 96, normalization="RMSNorm", activation="swiglu", **made),
+    "grouped_linear": lambda **made: te.GroupedLinear(3, 64, 48, **made),
+    "transformer_layer": lambda **made: te.TransformerLayer(
+        64, 96, 4, num_gqa_groups=2, hidden_dropout=0, attention_dropout=0, **made
+    ),
+}
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param
+
+
+def trained(module, x, recipe, *args, call=None, dy=None):
+    x = x.detach().requires_grad_()
+    module.zero_grad()
+    with te.autocast(recipe is not None, recipe=recipe):
+        y = (module if call is None else call)(x, *args)
+    y.backward(torch.ones_like(y) if dy is None else dy)
+    return {"y": y.detach(), "dx": x.grad, **{name: p.grad for name, p in module.named_parameters()}}
+
+
+@pytest.mark.parametrize("name", MODULES)
+def test_modules_have_the_recorded_keys_and_outputs(te_vectors, device, name):
+    prefix = f"modules/{name}/state/"
+    state = {key.removeprefix(prefix): value for key, value in te_vectors.items() if key.startswith(prefix)}
+    module = MODULES[name](params_dtype=BF16, device=device)
+    module.load_state_dict(state)
+    assert_same(dict(module.state_dict()), state)
+    y = module(te_vectors["modules/x"].to(device), *([[20, 0, 12]] if name == "grouped_linear" else []))
+    assert_near({"y": y}, {"y": te_vectors[f"modules/{name}/y"]}, 4e-3 if name == "transformer_layer" else 2e-3, 8e-3)
+
+
+@pytest.mark.parametrize(
+    ("name", "recipe", "steps"),
+    [
+        ("fp8_tensor", recipes.Float8CurrentScaling(), 1),
+        ("fp8_block", Float8BlockScaling(), 1),
+        ("fp8_delayed", None, 3),
+    ],
+)
+def test_linear_gives_the_recorded_steps(te_vectors, device, name, recipe, steps):
+    layer = te.Linear(160, 48, bias=False, params_dtype=BF16, device=device)
+    layer.load_state_dict({"weight": te_vectors["linear/weight"]})
+    for index in range(steps):
+        x, layer.weight.grad = te_vectors["linear/x"][index].to(device, copy=True).requires_grad_(), None
+        with te.fp8_autocast(fp8_recipe=recipe):
+            y = layer(x)
+        y.backward(te_vectors["linear/dy"].to(device))
+        got = {"y": y, "dx": x.grad, "dw": layer.weight.grad}
+        assert_near(got, {key: te_vectors[f"linear/{name}/{index}/{key}"] for key in got}, 2e-3, 5e-3)
+
+
+def test_recipes_stand_for_octavos():
+    named = octavo.Recipe.named
+    pairs = [
+        (DelayedScaling(), named("fp8_delayed")),
+        (
+            DelayedScaling(2, amax_history_len=8, amax_compute_algo="most_recent"),
+            named("fp8_tensor").replace(delayed=octavo.Delayed(8, 2, "most_recent")),
+        ),
+        (recipes.Float8CurrentScaling(True), named("fp8_tensor").replace(scale="pow2")),
+        (recipes.Float8CurrentScaling(fp8_format=Format.E4M3), octavo.Recipe(*[("fp8_tensor", "fp8_tensor")] * 3)),
+        (Float8BlockScaling(), named("fp8_block")),
+        (Float8BlockScaling(backward_override="high_precision"), octavo.Recipe(dgrad=None, wgrad=None)),
+        (recipes.MXFP8BlockScaling(), named("mxfp8")),
+        (recipes.NVFP4BlockScaling(), named("nvfp4")),
+        (recipes.NVFP4BlockScaling(True, True, True), octavo.Recipe(*[("nvfp4", "nvfp4")] * 3)),
+    ]
+    assert [theirs.to_octavo() for theirs, _ in pairs] == [ours for _, ours in pairs]
+    hybrid = Float8BlockScaling(True, Format.HYBRID, w_block_scaling_dim=1).to_octavo()
+    assert hybrid.wgrad == hybrid.dgrad == tuple(octavo.Format(e, (1, 128), "fp32") for e in ("e5m2", "e4m3"))
+
+
+@pytest.mark.parametrize(
+    ("call", "way"),
+    [
+        (lambda: te.Linear(4, 4, tp_size=2), "tp_size=2.*octavo.torch.distributed"),
+        (lambda: te.LayerNormMLP(4, 4, ub_overlap_ag=True), "ub_overlap_ag=True.*all_gather_gemm"),
+        (lambda: te.TransformerLayer(4, 4, 2, ub_tp_comm_overlap=True), "ub_tp_comm_overlap.*all_gather_gemm"),
+        (lambda: te.TransformerLayer(4, 4, 2, fuse_wgrad_accumulation=True), "fuse_qkv_params=True"),
+        (lambda: te.Linear(4, 4, **CPU)(torch.ones(4), fp8_output=True), "fp8_output.*octavo.torch.quantize"),
+        (lambda: te.DotProductAttention(1, 4)(inference_params=object()), "inference_params.*KVCache"),
+        (lambda: te.GroupedLinear(2, 4, 4, **CPU)(torch.ones(5, 4), [1, 2]), "share out the 5 rows"),
+        (lambda: te.autocast(calibrating=True), "Float8CurrentScaling"),
+        (lambda: te.checkpoint(abs, 1, get_rng_state_tracker=dict), "default generator"),
+        (lambda: DelayedScaling(fp8_dpa=True), "never quantised"),
+        (lambda: DelayedScaling(amax_compute_algo=max), "octavo.Delayed"),
+        (lambda: DelayedScaling(fp8_format=Format.E5M2), "fp8_format must be"),
+        (lambda: Float8BlockScaling(backward_override="dequantized"), "original operands"),
+    ],
+)
+def test_what_is_unsupported_names_the_octavo_way(call, way):
+    with pytest.raises(ValueError, match=way):
+        call()
+
+
+def test_autocast_nests_and_ends():
+    layer, x = te.Linear(32, 16), torch.randn(4, 32)
+    x = x.to(layer.weight.device)
+    plain, block = (ot.linear(x, layer.weight, layer.bias, recipe=recipe) for recipe in (None, "fp8_block"))
+    with te.autocast(recipe=Float8BlockScaling()):
+        with te.autocast(enabled=False):
+            assert_same(layer(x), plain)
+        assert_same(layer(x), block)
+    assert_same(layer(x), plain)
+    assert not torch.equal(plain, block)
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+@pytest.mark.parametrize("checkpoint", [te.checkpoint, torch.utils.checkpoint.checkpoint])
+def test_recomputation_keeps_the_recipe(checkpoint, reentrant):
+    layer, x = te.LayerNormMLP(32, 48, **CPU), torch.randn(8, 32)
+    other = copy.deepcopy(layer)
+    for scale in (1, 3):
+        got = trained(other, scale * x, DelayedScaling(), call=lambda x: checkpoint(other, x, use_reentrant=reentrant))
+        assert_same(got, trained(layer, scale * x, DelayedScaling()))
+
+
+def test_delayed_scaling_resumes_from_a_checkpoint():
+    layer, fresh, x = te.LayerNormMLP(32, 48, **CPU), te.LayerNormMLP(32, 48, **CPU), torch.randn(8, 32)
+    keys = list(layer.state_dict())
+    first = trained(layer, x, DelayedScaling(amax_history_len=4))
+    torch.save(layer.state_dict(), file := io.BytesIO())
+    state = torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+    fresh.load_state_dict(state)
+    second = trained(layer, x, DelayedScaling(amax_history_len=4))
+    assert_same(trained(fresh, x, DelayedScaling(amax_history_len=4)), second)
+    assert list(state) == keys
+    assert not torch.equal(first["y"], second["y"])
+    with pytest.raises(ValueError, match="cut short"):
+        fresh.load_state_dict(state | {"_extra_state": state["_extra_state"][:-8]})
+
+
+def test_extra_state_is_never_unpickled(tmp_path):
+    class Marker:
+        def __reduce__(self):
+            return (tmp_path / "unpickled").touch, ()
+
+    layer = te.Linear(4, 4, **CPU)
+    state = torch.nn.Linear(4, 4).state_dict() | {
+        "_extra_state": torch.tensor(list(pickle.dumps(Marker())), dtype=torch.uint8)
+    }
+    with pytest.warns(UserWarning, match="never unpickles"):
+        layer.load_state_dict(state)
+    assert_same(layer.weight.data, state["weight"])
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("delay", [False, True])
+@pytest.mark.parametrize("kind", ["dense", "separate", "single"])
+def test_main_grad_is_overwritten_by_the_first_microbatch(kind, delay):
+    def make(**options):
+        torch.manual_seed(0)
+        if kind == "dense":
+            return te.LayerNormMLP(16, 8, **CPU, **options)
+        return te.GroupedLinear(3, 16, 8, single_grouped_weight=kind == "single", **CPU, **options)
+
+    plain, fused, x = make(), make(fuse_wgrad_accumulation=True, delay_wgrad_compute=delay), torch.randn(2, 3, 16)
+    splits = [] if kind == "dense" else [[4, 0, 2]]
+    expected = trained(plain, x, None, *splits)
+    weights = {name: p for name, p in fused.named_parameters() if p.ndim > 1}
+    for weight in weights.values():
+        weight.main_grad = torch.full_like(weight, 7)
+    for first in (True, False):
+        trained(fused, x, None, *splits, first)
+        fused.backward_dw()
+    for name, weight in weights.items():
+        assert weight.grad is None
+        torch.testing.assert_close(weight.main_grad, 2 * expected[name])
+
+
+def test_returned_parts_and_split_parameters():
+    layer = te.LayerNormLinear(
+        8, 6, return_bias=True, return_layernorm_output=True, parameters_split={"a": 2, "b_": 4}, **CPU
+    )
+    assert list(layer.state_dict()) == [
+        "layer_norm_weight",
+        "layer_norm_bias",
+        "a_weight",
+        "b_weight",
+        "a_bias",
+        "b_bias",
+        "_extra_state",
+    ]
+    torch.nn.init.ones_(layer.b_bias)
+    x = torch.randn(3, 8)
+    normed = F.layer_norm(x, (8,))
+    expected = normed @ torch.cat([layer.a_weight, layer.b_weight]).T, torch.tensor([0.0, 0, 1, 1, 1, 1]), normed
+    torch.testing.assert_close(layer(x), expected)
+
+
+def test_norms_take_several_axes():
+    x = torch.randn(2, 3, 4)
+    torch.testing.assert_close(te.LayerNorm((3, 4), zero_centered_gamma=True, **CPU)(x), F.layer_norm(x, (3, 4)))
+    torch.testing.assert_close(te.RMSNorm(hidden_size=4, eps=0.1, **CPU)(x), F.rms_norm(x, (4,), eps=0.1))
+
+
+def test_the_mlps_gelu_has_the_tanh_form():
+    mlp, x = te.LayerNormMLP(8, 16, init_method=torch.nn.init.normal_, bias=False, **CPU), torch.randn(5, 8)
+    h = F.gelu(F.layer_norm(x, (8,)) @ mlp.fc1_weight.T, approximate="tanh")
+    torch.testing.assert_close(mlp(x), h @ mlp.fc2_weight.T, rtol=0, atol=1e-6)
+
+
+def test_it_compiles_whole(fresh_compiler):
+    layer, x = te.LayerNormLinear(32, 16, **CPU), torch.randn(4, 32)
+    compiled = torch.compile(layer, fullgraph=True, backend="eager")
+    for recipe in (Float8BlockScaling(), None):
+        assert_same(trained(layer, x, recipe, call=compiled), trained(layer, x, recipe))
