@@ -130,3 +130,10 @@ def test_batch_invariance(target, formats):
     x, b = target.uneven(70, 520), operand(target.uneven(24, 520), formats[1]).mT
     whole, one = (ot.gemm(operand(rows, formats[0]), b, out_dtype=FP32, batch_invariant=True) for rows in (x, x[66:67]))
     assert_same(one, whole[66:67])
+
+
+@pytest.mark.parametrize("formats", [("fp8_row", BF16), ("nvfp4",) * 2, (BF16, "mxfp4"), ("fp8_block",) * 2], ids=label)
+def test_a_repeat_gives_the_same_bits(gpu_target, formats):
+    gemm = make(gpu_target, "dense", formats, rows=2100, k=1000, n=2056)
+    first = gemm.run(out_dtype=FP32)
+    assert all(torch.equal(gemm.run(out_dtype=FP32), first) for _ in range(100))

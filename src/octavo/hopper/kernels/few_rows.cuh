@@ -46,8 +46,9 @@ template <bool FP4, bool POWERS, int BLOCKS, int ROWS, int STAGES> struct FewRow
         Ring<STAGES> ring = {dynamic_shared() + BARRIERS};
         Ring<1> sums = {ring.barriers + ring.BYTES};
         if (threadIdx.x == 0) {
-            ring.init(2, MATH_WARPS);
-            sums.init(MATH_WARPS, MATH_WARPS);
+            // Each lane answers for its own accesses.
+            ring.init(1 + 32, 32 * MATH_WARPS);
+            sums.init(32 * MATH_WARPS, 32 * MATH_WARPS);
             publish_barriers();
         } else if (threadIdx.x == 32) {
             prefetch_map(x.weights);
@@ -129,7 +130,7 @@ template <bool FP4, bool POWERS, int BLOCKS, int ROWS, int STAGES> struct FewRow
                                         __uint_as_float(Decode::factors(four[2], four[3]))};
                 store_shared(stage + scales_at(half, first_block + 4 * pass, g), factors);
             }
-        warp_arrive(ring.full());
+        barrier_arrive(ring.full());
     }
 
     // Lane 4g + t takes eight of K, from lines g + 8i. Lines and rows that were not loaded reach no sum that is kept.
@@ -152,7 +153,7 @@ template <bool FP4, bool POWERS, int BLOCKS, int ROWS, int STAGES> struct FewRow
             rows[j] = load_shared<uint4>(stage + ACTIVATIONS + j * 1024 + in_boxes(ROWS, g / 2 + g % 2 * 4, 2 * k));
         // An arrival alone does not keep the next boxes behind these loads.
         fence_for_boxes();
-        warp_arrive(ring.empty());
+        barrier_arrive(ring.empty());
 
         UNROLL for (int j = 0; j < ROWS / 8; j++) rows[j] = Decode::paired(rows[j]);
         UNROLL for (int i = 0; i < LINES / 16; i++) {
@@ -179,7 +180,7 @@ template <bool FP4, bool POWERS, int BLOCKS, int ROWS, int STAGES> struct FewRow
                     store_shared(own + (8 * j + c % 2 * 4) * ROW_BYTES + (16 * i + c / 2 * 8) * 4, totals[j][i][c]);
                     if constexpr (ROWS > ROUND_ROWS) totals[j][i][c] = totals[j + ROUND_ROWS / 8][i][c];
                 }
-        warp_arrive(sums.full());
+        barrier_arrive(sums.full());
     }
 
     // A thread's column of the output. It is made before the mainloop, which then hides the latency of its loads.
@@ -206,14 +207,10 @@ template <bool FP4, bool POWERS, int BLOCKS, int ROWS, int STAGES> struct FewRow
                 if (x.beta != 0) value = fmaf(x.beta, x.out.get(row, column), value);
                 x.out.set(row, column, value);
             }
-            warp_arrive(sums.empty());
+            barrier_arrive(sums.empty());
+            __syncwarp();
         }
     };
-
-    static INLINE void warp_arrive(u32 barrier) {
-        __syncwarp();
-        if (threadIdx.x % 32 == 0) barrier_arrive(barrier);
-    }
 
     static_assert(ROWS == ROUND_ROWS || ROWS == 2 * ROUND_ROWS);
 };

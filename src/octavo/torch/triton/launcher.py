@@ -18,7 +18,7 @@ from triton.compiler import ASTSource
 from octavo.formats import cdiv
 
 # As many as fit, with room to spare, in a kernel's 4 KB of arguments.
-_WORDS = tl.constexpr(256)
+_WORDS, _FEW_WORDS = 256, 32
 _compiled: dict[tuple[Any, ...], Any] = {}
 
 
@@ -28,6 +28,11 @@ class OneWarp:
 
     warps: int = 1
     stages: int = 1
+
+
+@dataclass(frozen=True)
+class _Fill(OneWarp):
+    words: int = _WORDS
 
 
 def address(tensor: Tensor | None) -> int:
@@ -66,15 +71,16 @@ def _type(value: Any) -> Any:
 
 def table(words: Sequence[int], device: torch.device) -> Tensor:
     """Return int64 `words` on the device. They go as arguments, which a CUDA graph keeps, unlike a copy's source."""
-    step = _WORDS.value
+    # The kernel stores all that it can carry, so most tables take a small one.
+    step = _FEW_WORDS if len(words) <= _FEW_WORDS else _WORDS
     result = torch.empty(cdiv(len(words), step) * step, dtype=torch.int64, device=device)
     padded = (*words, *[0] * (len(result) - len(words)))
     for start in range(0, len(padded), step):
-        launch(_fill, device, 1, address(result) + 8 * start, padded[start : start + step], OneWarp())
+        launch(_fill, device, 1, address(result) + 8 * start, padded[start : start + step], _Fill(words=step))
     return result
 
 
 @triton.jit
 def _fill(destination: tl.tensor, words: tl.tuple, V: tl.constexpr) -> None:
-    for index in tl.static_range(_WORDS):
+    for index in tl.static_range(V.words):
         tl.store(destination.to(tl.pointer_type(tl.int64)) + index, words[index])

@@ -17,10 +17,12 @@ MAX_ROWS = 64
 
 def fits(a: Tensor | Quantized, b: Tensor | Quantized, group_sizes: Tensor | None = None) -> bool:
     """Whether `multiply` takes b, and is the fastest way for this many rows. Groups count by their mean size."""
-    if not isinstance(b, Quantized) or b.rows is not None or not kernels.decodes(b.format):
+    if not isinstance(b, Quantized) or b.group_sizes is not None or not kernels.decodes(b.format):
         return False
     # Tiles may have been quantised along N, and then FP4 is packed along it.
     if a.ndim != 2 or b.ndim != (2 if group_sizes is None else 3) or (b.format.packed and b.axis != -2):
+        return False
+    if b.tensor_scale is not None and b.tensor_scale.shape[-2:] != (1, 1):
         return False
     if b.ndim == 3 and len(b.data) > 1 and not b.data.stride(0):
         return False

@@ -109,8 +109,9 @@ def _step(
     elif scales_sums(V.a.scale, V.math) or scales_sums(V.b.scale, V.math):
         scales = _step_scales(a, k, V.a, V)[:, None] * _step_scales(b, k, V.b, V)[None, :]
         total += tl.dot(x, y, input_precision="ieee") * scales
-    elif V.math == "fp8":
-        # FP8 MMAs keep few bits of a sum. Without the bound, Triton would fold this addition into the MMA.
+    elif V.math != "fp32" and (_bits(V.a.element) <= 8 or _bits(V.b.element) <= 8):
+        # FP8 MMAs keep few bits of a sum. And on Hopper, Triton decodes the next step's elements into registers that an
+        # MMA left in flight still reads. Without the bound, it would fold this addition into the MMA.
         total += tl.dot(x, y, max_num_imprecise_acc=V.step)
     else:
         total = tl.dot(x, y, total, input_precision="ieee")

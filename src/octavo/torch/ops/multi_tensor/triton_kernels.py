@@ -15,7 +15,7 @@ from octavo.torch.triton import memory
 
 CHUNK = tl.constexpr(4096)
 # Elements at a time: in a chunk that needs masks, in an optimiser's whole chunk, and among partial sums.
-_MASKED, _STEPPED, _SUMMED = tl.constexpr(512), tl.constexpr(1024), tl.constexpr(4096)
+_MASKED, _STEPPED, _SUMMED = tl.constexpr(512), tl.constexpr(1024), tl.constexpr(16384)
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class Squares:
 
 @dataclass(frozen=True)
 class Roots:
-    warps: int = 8
+    warps: int = 32
     stages: int = 1
 
 
