@@ -1,5 +1,7 @@
 """Octavo for PyTorch."""
 
+from octavo.torch.conversion.api import convert
+from octavo.torch.conversion.plan import Decision, conversion_plan
 from octavo.torch.nn.attention import Attention
 from octavo.torch.nn.caching import cached_weights
 from octavo.torch.nn.linear import GroupedLinear, Linear
@@ -42,6 +44,7 @@ __all__ = [
     "AdamW",
     "Attention",
     "CustomQuantized",
+    "Decision",
     "DeferredGradients",
     "DelayedState",
     "Experts",
@@ -68,6 +71,8 @@ __all__ = [
     "balance_loss",
     "bias_gradient",
     "cached_weights",
+    "conversion_plan",
+    "convert",
     "dropout",
     "expert_counts",
     "fold",

@@ -1,0 +1,1 @@
+"""Octavo with other libraries and their files. Import the one that you need."""

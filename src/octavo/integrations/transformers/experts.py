@@ -1,0 +1,39 @@
+"""The implementation of experts that transformers knows as "octavo"."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.integrations.finegrained_fp8 import ALL_FP8_EXPERTS_FUNCTIONS
+from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
+
+from octavo.formats import BLOCK, Format
+from octavo.torch.conversion import experts
+from octavo.torch.quantized import Quantized
+
+_TILES = Format("e4m3", (BLOCK, BLOCK), "fp32")
+
+
+def register() -> None:
+    ALL_EXPERTS_FUNCTIONS.register("octavo", _forward)
+    ALL_FP8_EXPERTS_FUNCTIONS.register("octavo", _fp8_forward)
+
+
+def _forward(self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+    stacks = [experts.weight(self, name) for name in experts.weight_names(self)]
+    return experts.run(self, hidden_states, top_k_index, top_k_weights, stacks)
+
+
+def _fp8_forward(self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+    """For the modules in which transformers itself keeps a block FP8 checkpoint."""
+    found = list(self.block_size or ()), self.activation_scheme, self.down_proj.dtype
+    if found != ([BLOCK, BLOCK], "dynamic", torch.float8_e4m3fn):
+        raise ValueError(f"the octavo experts need 128x128 blocks, dynamic activations and E4M3 weights, got {found}")
+    stacks: list[experts.Weight] = []
+    for name in experts.weight_names(self):
+        data, scales = getattr(self, name), getattr(self, f"{name}_scale_inv").float()
+        if name == "gate_up_proj" and scales.shape[1] % 2 == 0:
+            # The loader joins two matrices that were tiled apart.
+            data, scales = data.unflatten(1, (2, -1)), scales.unflatten(1, (2, -1))
+        stacks.append(Quantized(data, scales, _TILES))
+    return experts.run(self, hidden_states, top_k_index, top_k_weights, stacks)

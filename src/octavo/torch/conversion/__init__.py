@@ -1,0 +1,1 @@
+"""Turning the layers of an existing model into Octavo's."""

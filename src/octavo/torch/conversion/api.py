@@ -1,0 +1,60 @@
+"""`convert`."""
+
+import warnings
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from torch import nn
+
+from octavo.torch.conversion import classes
+from octavo.torch.conversion.experts import ConvertedExperts, ConvertedUngatedExperts
+from octavo.torch.conversion.plan import Decision, Filter, conversion_plan
+from octavo.torch.nn.base import QuantizedModule
+from octavo.torch.nn.linear import Linear
+from octavo.torch.ops.linear.options import AnyRecipe, resolve
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def convert(
+    model: Model,
+    recipe: AnyRecipe = "fp8_block",
+    filter: Filter | None = None,
+    *,
+    report: Callable[[Decision], object] | None = None,
+) -> Model:
+    """Make the linear layers and transformers experts of `model` follow `recipe`, in place, and return it.
+
+    Modules and parameters keep their identity. A layer that is Octavo's already takes the new recipe.
+
+    Args:
+        filter: chooses layers by (name, module). Without one, routers, adapters, the output head and layers too small
+            to gain on the GPU are left alone.
+        report: is called with each layer's `Decision`; `print` will do.
+    """
+    resolve(recipe)
+    if report is not None and not callable(report):
+        raise TypeError(f"report must be a function, such as print, or None, got {type(report).__name__}")
+    decisions = conversion_plan(model, filter)
+    for decision in decisions:
+        if decision.converted:
+            adopt(model.get_submodule(decision.name), recipe)
+    if report is not None:
+        for decision in decisions:
+            report(decision)
+    elif not any(decision.converted for decision in decisions):
+        why = f"{decisions[0]}; report=print lists all" if decisions else "it has no linear layers or experts"
+        warnings.warn(f"convert changed nothing in the model: {why}", stacklevel=2)
+    return model
+
+
+def adopt(layer: Any, recipe: AnyRecipe) -> None:
+    if not isinstance(layer, QuantizedModule):
+        classes.become(layer, class_for(layer))
+    layer.recipe = recipe
+
+
+def class_for(layer: Any) -> type:
+    if isinstance(layer, nn.Linear):
+        return Linear
+    return ConvertedExperts if layer.has_gate else ConvertedUngatedExperts

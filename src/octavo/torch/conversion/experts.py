@@ -1,0 +1,113 @@
+"""The experts of transformers' models, known by their attributes, on Octavo's ops."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+from torch import Tensor, nn
+
+from octavo.recipes import Recipe
+from octavo.torch.conversion import gates
+from octavo.torch.nn.base import QuantizedModule
+from octavo.torch.ops.linear.api import grouped_linear
+from octavo.torch.ops.linear.options import resolve
+from octavo.torch.ops.moe.api import as_halves, fuses, moe
+from octavo.torch.ops.permute.api import permute, unpermute
+from octavo.torch.ops.permute.plan import sort_tokens
+from octavo.torch.quantized import Quantized
+
+Weight = Tensor | Quantized
+
+
+def is_experts(module: nn.Module) -> bool:
+    return all(flag in vars(module) for flag in ("has_gate", "has_bias", "is_transposed"))
+
+
+def dispatches(module: nn.Module) -> bool:
+    """Whether `forward` is the one by which transformers lets any implementation of experts stand in."""
+    code = getattr(type(module).forward, "__code__", None)
+    return code is not None and "_experts_implementation" in code.co_names
+
+
+def weight_names(experts: Any) -> tuple[str, str]:
+    return "gate_up_proj" if experts.has_gate else "up_proj", "down_proj"
+
+
+def weight(experts: Any, name: str) -> Any:
+    """Return a stack as [E, out, in], which a packed one always is."""
+    stack = getattr(experts, name)
+    return stack.mT if experts.is_transposed and isinstance(stack, Tensor) else stack
+
+
+def run(
+    experts: Any,
+    x: Tensor,
+    ids: Tensor,
+    weights: Tensor,
+    stacks: list[Weight],
+    copies: tuple[Quantized | None, ...] = (None, None),
+    states: tuple[Any, Any] = (None, None),
+    **options: Any,
+) -> Tensor:
+    """Return the result of a transformers module whose weights are `stacks`. `options` are those of `moe`."""
+    biases = [getattr(experts, f"{name}_bias") if experts.has_bias else None for name in weight_names(experts)]
+    activation, interleaved = gates.recognise(experts)
+    if activation is None and not experts.has_gate:
+        # `moe` calls only functions that halve the width.
+        order = sort_tokens(ids, stacks[1].shape[0])
+        rows = permute(x, order)
+        for index, (stack, bias, copy, state) in enumerate(zip(stacks, biases, copies, states, strict=True)):
+            rows = experts.act_fn(rows) if index else rows
+            rows = grouped_linear(rows, stack, order.group_sizes, bias, quantized_weight=copy, state=state, **options)
+        return unpermute(rows, order, weights).to(x.dtype)
+    return moe(
+        x,
+        ids,
+        weights,
+        *stacks,
+        activation=experts._apply_gate if activation is None else activation,
+        interleaved=interleaved,
+        gate_up_bias=biases[0],
+        down_bias=biases[1],
+        quantized_gate_up=copies[0],
+        quantized_down=copies[1],
+        state=None if states[0] is None else states,
+        **options,
+    ).to(x.dtype)  # Under autocast too, as transformers' own implementations do.
+
+
+class ConvertedExperts(QuantizedModule):
+    """What a transformers experts class with a gate is combined with."""
+
+    _STATES: ClassVar[Mapping[str, str]] = {"gate_up_scaling": "gate_up_proj", "down_scaling": "down_proj"}
+
+    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        first, second = weight_names(self)
+        return run(
+            self,
+            hidden_states,
+            top_k_index,
+            top_k_weights,
+            [weight(self, first), weight(self, second)],
+            (self._copy_of(first), self._copy_of(second)),
+            (self._state("gate_up_scaling"), self._state("down_scaling")),
+            recipe=self.recipe,
+            main_grad=self.main_grad,
+            defer=self.defer,
+        )
+
+    def _weights_to_cache(self) -> dict[str, Tensor]:
+        stacks = {name: weight(self, name).detach() for name in weight_names(self)}
+        (activation, interleaved), recipe = gates.recognise(self), resolve(self.recipe)
+        fused = activation is not None and fuses(activation, interleaved, self.main_grad or self.defer is not None)
+        if fused and isinstance(recipe, Recipe) and recipe.fused:
+            stacks["gate_up_proj"] = as_halves(stacks["gate_up_proj"], interleaved)
+        return stacks
+
+    def extra_repr(self) -> str:
+        return f"recipe={self.recipe!r}"
+
+
+class ConvertedUngatedExperts(ConvertedExperts):
+    """The same for a class with no gate."""
+
+    _STATES: ClassVar[Mapping[str, str]] = {"gate_up_scaling": "up_proj", "down_scaling": "down_proj"}

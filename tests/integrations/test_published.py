@@ -1,0 +1,156 @@
+"""Checkpoints whose tensors are made, and read back, by each format's own library."""
+
+import importlib
+import json
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+import octavo.torch as ot
+from octavo.integrations import checkpoints
+from octavo.torch.conversion.packed import packed_weights
+from tests.support.pretrained import error, everything_but_the_head, small_model, step, train
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture
+def integration():
+    return importlib.import_module("octavo.integrations.transformers")
+
+
+def block_fp8(name, weight):
+    from transformers import FineGrainedFP8Config
+    from transformers.integrations.finegrained_fp8 import Fp8Dequantize, Fp8Quantize
+    from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQuantizer
+
+    quantizer = FineGrainedFP8HfQuantizer(FineGrainedFP8Config())
+    stored = Fp8Quantize(quantizer).convert({name: [weight]})
+    return stored, Fp8Dequantize(quantizer)._dequantize_one(stored[name], stored[f"{name}_scale_inv"])
+
+
+def modelopt(name, weight):
+    from modelopt.torch.quantization.qtensor import NVFP4QTensor
+
+    q, scales, outer = NVFP4QTensor.quantize(weight, 16)
+    stored = {name: q._quantized_data, f"{name}_scale": scales, f"{name}_scale_2": outer}
+    stored[name.replace("weight", "input_scale")] = torch.ones(())
+    return stored, q.dequantize(torch.float32, scale=scales, double_scale=outer, block_sizes={-1: 16})
+
+
+def compressed_tensors(name, weight):
+    from compressed_tensors.compressors import NVFP4PackedCompressor
+    from compressed_tensors.quantization import preset_name_to_scheme
+    from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
+
+    scheme, blocks = preset_name_to_scheme("NVFP4A16", ["Linear"]), weight.unflatten(1, (-1, 16))
+    outer = generate_gparam(weight.min(), weight.max())
+    scales = calculate_qparams(blocks.amin(-1), blocks.amax(-1), scheme.weights, outer)[0]
+    parts = {"weight": weight, "weight_scale": scales, "weight_global_scale": outer}
+    parts = NVFP4PackedCompressor.compress(parts, scheme)
+    stored = {name.removesuffix("weight") + key: tensor for key, tensor in parts.items()}
+    return stored, NVFP4PackedCompressor.decompress(parts, scheme)["weight"]
+
+
+def mxfp4(name, weight):
+    from modelopt.torch.quantization.qtensor import MXFP4QTensor
+    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+    q, scales = MXFP4QTensor.quantize(weight.mT.contiguous(), 32)
+    blocks = q._quantized_data.unflatten(-1, (-1, 16))
+    scales = scales.reshape(blocks.shape[:-1])
+    return {f"{name}_blocks": blocks, f"{name}_scales": scales}, convert_moe_packed_tensors(blocks, scales)
+
+
+def publish(folder, family, quantize):
+    """Write a quantised checkpoint, and return its tensors and the model of its library's dequantised weights."""
+    from transformers import AutoModelForCausalLM
+
+    small_model(family, tie_word_embeddings=family == "qwen3_moe").save_pretrained(folder)
+    stored, plain = {}, load_file(folder / "model.safetensors")
+    for name, weight in plain.items():
+        if name.endswith("_proj") if quantize is mxfp4 else weight.shape == (128, 128):
+            # Gate and up get different scales for the whole matrix.
+            parts, values = quantize(name, weight * (2 if "up_proj." in name or ".w3." in name else 1))
+            stored, plain[name] = stored | parts, values.float().contiguous()
+        else:
+            stored[name] = weight.clone()
+    save_file(plain, folder / "plain")
+    (folder / "plain").replace(folder / "model.safetensors")
+    want = AutoModelForCausalLM.from_pretrained(folder, experts_implementation="eager")
+    save_file(stored, folder / "stored")
+    (folder / "stored").replace(folder / "model.safetensors")
+    config = json.loads((folder / "config.json").read_text()) | {"quantization_config": {"quant_method": "fp8"}}
+    (folder / "config.json").write_text(json.dumps(config))
+    return stored, want
+
+
+CASES = [("deepseek_v3", block_fp8), ("gpt_oss", mxfp4), ("qwen3_moe", modelopt), ("mixtral", compressed_tensors)]
+
+
+@pytest.mark.parametrize(("family", "quantize"), CASES)
+def test_weights_load_bit_for_bit_and_lora_trains_through_them(tmp_path, integration, family, quantize):
+    from peft import LoraConfig, get_peft_model
+
+    stored, want = publish(tmp_path, family, quantize)
+    in_file = {tensor.flatten().view(torch.uint8).numpy().tobytes() for tensor in stored.values()}
+    model = integration.from_pretrained(tmp_path, dtype=torch.float32, recipe=None)
+    weights = [getattr(layer, name) for _, layer, name in packed_weights(model)]
+    assert len(weights) >= 2
+    for part in (part for q in weights for part in (q.data, q.scales)):
+        pieces = [part] if quantize is mxfp4 else part.reshape(-1, *part.shape[-2:])
+        assert all(piece.view(torch.uint8).numpy().tobytes() in in_file for piece in pieces)
+    # compressed-tensors dequantises in BF16.
+    got, wanted, limit = step(model), step(want), 0.03 if quantize is compressed_tensors else 1e-4
+    assert max(error(got[name], wanted[name]) for name in got) < limit
+
+    model = integration.from_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="export_fp8"):
+        model.save_pretrained(tmp_path / "saved")
+    tuned = get_peft_model(model, LoraConfig(target_modules=["o_proj"], lora_alpha=32, task_type="CAUSAL_LM"))
+    losses = train(tuned, tmp_path / "run", gradient_checkpointing=True)
+    assert losses[-1] < losses[0] - 0.1
+    checkpoints.unpack(tuned)
+    tuned.merge_and_unload().save_pretrained(tmp_path / "saved")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", ["qwen3_moe", "mixtral"])
+def test_packed_weights_run_on_a_gpu(tmp_path, integration, family):
+    integration.export_fp8(small_model(family).cuda(), tmp_path / "fp8")
+    got, want = (step(integration.from_pretrained(tmp_path / "fp8", device=device)) for device in ("cuda", "cpu"))
+    assert error(got["logits"].cpu(), want["logits"]) < 0.2
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "mixtral", "deepseek_v3", "gpt_oss"])
+def test_transformers_loads_an_export(tmp_path, integration, family):
+    from transformers import AutoModelForCausalLM, FineGrainedFP8Config
+
+    model = small_model(family, tie_word_embeddings=family == "qwen3_moe")
+    want = {name: tensor.clone() for name, tensor in model.state_dict().items()}
+    integration.export_fp8(ot.convert(model, "fp8_delayed", everything_but_the_head), tmp_path / "a", shard_bytes=10**5)
+    theirs, info = AutoModelForCausalLM.from_pretrained(
+        tmp_path / "a", quantization_config=FineGrainedFP8Config(dequantize=True), output_loading_info=True
+    )
+    assert not any(info.values())
+    rounded = [name for name, tensor in theirs.state_dict().items() if not torch.equal(tensor, want[name])]
+    assert any("experts.gate_up" in name for name in rounded) == (family != "gpt_oss")
+    assert rounded
+    for name in rounded:
+        assert torch.equal(theirs.state_dict()[name], ot.quantize(want[name], "fp8_tile").dequantize())
+
+    integration.export_fp8(integration.from_pretrained(tmp_path / "a", dtype=torch.float32), tmp_path / "b")
+    first, second = (checkpoints.files.read(tmp_path / name).tensors for name in "ab")
+    assert first.keys() == second.keys()
+    assert all(torch.equal(first[name].float(), second[name].float()) for name in first)
+    with pytest.raises(FileExistsError):
+        integration.export_fp8(model, tmp_path / "a")
+
+
+def test_a_missing_expert_is_named(tmp_path, integration):
+    small_model("olmoe").save_pretrained(tmp_path)
+    tensors = {k: v.clone() for k, v in load_file(tmp_path / "model.safetensors").items() if "2.up_proj" not in k}
+    save_file(tensors, tmp_path / "model.safetensors")
+    with pytest.raises(checkpoints.CheckpointError, match="model.safetensors: tensor '.*2.up_proj.weight' is missing"):
+        integration.from_pretrained(tmp_path)
