@@ -124,8 +124,9 @@ def test_a_packed_layer_keeps_its_scales_through_casts_and_passes_gradients(fold
     with ot.cached_weights(model):
         y = model(x)
     y.sum().backward()
-    torch.testing.assert_close(y, torch.full_like(y, 61))
-    torch.testing.assert_close(x.grad, torch.full_like(x, 39))
+    # 0.3 is not exact, and its error adds up over 200 terms in fp32.
+    torch.testing.assert_close(y, torch.full_like(y, 61), rtol=1e-5, atol=0)
+    torch.testing.assert_close(x.grad, torch.full_like(x, 39), rtol=1e-5, atol=0)
     checkpoints.unpack(model)
     assert type(model[0]) is ot.Linear
     torch.testing.assert_close(model[0].weight, torch.full_like(model[0].weight, 0.3))

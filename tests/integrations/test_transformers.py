@@ -147,4 +147,23 @@ def test_a_layer_that_accelerate_has_hooked():
 def test_converted_experts_compile_whole(family, fresh_compiler):
     module = experts_of(ot.convert(small_model(family), filter=only_experts))
     inputs = torch.randn(5, 128), torch.randint(4, (5, 2)), torch.rand(5, 2)
-    torch.testing.assert_close(torch.compile(module, fullgraph=True, backend="eager")(*inputs), module(*inputs))
+    assert torch.equal(torch.compile(module, fullgraph=True, backend="eager")(*inputs), module(*inputs))
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss"])
+def test_norms_are_fused_on_request(family):
+    report = []
+    ours = ot.convert(small_model(family), None, only_experts, norms=True, report=report.append)
+    assert ("model.norm", True, "RMS norm") in report
+    torch.testing.assert_close(step(copy.deepcopy(ours)), step(small_model(family)), rtol=1e-3, atol=1e-4)
+    with torch.autocast("cpu"):
+        assert ours.model.norm(torch.ones(128)).dtype == torch.float32
+
+
+def test_other_norms_with_the_same_attributes_are_left():
+    from transformers.models.cohere.modeling_cohere import CohereLayerNorm
+    from transformers.models.qwen3_next.modeling_qwen3_next import Qwen3NextRMSNormGated
+
+    report = []
+    ot.convert(torch.nn.Sequential(CohereLayerNorm(8), Qwen3NextRMSNormGated(8)), norms=True, report=report.append)
+    assert report == []

@@ -55,7 +55,7 @@ def _twin(model: nn.Module) -> Any:
 
 
 def _check(model: Any, plain: Any, x: Tensor, dy: Tensor, name: str) -> dict[str, float]:
-    """Judge a step by the BF16 model's. Rounding flips a few tokens' last choice of expert, so both take one routing."""
+    """Judge a step by the BF16 model's. Rounding flips some tokens' last expert, so both take one routing."""
     follower, chosen = _twin(plain), {}
 
     def record(index: int, router: nn.Module, inputs: Any, outputs: tuple[Tensor, ...]) -> None:
@@ -90,15 +90,20 @@ def case(*sizes: int, recipes: Sequence[str] = ()) -> Case:
     def contender(model: Any, check: Any) -> Contender:
         return Contender(partial(_step, model, x, dy), check, lambda: model(inputs_embeds=x).last_hidden_state)
 
-    def octavo(name: str = DEFAULT, *, cached: bool = False) -> Contender:
-        model = ot.convert(_twin(plain), recipe(name))
+    def octavo(name: str = DEFAULT, *, cached: bool = False, norms: bool = False) -> Contender:
+        model = ot.convert(_twin(plain), recipe(name), norms=norms)
         made = contender(model, partial(_check, model, plain, x, dy, name))
         return replace(made, context=partial(ot.cached_weights, model)) if cached else made
 
     tokens, weights = batch * length, sum(parameter.numel() for parameter in plain.parameters())
     return Case(
         # The baseline is what the others are checked against.
-        {"grouped_mm": partial(contender, plain, dict), "octavo": octavo, "octavo-cached": partial(octavo, cached=True)},
+        {
+            "grouped_mm": partial(contender, plain, dict),
+            "octavo": octavo,
+            "octavo-norms": partial(octavo, norms=True),
+            "octavo-cached": partial(octavo, cached=True),
+        },
         flops={
             "projections": layers * 12 * tokens * hidden * (heads + kv_heads) * size,
             "attention": layers * 6 * tokens * length * heads * size,

@@ -37,7 +37,7 @@ def declare(parser: argparse.ArgumentParser) -> None:
     )
     add("--list", action="store_true", help="only print the chosen ops' names")
     commands.choices["linear"].add_argument("--bias", action="store_true", help="give the layers a bias")
-    for name in ("layer", "moe"):
+    for name in ("convert", "layer", "moe"):
         add = commands.choices[name].add_argument
         add("--round-seconds", type=_positive, default=0.25, metavar="S", help="of a repeat (default: %(default)s)")
     add = commands.choices["moe"].add_argument
@@ -91,6 +91,8 @@ def _declare_common(command: argparse.ArgumentParser, suite: Suite) -> None:
 def _run(command: argparse.ArgumentParser, args: argparse.Namespace) -> int:
     if not find_spec("torch"):
         command.error(NO_TORCH)
+    if args.suite == "convert" and not find_spec("transformers"):
+        command.error("this needs transformers; install octavo[transformers]")
     import torch
 
     from octavo.cli.bench import runner

@@ -11,7 +11,21 @@ from importlib.util import find_spec
 
 import torch
 
-from octavo.cli.bench import first_step, gemm, grouped, layer, linear, measure, moe, op, ops, profile, quantize, report
+from octavo.cli.bench import (
+    convert,
+    first_step,
+    gemm,
+    grouped,
+    layer,
+    linear,
+    measure,
+    moe,
+    op,
+    ops,
+    profile,
+    quantize,
+    report,
+)
 from octavo.cli.bench.accuracy import WrongResult
 from octavo.cli.bench.case import Case, Contender, device
 from octavo.cli.bench.report import Result
@@ -92,6 +106,8 @@ def _case(args: argparse.Namespace, task: str, workload: Workload) -> Case | Non
             return grouped.case(task, *workload.sizes, recipes=args.recipe)
         case "linear":
             return linear.case(*workload.sizes, bias=args.bias, recipes=args.recipe)
+        case "convert":
+            return convert.case(*workload.sizes, recipes=args.recipe)
         case "layer":
             return layer.case(*workload.sizes, recipes=args.recipe)
         case "quantize":
@@ -113,7 +129,7 @@ def _contest(args: argparse.Namespace, task: str, workload: Workload) -> list[Re
     makers.update(case.asked)
     results = {name: Result(task, workload.name, workload.sizes, workload.family, name) for name in makers}
     sound = {name: contender for name, make in makers.items() if (contender := _checked(make, results[name]))}
-    if args.suite in ("moe", "layer"):
+    if args.suite in ("moe", "layer", "convert"):
         seconds = measure.sustained(sound, args.repeats, args.round_seconds)
     else:
         seconds = measure.burst(sound, args.repeats)

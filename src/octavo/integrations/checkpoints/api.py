@@ -48,9 +48,12 @@ def save(tensors: Mapping[str, Tensor | Quantized], path: PathLike) -> None:
 
 def write(tensors: dict[str, Tensor], path: Path, metadata: dict[str, str]) -> None:
     """Return only when the file is on the disk, so that a rename cannot overtake it."""
+    path.touch()
+    usual = path.stat().st_mode
     try:
         save_file(tensors, path, metadata)
     except SafetensorError as error:
         raise OSError(f"cannot write {path.name}: {error}") from error
+    path.chmod(usual)  # safetensors leaves a file that only its owner can read.
     with path.open("r+b") as file:
         os.fsync(file.fileno())

@@ -69,9 +69,9 @@ def load_into(
             raise error(stacks[name][0][0] if name in stacks else name, problem)
     filled = {id(targets[name]) for name in (*values, *sources) if not isinstance(values.get(name), Quantized)}
     for name, target in targets.items():
-        if name not in values and name not in sources and id(target) not in filled:
-            if not isinstance(model.get_submodule(name.rpartition(".")[0]), DelayedState):
-                raise error(name, "is missing")
+        absent = name not in values and name not in sources and id(target) not in filled
+        if absent and not isinstance(model.get_submodule(name.rpartition(".")[0]), DelayedState):
+            raise error(name, "is missing")
 
     for name in (*values, *sources):
         value = values.pop(name) if name in values else experts.join(sources.pop(name))

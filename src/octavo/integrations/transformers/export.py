@@ -86,7 +86,7 @@ def _stored_names(saver: Any, name: str, shape: tuple[int, ...]) -> dict[str, Te
 
 
 def _fits(saver: Any, prefix: str, layer: Any) -> bool:
-    """Whether transformers reads it back. Its dequantiser takes the block's size from the shapes, so none may be cut."""
+    """Whether transformers reads it back. Its dequantiser infers the block's size, so no block may be cut."""
     if plan.obstacle(layer) or (is_experts(layer) and (layer.has_bias or layer.is_transposed)):
         return False
     for name in _names(layer):

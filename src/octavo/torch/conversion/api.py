@@ -8,6 +8,7 @@ from torch import nn
 
 from octavo.torch.conversion import classes
 from octavo.torch.conversion.experts import ConvertedExperts, ConvertedUngatedExperts
+from octavo.torch.conversion.norms import ConvertedNorm, find
 from octavo.torch.conversion.plan import Decision, Filter, conversion_plan
 from octavo.torch.nn.base import QuantizedModule
 from octavo.torch.nn.linear import Linear
@@ -21,6 +22,7 @@ def convert(
     recipe: AnyRecipe = "fp8_block",
     filter: Filter | None = None,
     *,
+    norms: bool = False,
     report: Callable[[Decision], object] | None = None,
 ) -> Model:
     """Make the linear layers and transformers experts of `model` follow `recipe`, in place, and return it.
@@ -30,6 +32,7 @@ def convert(
     Args:
         filter: chooses layers by (name, module). Without one, routers, adapters, the output head and layers too small
             to gain on the GPU are left alone.
+        norms: also runs the RMS norms of transformers models as one fused pass each. They are not quantised.
         report: is called with each layer's `Decision`; `print` will do.
     """
     resolve(recipe)
@@ -39,6 +42,9 @@ def convert(
     for decision in decisions:
         if decision.converted:
             adopt(model.get_submodule(decision.name), recipe)
+    for name, norm in list(find(model)) if norms else ():
+        classes.become(norm, ConvertedNorm)
+        decisions.append(Decision(name, True, "RMS norm"))
     if report is not None:
         for decision in decisions:
             report(decision)
