@@ -60,9 +60,11 @@ def cached_weights(model: nn.Module) -> Iterator[None]:
 
     Put it around the microbatches of one optimiser step. The copies take up to two bytes a weight. Using a module after
     its weight has changed inside the block raises. In a nested block, modules keep the outer block's copies.
+    Weights that FSDP2 has sharded, or will shard again after a forward or a backward, are refused.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
+    groups = fsdp_groups(model)
     with contextlib.ExitStack() as cleanup:
         cleanup.enter_context(register_optimizer_step_post_hook(_after_step))
         for module in model.modules():
@@ -71,15 +73,47 @@ def cached_weights(model: nn.Module) -> Iterator[None]:
                 and module._copies is None
                 and (format := _cached_format(module.recipe))
             ):
+                _refuse_resharded(module, groups)
                 copies = {}
                 for name, view in module._weights_to_cache().items():
-                    copies[name] = q = quantize(view, format, both_axes=format == FP8_TILE)
+                    copies[name] = q = quantize(_local(view), format, both_axes=format == FP8_TILE)
                     weight = getattr(module, name)
                     _SOURCES[id(q.scales)] = _Source(weight, _state(weight))
                     cleanup.callback(_SOURCES.pop, id(q.scales))
                 module._copies = copies
                 cleanup.callback(delattr, module, "_copies")
         yield
+
+
+def fsdp_groups(model: nn.Module) -> dict[nn.Module, Any]:
+    """Return FSDP2's group of parameters for each module whose weights an FSDP2 module inside `model` manages."""
+    found = {}
+    for module in model.modules():
+        if hasattr(type(module), "_get_fsdp_state"):
+            state = cast(Any, module)._get_fsdp_state()
+            # PyTorch 2.11 has at most one.
+            groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
+            for group in filter(None, groups):
+                for each in group.fsdp_params:
+                    found |= dict.fromkeys([each._module_info.module, *each._module_info.shared_modules], group)
+    return found
+
+
+def _refuse_resharded(module: nn.Module, groups: dict[nn.Module, Any]) -> None:
+    """A whole copy that outlives its layer would undo the sharding."""
+    if not getattr(module, "_is_fsdp_managed_module", False):
+        return
+    group = groups.get(module)
+    if group is None or not group.is_unsharded or group._reshard_after_forward or group.reshard_after_backward:
+        raise ValueError(
+            f"cached_weights refuses a {type(module).__name__} whose weights FSDP reshards; pass the FSDP module, with "
+            "reshard_after_forward=False, after its set_reshard_after_backward(False) and unshard()"
+        )
+
+
+def _local(tensor: Tensor) -> Tensor:
+    """Return this rank's shard of a `DTensor`, and any other tensor as it is."""
+    return getattr(tensor, "_local_tensor", tensor)
 
 
 def _cached_format(recipe: AnyRecipe) -> Format | None:
@@ -91,7 +125,7 @@ def _cached_format(recipe: AnyRecipe) -> Format | None:
 
 
 def _state(weight: Tensor) -> tuple[int, int]:
-    return weight.data_ptr(), 0 if weight.is_inference() else weight._version
+    return _local(weight).data_ptr(), 0 if weight.is_inference() else weight._version
 
 
 def _after_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
@@ -104,7 +138,10 @@ def _after_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
 
 def _check_fresh(scales: Tensor, weight: Tensor) -> None:
     source = _SOURCES.get(id(scales))
-    if source is not None and (source.state != _state(source.weight) or weight.data_ptr() != source.weight.data_ptr()):
+    if source is None:
+        return
+    state = _state(source.weight)
+    if source.state != state or _local(weight).data_ptr() != state[0]:
         raise RuntimeError("a weight changed inside cached_weights, so its copy is stale; leave the block first")
 
 

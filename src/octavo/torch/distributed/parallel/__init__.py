@@ -1,0 +1,1 @@
+"""Octavo's modules on a device mesh: tensor, expert and data parallelism."""

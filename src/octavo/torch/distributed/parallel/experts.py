@@ -1,0 +1,208 @@
+"""Experts that are spread over ranks: each slot's token goes to its expert's rank, and its result comes back."""
+
+import copy
+import math
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Shard, distribute_tensor
+
+from octavo.formats import Format, cdiv
+from octavo.recipes import Recipe
+from octavo.torch import checks
+from octavo.torch.distributed.parallel import shards, travel
+from octavo.torch.nn.moe import Experts
+from octavo.torch.ops import arguments
+from octavo.torch.ops.linear.options import resolve
+from octavo.torch.ops.moe.api import moe
+from octavo.torch.ops.permute.api import permute, unpermute
+from octavo.torch.ops.permute.plan import Permutation, sort_tokens
+from octavo.torch.ops.permute.reference import invert, take
+from octavo.torch.ops.quantize.api import quantize
+from octavo.torch.quantized import Quantized
+
+
+class ShardedExperts(Experts):
+    """What `ExpertParallel` turns `Experts` into. Each rank brings its own tokens, as many as it likes.
+
+    Attributes:
+        overflow: a bool on the device, set on every rank when a slot does not fit `capacity`, and never cleared.
+    """
+
+    mesh: DeviceMesh
+    capacity: int | None
+    average: bool
+    overflow: Tensor
+
+    @shards.eager
+    def forward(self, x: Tensor, expert_ids: Tensor, expert_weights: Tensor) -> Tensor:
+        self._check(x, expert_ids, expert_weights)
+        group, recipe = self.mesh.get_group(), resolve(self.recipe)
+        scale = 1 / group.size() if self.average else 1.0
+        parameters = self.gate_up_proj, self.down_proj, self.gate_up_proj_bias, self.down_proj_bias
+        gate_up, down, gate_up_bias, down_bias = (shards.local(each, scale=scale) for each in parameters)
+
+        share, ids = max(cdiv(self.num_experts, group.size()), 1), expert_ids.long()
+        order = sort_tokens(torch.where((ids >= 0) & (ids < self.num_experts), ids // share, -1), group.size())
+        if self.capacity is None:
+            lost, (order, route) = None, _counted(order, group)
+        else:
+            lost, order = _fitted(order, ids // share, self.capacity)
+            route = _Route(group, None, None)
+            overflow = lost.any().int()
+            dist.all_reduce(overflow, dist.ReduceOp.MAX, group)
+            self.overflow |= overflow.bool()
+
+        format = _format(recipe, gate_up.requires_grad and torch.is_grad_enabled())
+        q = None if format is None else route.send_rows(quantize(x, format), order)
+        # The fused experts read only the quantised copy.
+        unread = isinstance(recipe, Recipe) and recipe.fused and not callable(self.activation)
+        rows, weights = _Dispatch.apply(x, expert_weights, q, unread, order, route)
+        # Padding gets the id -1, which adds nothing.
+        row_ids = route.send(take(ids.flatten() % share + 1, order.sources).int() - 1)
+        y = moe(
+            rows,
+            row_ids[:, None],
+            weights[:, None],
+            gate_up,
+            down,
+            activation=self.activation,
+            gate_up_bias=gate_up_bias,
+            down_bias=down_bias,
+            recipe=self.recipe,
+            quantized_x=q,
+            quantized_gate_up=self._copy_of("gate_up_proj"),
+            quantized_down=self._copy_of("down_proj"),
+            state=self._local_states(),
+            main_grad=self.main_grad,
+            defer=self.defer,
+        )
+        y = unpermute(_Return.apply(y, route), order)
+        return y if lost is None else y + torch.where(lost, math.nan, 0.0).to(y.dtype)[:, None]
+
+    def _check(self, x: Tensor, expert_ids: Tensor, expert_weights: Tensor) -> None:
+        checks.tensor("x", x)
+        checks.dimensions("x", x.shape, "[T, H]", 2, 2)
+        checks.like("x", x, (x.shape[0], self.hidden_size), self.overflow.device)
+        checks.tensor("expert_ids", expert_ids, checks.INTEGERS)
+        checks.dimensions("expert_ids", expert_ids.shape, "[T, k]", 2, 2)
+        checks.like("expert_ids", expert_ids, (x.shape[0], expert_ids.shape[1]), x.device)
+        checks.tensor("expert_weights", expert_weights)
+        checks.like("expert_weights", expert_weights, expert_ids.shape, x.device)
+        if self.average and (self.main_grad or self.defer is not None):
+            raise ValueError("main_grad and defer would skip the division of average=True; scale the loss instead")
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name in ("mesh", "recipe"):
+            # As DTensors, each expert's scales follow it through a checkpoint.
+            for state in filter(None, map(self._state, self._STATES)):
+                for key, buffer in list(state.named_buffers()):
+                    if not isinstance(buffer, DTensor):
+                        setattr(state, key, distribute_tensor(buffer, self.mesh, [Shard(1)], src_data_rank=None))
+
+    def _local_states(self) -> Any:
+        views = [copy.copy(state) for state in filter(None, map(self._state, self._STATES))]
+        for view in views:
+            view._buffers = {name: buffer._local_tensor for name, buffer in view._buffers.items()}
+        return tuple(views) or None
+
+    def _apply(self, fn: Any, recurse: bool = True) -> Any:
+        unset = self.overflow.is_meta
+        super()._apply(fn, recurse)
+        if unset:
+            self.overflow.zero_()
+        return self
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, ranks={self.mesh.size()}, capacity={self.capacity}, average={self.average}"
+
+
+def _format(recipe: object, trained: bool) -> Format | None:
+    """Return the format in which tokens travel, if that changes no operand."""
+    if not isinstance(recipe, Recipe) or recipe.fprop is None or not recipe.fprop[0].per_line:
+        return None
+    exact = not recipe.hadamard and travel.survives(recipe.fprop[0], recipe.wgrad[1] if recipe.wgrad else None)
+    return recipe.fprop[0] if exact or not (trained or recipe.outer) else None
+
+
+class _Route(NamedTuple):
+    """How many rows go to each rank and come from each, or None for equal parts."""
+
+    group: dist.ProcessGroup
+    sent: list[int] | None
+    received: list[int] | None
+
+    def send(self, rows: Tensor) -> Tensor:
+        out = rows.new_empty(len(rows) if self.received is None else sum(self.received), *rows.shape[1:])
+        dist.all_to_all_single(out, rows.contiguous(), self.received, self.sent, self.group)
+        return out
+
+    def send_back(self, rows: Tensor) -> Tensor:
+        return _Route(self.group, self.received, self.sent).send(rows)
+
+    def send_rows(self, q: Quantized, order: Permutation) -> Quantized:
+        tokens = order.sources // max(order.destinations.shape[1], 1)
+        data, scales = (self.send(take(travel.raw(part), tokens)).view(part.dtype) for part in (q.data, q.scales))
+        return Quantized(data, scales, q.format, -1, q.dtype, odd=q.odd)
+
+
+def _counted(order: Permutation, group: dist.ProcessGroup) -> tuple[Permutation, _Route]:
+    """Exchange the sizes, and read them: the layer's one wait for the device."""
+    sizes = torch.stack([order.group_sizes] * 2)
+    dist.all_to_all_single(sizes[1], sizes[0], group=group)
+    sent, received = sizes.tolist()
+    return order._replace(sources=order.sources[: sum(sent)]), _Route(group, sent, received)
+
+
+def _fitted(order: Permutation, ranks: Tensor, capacity: int) -> tuple[Tensor, Permutation]:
+    """Give each rank `capacity` rows. Return which tokens have a slot that does not fit, and the new order."""
+    sizes, live = order.group_sizes, order.destinations >= 0
+    places = order.destinations - take(sizes.cumsum(0) - sizes, torch.where(live, ranks, -1))
+    fits = live & (places < capacity)
+    destinations = torch.where(fits, ranks * capacity + places, -1).contiguous()
+    sources = invert(destinations, len(sizes) * capacity)
+    return (live & ~fits).any(1), Permutation(torch.full_like(sizes, capacity), destinations, sources)
+
+
+class _Dispatch(torch.autograd.Function):
+    """Sends tokens and their weights. If `q` has brought the tokens already, the rows only stand for it."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, weights: Tensor, q: Quantized | None, unread: bool, order: Permutation, route: _Route
+    ) -> tuple[Tensor, Tensor]:
+        ctx.route = route
+        ctx.save_for_backward(*order)
+        if q is None:
+            rows = route.send(permute(x, order))
+        elif unread:
+            rows = x.new_full((), math.nan).expand(q.shape)
+        else:
+            rows = q.dequantize()
+        results = rows, route.send(order.row_weights(weights))
+        ctx.mark_non_differentiable(*[each for index, each in enumerate(results) if not ctx.needs_input_grad[index]])
+        return results
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, drows: Tensor, dweights: Tensor) -> tuple[Tensor | None, ...]:
+        order, (needs_x, needs_weights) = Permutation(*ctx.saved_tensors), ctx.needs_input_grad[:2]
+        dx = unpermute(ctx.route.send_back(drows), order) if needs_x else None
+        ds = take(ctx.route.send_back(dweights), order.destinations) if needs_weights else None
+        return dx, ds, None, None, None, None
+
+
+class _Return(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, route: _Route) -> Tensor:
+        ctx.route = route
+        return route.send_back(rows)
+
+    @staticmethod
+    @arguments.first_order
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, None]:
+        return ctx.route.send(dy), None

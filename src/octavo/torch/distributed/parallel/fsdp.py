@@ -1,0 +1,110 @@
+"""FSDP2's all-gather of weights, in FP8.
+
+The ranks first agree on each tile's scale, so a tile may span shards, and shards may be uneven or empty. What arrives
+is widened to an ordinary parameter. Its scales are powers of two, so the layer quantises it to the same values again.
+"""
+
+import functools
+import math
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor
+
+from octavo.formats import BLOCK, FP8_TILE, Format, cdiv
+from octavo.recipes import Recipe
+from octavo.torch.nn.caching import CachingModule, fsdp_groups
+from octavo.torch.ops.linear.options import resolve
+from octavo.torch.ops.quantize import scaling
+
+# One maximum a block, for `scaling` to apply the tiles' rule to.
+_AMAXES = Format(FP8_TILE.element, (1, None), FP8_TILE.scale)
+
+
+def fp8_all_gather(model: nn.Module) -> list[str]:
+    """Make FSDP2 gather in FP8 each weight in `model` that is quantised to `fp8_tile`, and return their names.
+
+    Call it on every rank, after `fully_shard` and any `to_empty`, and before the first forward. Other weights, tied
+    ones, and those that are offloaded or not sharded along their first axis, travel as before.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
+    groups = set(fsdp_groups(model).values())
+    if not groups:
+        raise ValueError("model must have been through fully_shard")
+    chosen = []
+    for group in groups:
+        for each in group.fsdp_params:
+            owner = each._module_info
+            if not _tiled(owner.module) or owner.param_name not in owner.module._STATES.values():
+                continue
+            if each.all_gather_outputs or each.sharded_param.is_meta:
+                raise RuntimeError("call fp8_all_gather after the weights have memory, and before the first forward")
+            if not (owner.shared_modules or each.offload_to_cpu or each.fsdp_placement.dim):
+                chosen.append((each.sharded_param, owner.module._weights_to_cache()[owner.param_name]))
+    for weight, view in chosen:
+        # Unlike a tensor subclass, these leave optimisers and checkpoints an ordinary tensor.
+        shard = weight._local_tensor
+        shard.fsdp_pre_all_gather = functools.partial(_quantize, shard, view.shape[-2] if view.ndim > 2 else None)
+        shard.fsdp_post_all_gather = _widen
+    ids = {id(weight) for weight, _ in chosen}
+    return [name for name, weight in model.named_parameters() if id(weight) in ids]
+
+
+def _tiled(module: nn.Module) -> bool:
+    recipe = resolve(module.recipe) if isinstance(module, CachingModule) else None
+    return isinstance(recipe, Recipe) and recipe.tiled_weights and recipe.formats_by_tensor()[1][0].key == FP8_TILE.key
+
+
+@torch.no_grad()
+def _quantize(
+    shard: Tensor, height: int | None, mesh: DeviceMesh, shape: torch.Size, _: Any, module: nn.Module, __: Any
+) -> tuple[tuple[Tensor], tuple[Tensor, torch.Size]]:
+    """Return the padded shard as bytes, and each row's scales. Tiles restart every `height` rows, if it is given."""
+    if not _tiled(module):
+        raise RuntimeError(f"after fp8_all_gather, the recipe must keep its weights in fp8_tile, got {module.recipe!r}")
+    padded, inner, width = cdiv(shape[0], mesh.size()), math.prod(shape[1:-1]), shape[-1]
+    rows = torch.arange(shape[0] * inner, device=shard.device)
+    height = max(len(rows) if height is None else height, 1)
+    tiles = rows // height * cdiv(height) + rows % height // BLOCK
+    first = mesh.get_local_rank() * padded * inner
+    mine = slice(first, first + len(shard) * inner)
+    blocks = _blocks(shard.reshape(len(shard) * inner, width))
+    largest = torch.linalg.vector_norm(blocks, math.inf, -1).float()
+    # A collective's maximum may drop a NaN, but never an infinity.
+    largest.nan_to_num_(math.inf, math.inf)
+    amax = largest.new_zeros(len(rows) // height * cdiv(height), cdiv(width))
+    amax.scatter_reduce_(0, tiles[mine, None].expand_as(largest), largest, "amax")
+    dist.all_reduce(amax, dist.ReduceOp.MAX, mesh.get_group())
+    scales = scaling.scale(amax.view(-1, 1), _AMAXES).scales.view(amax.shape)[tiles, :, None]
+
+    data = shard.new_zeros((padded * inner, width), dtype=torch.float8_e4m3fn)
+    data[: len(blocks)] = (blocks / scales[mine]).flatten(1)[:, :width]
+    return (data.view(torch.uint8).view(padded, *shape[1:]),), (scales, shape)
+
+
+@torch.no_grad()
+def _widen(
+    outputs: tuple[Tensor], metadata: tuple[Tensor, torch.Size], dtype: torch.dtype, *, out: Tensor | None = None
+) -> tuple[Tensor, tuple[Tensor]] | None:
+    (data,), (scales, shape) = outputs, metadata
+    if scales.is_cuda:
+        # FSDP made them on its own stream.
+        scales.record_stream(torch.cuda.current_stream(scales.device))
+    whole = data.new_empty(shape, dtype=dtype) if out is None else out._local_tensor if isinstance(out, DTensor) else out
+    # Through `data`, autograd does not see a write to the weight that it has saved.
+    rows, body = whole.data.view(len(scales), shape[-1]), shape[-1] // BLOCK
+    rows.copy_(data[: shape[0]].view(torch.float8_e4m3fn).view(rows.shape))
+    rows[:, : body * BLOCK].unflatten(1, (body, BLOCK)).mul_(scales[:, :body])
+    if shape[-1] % BLOCK:
+        rows[:, body * BLOCK :].mul_(scales[:, body])
+    return (whole, (whole,)) if out is None else None
+
+
+def _blocks(rows: Tensor) -> Tensor:
+    padding = -rows.shape[1] % BLOCK
+    return (F.pad(rows, (0, padding)) if padding else rows).unflatten(1, (cdiv(rows.shape[1]), BLOCK))

@@ -1,0 +1,117 @@
+"""Linear layers whose weights are split over ranks."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+
+from octavo.formats import cdiv
+from octavo.recipes import UNQUANTIZED, Recipe
+from octavo.torch import checks
+from octavo.torch.distributed.parallel import shards
+from octavo.torch.distributed.parallel.products import Call, Product
+from octavo.torch.nn import parameters
+from octavo.torch.nn.linear import Linear
+from octavo.torch.ops import arguments
+from octavo.torch.ops.linear import delayed
+from octavo.torch.ops.linear.options import checked, resolve
+from octavo.torch.ops.quantize.api import draw_seed
+
+
+class Split(NamedTuple):
+    """How a layer is split: by its outputs if `column`, else by its inputs."""
+
+    mesh: DeviceMesh
+    column: bool
+    sequence_dim: int | None
+    context: Any
+    algo: str
+    # Whether a row layer is given every feature, and picks its own.
+    whole_input: bool = False
+
+
+class ShardedLinear(Linear):
+    """What `ColumnParallel` and `RowParallel` turn a `Linear` into."""
+
+    NAMES: ClassVar[tuple[str, str]] = ("weight", "bias")
+    split: Split
+
+    def forward(self, input: Tensor) -> Tensor:
+        return self._product(input)  # type: ignore[no-any-return]
+
+    @shards.eager
+    def _product(self, x: Tensor) -> Tensor:
+        mesh, column, dim, context, algo, _ = self.split
+        group, name, recipe = mesh.get_group(), self.NAMES[0], resolve(self.recipe) or UNQUANTIZED
+        if not isinstance(recipe, Recipe):
+            raise TypeError(f"a tensor-parallel layer needs a Recipe or None, got {type(recipe).__name__}")
+        weight = shards.local(getattr(self, name))
+        bias = shards.local(getattr(self, self.NAMES[1]), summed=dim is not None and not column)
+        x = self._input(x, weight)
+        state = self._state("scaling")
+        if state is not None and state.process_group is None:
+            state.process_group = group
+        options = checked(name, weight, recipe, state, None, self.main_grad, self.defer)
+        factors = None if state is None else delayed.snapshot(state)
+        seed = draw_seed(None, x.device) if recipe.stochastic_rounding else None
+        dtype, trained = arguments.output_dtype(x), weight.requires_grad and torch.is_grad_enabled()
+        call = Call(group, column, dim is not None, context, algo, recipe, dtype, trained, options, factors, seed)
+        if dim is None:
+            rows = x[None] if x.ndim == 1 else x.flatten(0, -2)
+            y: Tensor = Product.apply(rows, weight, bias, self._copy_of(name), call)
+            return y.view(*x.shape[:-1], y.shape[1])
+        # With the sequence first, each rank's tokens are one block of rows.
+        x = x.movedim(dim, 0)
+        y = Product.apply(x.flatten(0, -2), weight, bias, self._copy_of(name), call)
+        length = len(x) * group.size() if column else len(x) // group.size()
+        y = y.view(length, *x.shape[1:-1], y.shape[1]).movedim(0, dim)
+        return y if column else y.contiguous()
+
+    def _input(self, x: Tensor, weight: Tensor) -> Tensor:
+        mesh, column, dim, *_, whole = self.split
+        checks.tensor("input", x)
+        if hasattr(x, "to_local"):
+            raise TypeError("input must be this rank's plain tensor, got a DTensor")
+        checks.dimensions("input", x.shape, "[..., K]", 1)
+        checks.like("input", x, (*x.shape[:-1], self.in_features if whole else weight.shape[1]), weight.device)
+        if dim is not None:
+            if not -x.ndim <= dim < x.ndim - 1:
+                raise ValueError(f"sequence_dim must be a leading axis of the input {list(x.shape)}, got {dim}")
+            if not column and x.shape[dim] % mesh.size():
+                raise ValueError(f"the sequence must divide among {mesh.size()} ranks, got length {x.shape[dim]}")
+        if not whole:
+            return x
+        first = mesh.get_local_rank() * cdiv(self.in_features, mesh.size())
+        return shards.reduce_gradient(x, mesh.get_group())[..., first : first + weight.shape[1]]
+
+    def reset_parameters(self) -> None:
+        parameters.reset(*(getattr(self, name) for name in self.NAMES))
+
+    def _weights_to_cache(self) -> dict[str, Tensor]:
+        return {self.NAMES[0]: getattr(self, self.NAMES[0])}
+
+    def extra_repr(self) -> str:
+        return (
+            f"in_features={self.in_features}, out_features={self.out_features}, "
+            f"bias={getattr(self, self.NAMES[1]) is not None}, recipe={self.recipe!r}, "
+            f"{'columns' if self.split.column else 'rows'} over {self.split.mesh.size()} ranks"
+        )
+
+
+class InterleavedLinear(ShardedLinear):
+    """A column layer of joined weights, such as q, k and v, whose rows take turns so that each rank has some of each.
+
+    That order is the same for any number of ranks. It has its own names, so a plain weight cannot load in its place.
+    """
+
+    NAMES = ("interleaved_weight", "interleaved_bias")
+    _STATES: ClassVar[Mapping[str, str]] = {"scaling": NAMES[0]}
+    parts: tuple[int, ...]
+    # Whether what follows wants the outputs joined, as those of the plain layer are.
+    joins: bool = True
+
+    def forward(self, input: Tensor) -> Tensor:
+        y = super().forward(input)
+        return shards.separate(y, self.parts, -1) if self.joins else y

@@ -1,0 +1,161 @@
+"""The three GEMMs of a tensor-parallel linear layer, with the collectives between them."""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from octavo.formats import Format
+from octavo.recipes import Recipe
+from octavo.torch.distributed.parallel import travel
+from octavo.torch.ops import arguments
+from octavo.torch.ops.bias_gradient.api import bias_gradient
+from octavo.torch.ops.linear import hadamard, wgrad
+from octavo.torch.ops.linear.composed import multiply
+from octavo.torch.ops.linear.options import Options
+from octavo.torch.ops.quantize.api import amax, quantize
+from octavo.torch.ops.quantize.factors import scale_factor
+from octavo.torch.ops.transpose.api import transpose
+from octavo.torch.quantized import Quantized, put_together, take_apart
+
+_X, _WEIGHT, _DY = range(3)
+Operand = Tensor | Quantized
+
+
+class Call(NamedTuple):
+    """One call of a layer. With `sequence`, a column layer gathers tokens and a row layer scatters them."""
+
+    group: dist.ProcessGroup
+    column: bool
+    sequence: bool
+    context: Any
+    algo: str
+    recipe: Recipe
+    dtype: torch.dtype
+    trained: bool
+    options: Options
+    factors: Tensor | None
+    seed: Tensor | None
+
+    def operand(self, x: Operand, gemm: str, side: int, tensor: int, axis: int = -1) -> Operand:
+        """Return one side of a GEMM, from x, the weight or dy. A ready copy is returned as it is."""
+        format = self._format(gemm, side)
+        if isinstance(x, Quantized) or format is None:
+            return x if isinstance(x, Quantized) else x.to(self.dtype)
+        # Another seed, so that the errors of dy's two copies are independent.
+        seed = None if tensor != _DY or self.seed is None else self.seed + 2**62 * (gemm == "wgrad")
+        return quantize(x, format, axis, factor=self._factor(tensor), seed=seed)
+
+    def columns(self, x: Operand, tensor: int) -> Operand:
+        """Return the weight gradient's operand, from x or dy, or from the rows that `survives` allowed."""
+        side = int(tensor == _X)
+        format = self._format("wgrad", side)
+        if isinstance(x, Quantized):
+            if format is not None and format.key == x.format.key:
+                return x if format.per_tensor else transpose(x).mT
+            x = travel.values(x)
+        mixed = self.recipe.hadamard and format is not None
+        return self.operand(hadamard.transform(x, None) if mixed else x, "wgrad", side, tensor, -2)
+
+    def survives(self, tensor: int) -> bool:
+        """Whether the quantised rows of x or dy are all that the weight gradient needs of it."""
+        rows = self._format("fprop" if tensor == _X else "dgrad", 0)
+        if rows is None or self.recipe.hadamard or (tensor == _DY and self.seed is not None):
+            return False
+        return travel.survives(rows, self._format("wgrad", int(tensor == _X)))
+
+    def to_send(self, x: Tensor, tensor: int) -> Operand:
+        """Return a rank's rows of x or dy: quantised, if they are then what they would be in the whole tensor."""
+        gemm = "fprop" if tensor == _X else "dgrad"
+        format = self._format(gemm, 0)
+        if format is None or format.per_line or self.factors is not None:
+            return self.operand(x, gemm, 0, tensor)
+        if not format.per_tensor or format.scale != "fp32" or format.packed or self.seed is not None:
+            return x
+        # A collective's maximum may drop a NaN, but never an infinity.
+        largest = amax(x).nan_to_num(math.inf, math.inf)
+        dist.all_reduce(largest, dist.ReduceOp.MAX, self.group)
+        return quantize(x, format, factor=scale_factor(largest, format))
+
+    def _format(self, gemm: str, side: int) -> Format | None:
+        pair = getattr(self.recipe, gemm)
+        return None if pair is None else pair[side]
+
+    def _factor(self, tensor: int) -> Tensor | None:
+        return None if self.factors is None else self.factors[tensor]
+
+
+class Product(torch.autograd.Function):
+    """x [T, K] times this rank's shard of the weight, or its `ready` copy."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Any, ready: Quantized | None, call: Call) -> Tensor:
+        operand = weight if ready is None else ready
+        right = call.operand(operand, "fprop", 1, _WEIGHT).mT
+        if call.column and call.sequence:
+            sent = call.to_send(x, _X)
+            y = _gathered(call, sent, right, bias)
+            # Only this rank's tokens are kept, and backward gathers them again.
+            kept = (sent if call.survives(_X) else x) if call.trained else None
+        else:
+            left = call.operand(x, "fprop", 0, _X)
+            y = _multiply(call, left, right, bias) if call.column else _reduced(call, left, right, bias)
+            kept = call.columns(x, _X) if call.trained else None
+        amaxes = None if call.factors is None else torch.stack([amax(x).flatten(), amax(weight).flatten()])
+        (first, first_rest), (second, second_rest) = take_apart(operand), take_apart(kept)
+        ctx.save_for_backward(*first, *second, amaxes, call.factors, call.seed)
+        ctx.settings = first_rest, second_rest, call, weight.dtype, None if bias is None else bias.dtype
+        return y
+
+    @staticmethod
+    @arguments.first_order
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        first_rest, second_rest, call, weight_dtype, bias_dtype = ctx.settings
+        tensors, (needs_x, _, needs_bias) = ctx.saved_tensors, ctx.needs_input_grad[:3]
+        weight, x = put_together(tensors[:5], first_rest), put_together(tensors[5:10], second_rest)
+        amaxes, factors, seed = tensors[10:]
+        call, whole = call._replace(factors=factors, seed=seed), dy
+        if call.sequence and call.column and call.trained:
+            x = travel.gather(x, call.group)
+        elif call.sequence and not call.column and (needs_x or call.trained):
+            whole = travel.gather(call.to_send(dy, _DY) if call.survives(_DY) or not call.trained else dy, call.group)
+        dbias = bias_gradient(dy, out_dtype=bias_dtype) if needs_bias else None
+        right = call.operand(weight, "dgrad", 1, _WEIGHT, -2) if needs_x else None
+        whole = _arrived(whole)
+
+        dx: Any = None
+        if right is not None:
+            dx = _multiply(call, call.operand(whole, "dgrad", 0, _DY), right, None)
+            if call.column:
+                # It travels while the weight's gradient is computed.
+                dx = travel.reduce(dx, call.group, call.sequence)
+        dweight = None
+        if call.trained:
+            pair = call.columns(whole, _DY), call.columns(x(), _X) if callable(x) else x
+            if call.options.sink is None:
+                out = dy.new_empty(weight.shape, dtype=weight_dtype)
+                dweight = wgrad.multiply(*pair, None, out, 0.0, call.recipe.fast_accumulation)
+            else:
+                call.options.sink.take(*pair, None, call.recipe.fast_accumulation)
+        if amaxes is not None:
+            call.options.record(call.recipe, amaxes, amax(dy).flatten(), [])
+        return _arrived(dx), dweight, dbias, None, None
+
+
+def _arrived(value: Any) -> Any:
+    return value() if callable(value) else value
+
+
+def _multiply(call: Call, a: Operand, b: Operand, bias: Tensor | None) -> Tensor:
+    return multiply(a, b, None, call.recipe, call.dtype, bias)
+
+
+def _gathered(call: Call, sent: Operand, right: Operand, bias: Tensor | None) -> Tensor:
+    return _multiply(call, call.operand(travel.gather(sent, call.group)(), "fprop", 0, _X), right, bias)
+
+
+def _reduced(call: Call, left: Operand, right: Operand, bias: Tensor | None) -> Tensor:
+    partial = _multiply(call, left, right, None if call.group.rank() else bias)
+    return travel.reduce(partial, call.group, call.sequence)()

@@ -1,0 +1,278 @@
+"""The styles that `parallelize_module` applies to Octavo's modules. Inputs and outputs stay plain tensors."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
+from torch.distributed.tensor.parallel import ParallelStyle
+
+from octavo.activations import Activation
+from octavo.torch.distributed.parallel import shards
+from octavo.torch.distributed.parallel.experts import ShardedExperts
+from octavo.torch.distributed.parallel.linear import InterleavedLinear, ShardedLinear, Split
+from octavo.torch.nn.attention import Attention
+from octavo.torch.nn.linear import Linear
+from octavo.torch.nn.moe import Experts
+from octavo.torch.nn.normed import LayerNormLinear, LayerNormMLP
+from octavo.torch.nn.routed import MoE
+from octavo.torch.nn.transformer import TransformerLayer
+from octavo.torch.ops.attention.api import _slopes
+from octavo.torch.ops.permute.plan import check_count
+
+
+class _Style(ParallelStyle):
+    """A style checks the whole module before it changes any of it."""
+
+    _KINDS: tuple[type[nn.Module], ...] = (nn.Module,)
+
+    def _apply(self, module: nn.Module, device_mesh: DeviceMesh) -> nn.Module:
+        if not isinstance(module, self._KINDS):
+            names = ", ".join(kind.__name__ for kind in self._KINDS)
+            raise TypeError(f"{type(self).__name__} takes Octavo's {names}, got {type(module).__name__}")
+        if device_mesh.ndim != 1:
+            raise ValueError(f"device_mesh must have one dimension, got shape {list(device_mesh.shape)}")
+        for part in self._parts(module):
+            if any(isinstance(parameter, DTensor) for parameter in part.parameters()):
+                raise ValueError(f"this {type(part).__name__} is distributed already; apply one style, before FSDP")
+        self._check(module, device_mesh)
+        self._change(module, device_mesh)
+        return module
+
+    def _parts(self, module: Any) -> list[nn.Module]:
+        return [module]
+
+    def _check(self, module: Any, mesh: DeviceMesh) -> None:
+        pass
+
+    def _change(self, module: Any, mesh: DeviceMesh) -> None:
+        raise NotImplementedError
+
+    def _place(self, module: nn.Module, names: Sequence[str], mesh: DeviceMesh, placement: Placement) -> list[str]:
+        """Make DTensors of those of these parameters that exist, and return their names."""
+        present = [name for name in names if getattr(module, name) is not None]
+        for name in present:
+            setattr(module, name, shards.distributed(getattr(module, name), mesh, placement, self.src_data_rank))
+        return present
+
+    def _replicate(self, module: nn.Module, mesh: DeviceMesh, summed: bool, scale: float = 1.0) -> None:
+        if isinstance(module, MoE):
+            # It reads these weights without calling their modules.
+            read = [name for name in ("router", "shared_gate") if getattr(module, name) is not None]
+            for name in read:
+                self._place(getattr(module, name), ["weight"], mesh, Replicate())
+            shards.LocalParameters(module, [f"{name}.weight" for name in read], summed, scale)
+            children = [child for name, child in module.named_children() if name not in read]
+        else:
+            if names := self._place(module, list(module._parameters), mesh, Replicate()):
+                shards.LocalParameters(module, names, summed, scale)
+            children = list(module.children())
+        for child in children:
+            if not isinstance(child, ShardedExperts):
+                self._replicate(child, mesh, summed, scale)
+
+
+class Replicated(_Style):
+    """Gives every rank the whole of any module, such as an embedding or a norm, as DTensors on the mesh.
+
+    Args:
+        sum_gradients: for ranks that see different tokens, as under sequence parallelism.
+    """
+
+    def __init__(self, *, sum_gradients: bool = True) -> None:
+        self.sum_gradients = sum_gradients
+
+    def _change(self, module: nn.Module, mesh: DeviceMesh) -> None:
+        self._replicate(module, mesh, self.sum_gradients)
+
+
+class ExpertParallel(_Style):
+    """Spreads the experts of an `Experts` or an `MoE` over the ranks, each of which brings its own tokens.
+
+    Args:
+        capacity: how many slots a rank may send to each rank in a call. With it, nothing is read on the host.
+        average: makes the gradients those of the mean of the ranks' losses, and not of their sum.
+    """
+
+    _KINDS = (Experts, MoE)
+
+    def __init__(self, *, capacity: int | None = None, average: bool = False) -> None:
+        self.capacity = None if capacity is None else check_count("capacity", capacity, 1)
+        self.average = average
+
+    def _check(self, module: Any, mesh: DeviceMesh) -> None:
+        _exactly(module.experts if isinstance(module, MoE) else module, Experts)
+
+    def _change(self, module: Any, mesh: DeviceMesh) -> None:
+        experts: Any = module.experts if isinstance(module, MoE) else module
+        self._place(experts, list(experts._parameters), mesh, Shard(0))
+        experts.__class__ = ShardedExperts
+        experts.mesh, experts.capacity, experts.average = mesh, self.capacity, self.average
+        flag = torch.zeros((), dtype=torch.bool, device=experts.down_proj.device)
+        experts.register_buffer("overflow", flag, persistent=False)
+        if experts is not module:
+            self._replicate(module, mesh, True, 1 / mesh.size() if self.average else 1.0)
+
+
+class _TensorStyle(_Style):
+    def __init__(self, *, sequence_dim: int | None = None, context: Any = None, algo: str = "default") -> None:
+        if sequence_dim is not None and type(sequence_dim) is not int:
+            raise TypeError(f"sequence_dim must be an int or None, got {type(sequence_dim).__name__}")
+        if sequence_dim == -1:
+            raise ValueError("sequence_dim must be a leading axis of the input, got -1")
+        self.sequence_dim, self.context, self.algo = sequence_dim, context, algo
+
+    def _check(self, module: Any, mesh: DeviceMesh) -> None:
+        for part in self._parts(module):
+            for layer in part.modules():
+                if isinstance(layer, Linear):
+                    _exactly(layer, Linear)
+
+    def _column(self, layer: Any, mesh: DeviceMesh, dim: int | None, parts: Sequence[int] | None = None) -> None:
+        kind = ShardedLinear if parts is None else InterleavedLinear
+        if parts is not None:
+            for old, new in zip(ShardedLinear.NAMES, kind.NAMES, strict=True):
+                if (value := layer._parameters.pop(old)) is not None:
+                    value = nn.Parameter(shards.interleave(value.detach(), parts), value.requires_grad)
+                layer.register_parameter(new, value)
+            layer.parts = tuple(parts)
+        self._place(layer, kind.NAMES, mesh, Shard(0))
+        layer.__class__, layer.split = kind, Split(mesh, True, dim, self.context, self.algo)
+
+    def _row(self, layer: Any, mesh: DeviceMesh, dim: int | None, whole_input: bool = False) -> None:
+        self._place(layer, ["weight"], mesh, Shard(1))
+        self._place(layer, ["bias"], mesh, Replicate())
+        layer.__class__, layer.split = ShardedLinear, Split(mesh, False, dim, self.context, self.algo, whole_input)
+
+    def _norm(self, norm: nn.Module, mesh: DeviceMesh) -> None:
+        self._replicate(norm, mesh, self.sequence_dim is not None)
+
+
+class ColumnParallel(_TensorStyle):
+    """Splits a `Linear` or a `LayerNormLinear` by its outputs: [..., K] -> [..., N / P].
+
+    Args:
+        sequence_dim: the axis along which the input is split into equal parts, which the layer gathers.
+        parts: for joined weights, the rows that each has in a unit that no rank may split, such as (1, 1) for gate and
+            up. A rank's output is then its share of each, joined.
+        context, algo: a `CommContext` over the mesh, to overlap forward's collective with its GEMM.
+    """
+
+    _KINDS = (Linear, LayerNormLinear)
+
+    def __init__(self, *, parts: Sequence[int] | None = None, **options: Any) -> None:
+        super().__init__(**options)
+        self.parts = None if parts is None else [check_count("each of parts", part, 1) for part in parts]
+        if self.parts == []:
+            raise ValueError("parts must have at least one size, or be None")
+
+    def _check(self, module: Any, mesh: DeviceMesh) -> None:
+        super()._check(module, mesh)
+        outputs = getattr(module, "linear", module).out_features
+        if self.parts is not None and outputs % (unit := sum(self.parts) * mesh.size()):
+            raise ValueError(f"out_features must be a multiple of sum(parts) times the ranks, {unit}, got {outputs}")
+
+    def _change(self, module: Any, mesh: DeviceMesh) -> None:
+        if isinstance(module, LayerNormLinear):
+            self._norm(module.norm, mesh)
+        self._column(getattr(module, "linear", module), mesh, self.sequence_dim, self.parts)
+
+
+class RowParallel(_TensorStyle):
+    """Splits a `Linear` by its inputs: [..., K / P] -> [..., N]. A `LayerNormLinear` takes the whole [..., K].
+
+    Args:
+        sequence_dim: the axis along which the output is scattered in equal parts.
+        context, algo: as in `ColumnParallel`.
+    """
+
+    _KINDS = (Linear, LayerNormLinear)
+
+    def _change(self, module: Any, mesh: DeviceMesh) -> None:
+        if normed := isinstance(module, LayerNormLinear):
+            self._replicate(module.norm, mesh, False)
+        self._row(getattr(module, "linear", module), mesh, self.sequence_dim, normed)
+
+
+class TensorParallel(_TensorStyle):
+    """Splits a `LayerNormMLP`, an `Attention` or a `TransformerLayer` into column layers and row layers.
+
+    A layer's experts are left alone if they have a style. Otherwise they get `ExpertParallel` under sequence
+    parallelism, and are replicated without it.
+
+    Args:
+        sequence_dim: the axis along which input and output are split into equal parts.
+        context, algo: as in `ColumnParallel`.
+    """
+
+    _KINDS = (LayerNormMLP, Attention, TransformerLayer)
+
+    def _parts(self, module: Any) -> list[nn.Module]:
+        if not isinstance(module, TransformerLayer):
+            return [module]
+        return [part for part in module.children() if not isinstance(getattr(part, "experts", None), ShardedExperts)]
+
+    def _check(self, module: Any, mesh: DeviceMesh) -> None:
+        super()._check(module, mesh)
+        for part in self._parts(module):
+            if isinstance(part, Attention):
+                _divides("num_kv_heads", part.num_kv_heads, mesh)
+            elif isinstance(part, LayerNormMLP) and Activation.named(part.activation).inputs == 2:
+                _divides("a gated ffn_hidden_size", part.fc2.in_features, mesh)
+            elif isinstance(part, MoE):
+                _exactly(part.experts, Experts)
+
+    def _change(self, module: Any, mesh: DeviceMesh) -> None:
+        for part in self._parts(module):
+            if isinstance(part, Attention):
+                self._attention(part, mesh)
+            elif isinstance(part, LayerNormMLP):
+                self._mlp(part, mesh)
+            elif isinstance(part, MoE) and self.sequence_dim is not None:
+                style = ExpertParallel()
+                style.src_data_rank = self.src_data_rank
+                style._change(part, mesh)
+            else:
+                self._norm(part, mesh)
+
+    def _mlp(self, mlp: Any, mesh: DeviceMesh) -> None:
+        # The order of the tokens in between does not matter, and along the first axis they need no copy.
+        dim = None if self.sequence_dim is None else 0
+        joined = Activation.named(mlp.activation).inputs == 2 and not mlp.interleaved
+        self._norm(mlp.norm, mesh)
+        self._column(mlp.fc1, mesh, dim, (1, 1) if joined else None)
+        self._row(mlp.fc2, mesh, dim)
+        if joined:
+            mlp.interleaved, mlp.fc1.joins = True, False
+
+    def _attention(self, attention: Any, mesh: DeviceMesh) -> None:
+        dim, size, ranks = self.sequence_dim, attention.head_dim, mesh.size()
+        if attention.cross:
+            self._column(attention.q, mesh, dim)
+            self._column(attention.kv, mesh, dim, (size, size))
+        else:
+            self._column(attention.qkv, mesh, dim, (attention.num_heads // attention.num_kv_heads * size, size, size))
+        self._row(attention.out, mesh, dim)
+        # Each rank's heads add to the gradients of the norms that all heads share.
+        if norms := self._place(attention, ["q_norm_weight", "k_norm_weight"], mesh, Replicate()):
+            shards.LocalParameters(attention, norms, True)
+        if sinks := self._place(attention, ["sinks"], mesh, Shard(0)):
+            shards.LocalParameters(attention, sinks, False)
+        if attention.alibi is not False:
+            device = torch.device(mesh.device_type)
+            slopes: Any = _slopes(attention.alibi, attention.num_heads, device)
+            attention.alibi = slopes.to(device).chunk(ranks)[mesh.get_local_rank()]
+        attention.num_heads //= ranks
+        attention.num_kv_heads //= ranks
+
+
+def _exactly(module: nn.Module, kind: type) -> None:
+    if type(module) is not kind:
+        raise TypeError(f"a style would drop the methods of {type(module).__name__}; it needs a plain {kind.__name__}")
+
+
+def _divides(name: str, size: int, mesh: DeviceMesh) -> None:
+    if size % mesh.size():
+        raise ValueError(f"{name} must divide among {mesh.size()} ranks, got {size}")
