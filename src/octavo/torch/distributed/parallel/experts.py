@@ -2,7 +2,8 @@
 
 import copy
 import math
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple, Self
 
 import torch
 import torch.distributed as dist
@@ -17,7 +18,7 @@ from octavo.torch.distributed.parallel import shards, travel
 from octavo.torch.nn.moe import Experts
 from octavo.torch.ops import arguments
 from octavo.torch.ops.linear.options import resolve
-from octavo.torch.ops.moe.api import moe
+from octavo.torch.ops.moe.api import fuses, moe, resolve_activation
 from octavo.torch.ops.permute.api import permute, unpermute
 from octavo.torch.ops.permute.plan import Permutation, sort_tokens
 from octavo.torch.ops.permute.reference import invert, take
@@ -59,7 +60,8 @@ class ShardedExperts(Experts):
         format = _format(recipe, gate_up.requires_grad and torch.is_grad_enabled())
         q = None if format is None else route.send_rows(quantize(x, format), order)
         # The fused experts read only the quantised copy.
-        unread = isinstance(recipe, Recipe) and recipe.fused and not callable(self.activation)
+        form, sinks = resolve_activation(self.activation, self.interleaved), self.main_grad or self.defer is not None
+        unread = isinstance(recipe, Recipe) and recipe.fused and fuses(form, self.interleaved, sinks)
         rows, weights = _Dispatch.apply(x, expert_weights, q, unread, order, route)
         # Padding gets the id -1, which adds nothing.
         row_ids = route.send(take(ids.flatten() % share + 1, order.sources).int() - 1)
@@ -70,6 +72,7 @@ class ShardedExperts(Experts):
             gate_up,
             down,
             activation=self.activation,
+            interleaved=self.interleaved,
             gate_up_bias=gate_up_bias,
             down_bias=down_bias,
             recipe=self.recipe,
@@ -110,7 +113,7 @@ class ShardedExperts(Experts):
             view._buffers = {name: buffer._local_tensor for name, buffer in view._buffers.items()}
         return tuple(views) or None
 
-    def _apply(self, fn: Any, recurse: bool = True) -> Any:
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         unset = self.overflow.is_meta
         super()._apply(fn, recurse)
         if unset:

@@ -15,14 +15,11 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
-from octavo.formats import BLOCK, FP8_TILE, Format, cdiv
+from octavo.formats import BLOCK, FP8_TILE, cdiv
 from octavo.recipes import Recipe
 from octavo.torch.nn.caching import CachingModule, fsdp_groups
 from octavo.torch.ops.linear.options import resolve
-from octavo.torch.ops.quantize import scaling
-
-# One maximum a block, for `scaling` to apply the tiles' rule to.
-_AMAXES = Format(FP8_TILE.element, (1, None), FP8_TILE.scale)
+from octavo.torch.ops.quantize.factors import scale_factor
 
 
 def fp8_all_gather(model: nn.Module) -> list[str]:
@@ -70,6 +67,8 @@ def _quantize(
     padded, inner, width = cdiv(shape[0], mesh.size()), math.prod(shape[1:-1]), shape[-1]
     rows = torch.arange(shape[0] * inner, device=shard.device)
     height = max(len(rows) if height is None else height, 1)
+    if len(shape) > 2 and height != shape[1] and module.interleaved:
+        rows = rows.view(shape[0], 2, shape[1] // 2).mT.flatten()
     tiles = rows // height * cdiv(height) + rows % height // BLOCK
     first = mesh.get_local_rank() * padded * inner
     mine = slice(first, first + len(shard) * inner)
@@ -80,7 +79,7 @@ def _quantize(
     amax = largest.new_zeros(len(rows) // height * cdiv(height), cdiv(width))
     amax.scatter_reduce_(0, tiles[mine, None].expand_as(largest), largest, "amax")
     dist.all_reduce(amax, dist.ReduceOp.MAX, mesh.get_group())
-    scales = scaling.scale(amax.view(-1, 1), _AMAXES).scales.view(amax.shape)[tiles, :, None]
+    scales = scale_factor(amax, FP8_TILE).reciprocal()[tiles, :, None]
 
     data = shard.new_zeros((padded * inner, width), dtype=torch.float8_e4m3fn)
     data[: len(blocks)] = (blocks / scales[mine]).flatten(1)[:, :width]
@@ -95,7 +94,9 @@ def _widen(
     if scales.is_cuda:
         # FSDP made them on its own stream.
         scales.record_stream(torch.cuda.current_stream(scales.device))
-    whole = data.new_empty(shape, dtype=dtype) if out is None else out._local_tensor if isinstance(out, DTensor) else out
+    whole = (
+        data.new_empty(shape, dtype=dtype) if out is None else out._local_tensor if isinstance(out, DTensor) else out
+    )
     # Through `data`, autograd does not see a write to the weight that it has saved.
     rows, body = whole.data.view(len(scales), shape[-1]), shape[-1] // BLOCK
     rows.copy_(data[: shape[0]].view(torch.float8_e4m3fn).view(rows.shape))

@@ -1,7 +1,7 @@
 """Linear layers whose weights are split over ranks."""
 
 from collections.abc import Mapping
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,6 +10,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from octavo.formats import cdiv
 from octavo.recipes import UNQUANTIZED, Recipe
 from octavo.torch import checks
+from octavo.torch.distributed.context import CommContext
 from octavo.torch.distributed.parallel import shards
 from octavo.torch.distributed.parallel.products import Call, Product
 from octavo.torch.nn import parameters
@@ -26,7 +27,7 @@ class Split(NamedTuple):
     mesh: DeviceMesh
     column: bool
     sequence_dim: int | None
-    context: Any
+    context: CommContext | None
     algo: str
     # Whether a row layer is given every feature, and picks its own.
     whole_input: bool = False

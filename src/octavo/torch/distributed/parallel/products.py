@@ -9,6 +9,8 @@ from torch import Tensor
 
 from octavo.formats import Format
 from octavo.recipes import Recipe
+from octavo.torch.distributed.context import CommContext
+from octavo.torch.distributed.gemms import all_gather_gemm, gemm_all_reduce, gemm_reduce_scatter
 from octavo.torch.distributed.parallel import travel
 from octavo.torch.ops import arguments
 from octavo.torch.ops.bias_gradient.api import bias_gradient
@@ -30,7 +32,7 @@ class Call(NamedTuple):
     group: dist.ProcessGroup
     column: bool
     sequence: bool
-    context: Any
+    context: CommContext | None
     algo: str
     recipe: Recipe
     dtype: torch.dtype
@@ -79,6 +81,12 @@ class Call(NamedTuple):
         dist.all_reduce(largest, dist.ReduceOp.MAX, self.group)
         return quantize(x, format, factor=scale_factor(largest, format))
 
+    def to_keep(self, x: Tensor, sent: Operand) -> Operand:
+        """Return the smallest form of x from which the weight gradient's operand can be made."""
+        if self.recipe.wgrad is None:
+            return x.to(self.dtype)
+        return sent if self.survives(_X) else x
+
     def _format(self, gemm: str, side: int) -> Format | None:
         pair = getattr(self.recipe, gemm)
         return None if pair is None else pair[side]
@@ -98,7 +106,7 @@ class Product(torch.autograd.Function):
             sent = call.to_send(x, _X)
             y = _gathered(call, sent, right, bias)
             # Only this rank's tokens are kept, and backward gathers them again.
-            kept = (sent if call.survives(_X) else x) if call.trained else None
+            kept = call.to_keep(x, sent) if call.trained else None
         else:
             left = call.operand(x, "fprop", 0, _X)
             y = _multiply(call, left, right, bias) if call.column else _reduced(call, left, right, bias)
@@ -153,9 +161,23 @@ def _multiply(call: Call, a: Operand, b: Operand, bias: Tensor | None) -> Tensor
 
 
 def _gathered(call: Call, sent: Operand, right: Operand, bias: Tensor | None) -> Tensor:
-    return _multiply(call, call.operand(travel.gather(sent, call.group)(), "fprop", 0, _X), right, bias)
+    # A scale that spans the ranks' tokens needs them all before any product.
+    if call.context is None or (isinstance(sent, Tensor) and call.recipe.fprop is not None):
+        return _multiply(call, call.operand(travel.gather(sent, call.group)(), "fprop", 0, _X), right, bias)
+    sizes = [sent.shape[0]] * call.group.size()
+    y: Tensor = all_gather_gemm(call.context, sent, right, call.algo, sizes=sizes, **_keywords(call, bias))
+    return y
 
 
 def _reduced(call: Call, left: Operand, right: Operand, bias: Tensor | None) -> Tensor:
-    partial = _multiply(call, left, right, None if call.group.rank() else bias)
-    return travel.reduce(partial, call.group, call.sequence)()
+    if call.context is None:
+        partial = _multiply(call, left, right, None if call.group.rank() else bias)
+        return travel.reduce(partial, call.group, call.sequence)()
+    op: Any = gemm_reduce_scatter if call.sequence else gemm_all_reduce
+    y: Tensor = op(call.context, left, right, call.algo, **_keywords(call, bias))
+    return y
+
+
+def _keywords(call: Call, bias: Tensor | None) -> dict[str, Any]:
+    switches = {"fast_accumulation": call.recipe.fast_accumulation, "batch_invariant": call.recipe.batch_invariant}
+    return {"bias": bias, "out_dtype": call.dtype, **switches}

@@ -4,12 +4,15 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 from torch.distributed.tensor.parallel import ParallelStyle
 
 from octavo.activations import Activation
+from octavo.torch.distributed.context import CommContext
+from octavo.torch.distributed.gemms import ALGORITHMS
 from octavo.torch.distributed.parallel import shards
 from octavo.torch.distributed.parallel.experts import ShardedExperts
 from octavo.torch.distributed.parallel.linear import InterleavedLinear, ShardedLinear, Split
@@ -117,14 +120,24 @@ class ExpertParallel(_Style):
 
 
 class _TensorStyle(_Style):
-    def __init__(self, *, sequence_dim: int | None = None, context: Any = None, algo: str = "default") -> None:
+    def __init__(
+        self, *, sequence_dim: int | None = None, context: CommContext | None = None, algo: str = "default"
+    ) -> None:
         if sequence_dim is not None and type(sequence_dim) is not int:
             raise TypeError(f"sequence_dim must be an int or None, got {type(sequence_dim).__name__}")
         if sequence_dim == -1:
             raise ValueError("sequence_dim must be a leading axis of the input, got -1")
+        if context is not None and not isinstance(context, CommContext):
+            raise TypeError(f"context must be a CommContext or None, got {type(context).__name__}")
+        if algo not in ALGORITHMS or (context is None and algo != "default"):
+            raise ValueError(f"algo must be 'default' or, with a context, one of {list(ALGORITHMS)}, got {algo!r}")
         self.sequence_dim, self.context, self.algo = sequence_dim, context, algo
 
     def _check(self, module: Any, mesh: DeviceMesh) -> None:
+        if self.context is not None:
+            given, wanted = (dist.get_process_group_ranks(group) for group in (self.context.group, mesh.get_group()))
+            if given != wanted:
+                raise ValueError(f"context must have the mesh's ranks, {wanted}, got {given}")
         for part in self._parts(module):
             for layer in part.modules():
                 if isinstance(layer, Linear):

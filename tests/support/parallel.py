@@ -1,0 +1,86 @@
+"""Compares a module on a mesh with its copy in one process. Everything here runs on a rank."""
+
+import copy
+import functools
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor
+from torch.distributed.tensor.parallel import parallelize_module
+
+from octavo.torch.distributed.parallel import shards
+
+
+@functools.cache
+def mesh(*shape):
+    """All ranks in a line, or in this shape, with the axes "data" and "model"."""
+    if not shape:
+        return init_device_mesh("cpu", (dist.get_world_size(),))
+    return init_device_mesh("cpu", shape, mesh_dim_names=("data", "model"))
+
+
+def styled(plain, style):
+    return parallelize_module(copy.deepcopy(plain), mesh(), style)
+
+
+def shaken(module):
+    """Move the parameters off their initial ones and zeros, which would hide a mix-up."""
+    with torch.no_grad():
+        for parameter in module.parameters():
+            if parameter.ndim == 1:
+                parameter.add_(0.2 * torch.randn_like(parameter))
+    return module
+
+
+def mine(x, dim):
+    """This rank's block along `dim`, or with None, all."""
+    if dim is None:
+        return x
+    block = -(-x.shape[dim] // dist.get_world_size())
+    first = min(dist.get_rank() * block, x.shape[dim])
+    return x.narrow(dim, first, min(block, x.shape[dim] - first))
+
+
+def close(got, expected, tolerance, name=""):
+    """The largest error, against the largest value."""
+    assert got.shape == expected.shape and got.dtype == expected.dtype, (name, got.shape, got.dtype)
+    if expected.numel():
+        error, largest = (got.float() - expected.float()).abs().max(), expected.abs().max()
+        assert error <= tolerance * largest, f"{name}: off by {error:.3g} in {largest:.3g}"
+
+
+def gradients(model):
+    """Return whole gradients, with the plain model's names and order of rows."""
+    found = {}
+    for path, parameter in model.named_parameters():
+        if (grad := getattr(parameter, "main_grad", parameter.grad)) is None:
+            continue
+        if isinstance(grad, DTensor):
+            assert grad.placements == parameter.placements, path
+            grad = grad.full_tensor()
+        if "interleaved_" in path:
+            grad = shards.separate(grad, model.get_submodule(path.rpartition(".")[0]).parts)
+        found[path.replace("interleaved_", "")] = grad
+    return found
+
+
+def same_gradients(model, plain, tolerance, scale=1):
+    got, expected = gradients(model), gradients(plain)
+    assert expected and got.keys() == expected.keys()
+    for name, grad in expected.items():
+        close(got[name], scale * grad, tolerance, name)
+
+
+def compare(model, plain, x, dims, tolerance, call=lambda module, x: module(x), scale=1):
+    """Run both, with the input and the output split along `dims`, and compare the output and every gradient."""
+    whole, part = (each.detach().clone().requires_grad_() for each in (x, mine(x, dims[0])))
+    plain.zero_grad()
+    model.zero_grad()
+    expected, y = call(plain, whole), call(model, part)
+    dy = torch.randn(expected.shape).to(expected.dtype)
+    expected.backward(dy)
+    y.backward(mine(dy, dims[1]))
+    close(y, mine(expected, dims[1]), tolerance, "y")
+    close(part.grad, mine(whole.grad, dims[0]), tolerance, "dx")
+    same_gradients(model, plain, tolerance, scale)

@@ -1,0 +1,104 @@
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import octavo.torch as ot
+from octavo.torch.distributed.parallel import ExpertParallel
+from tests.support.parallel import close, compare, mine, same_gradients, shaken, styled
+
+pytestmark = pytest.mark.slow
+
+
+def each_recipe():
+    for recipe in ("fp8_block", None, "fp8_tensor", "fp8_row", "mxfp8", "mxfp4"):
+        # Five experts leave the last of four ranks with none.
+        plain = ot.MoE(5, 160, 48, 2, bias=True, recipe=recipe)
+        compare(styled(plain, ExpertParallel()), plain, torch.randn(37, 160), (0, 0), 1e-5)
+    for options in (
+        {"activation": "gelu"},
+        {"interleaved": True},
+        {"shared_intermediate_size": 32, "shared_gate": True},
+    ):
+        plain = ot.MoE(6, 128, 32, 3, **options)
+        model = styled(plain, ExpertParallel(average=True))
+        compare(model, plain, torch.randn(12, 5, 128), (0, 0), 1e-3, scale=1 / dist.get_world_size())
+
+
+def test_moe_matches_one_process(world):
+    world.run(each_recipe)
+
+
+def run(experts, x, ids, weights, dy):
+    x, weights = x.clone().requires_grad_(), weights.clone().requires_grad_()
+    y = experts(x, ids, weights)
+    y.backward(dy)
+    return y, x.grad, weights.grad
+
+
+def routed(ids, capacity):
+    ids, plain = torch.tensor(ids, dtype=torch.int64).view(-1, 2), shaken(ot.Experts(4, 64, 32, dtype=torch.bfloat16))
+    model = styled(plain, ExpertParallel(capacity=capacity))
+    x, dy = torch.randn(2, len(ids), 64).bfloat16()
+    inputs = x, ids, torch.rand(ids.shape), dy
+    for got, expected in zip(run(model, *[mine(t, 0) for t in inputs]), run(plain, *inputs), strict=True):
+        assert torch.equal(got, mine(expected, 0))
+    same_gradients(model, plain, 0)
+    assert not model.overflow
+
+
+@pytest.mark.parametrize("capacity", [None, 16])
+def test_a_rank_may_send_or_get_nothing_and_the_bits_are_those_of_one_process(world, capacity):
+    for ids in ([[0, 0]] * 8, [[3, 1]], [[0, -1], [-1, -1], [2, 1], [4, 3], [9, 2]], [[-1, -1]] * 4, []):
+        world.run(routed, ids, capacity)
+
+
+def overflow():
+    model, tokens = styled(ot.Experts(4, 64, 32), ExpertParallel(capacity=3)), 2 if dist.get_rank() else 5
+    y = model(torch.randn(tokens, 64), torch.zeros(tokens, 1, dtype=torch.int64), torch.ones(tokens, 1))
+    model(torch.randn(1, 64), torch.zeros(1, 1, dtype=torch.int64), torch.ones(1, 1))
+    return bool(model.overflow), y.isfinite().any(1).tolist()
+
+
+def test_overflow_sets_the_flag_everywhere_and_spoils_its_tokens(worlds):
+    assert worlds(2).run(overflow) == [(True, [True] * 3 + [False] * 2), (True, [True] * 2)]
+
+
+def traffic(capacity):
+    model = styled(ot.MoE(4, 256, 32, 2, dtype=torch.bfloat16), ExpertParallel(capacity=capacity))
+    x, reads, tolist = torch.randn(9, 256).bfloat16(), [], torch.Tensor.tolist
+    with (
+        mock.patch("octavo.torch.groups.readable", lambda _: False),
+        mock.patch.object(torch.Tensor, "tolist", lambda t: reads.append(t) or tolist(t)),
+        mock.patch.object(dist, "all_to_all_single", wraps=dist.all_to_all_single) as exchange,
+    ):
+        y = model(x)
+        wide = [call.args[1].dtype for call in exchange.call_args_list if call.args[1].shape[1:] == (256,)]
+        y.sum().backward()
+    return len(reads), wide
+
+
+@pytest.mark.parametrize(("capacity", "reads"), [(None, 1), (18, 0)])
+def test_tokens_go_in_fp8_and_return_in_bf16_with_at_most_one_read(worlds, capacity, reads):
+    assert worlds(2).run(traffic, capacity) == [(reads, [torch.uint8, torch.bfloat16])] * 2
+
+
+def options():
+    plain, x = ot.MoE(5, 128, 32, 2, recipe="fp8_delayed"), torch.randn(20, 128)
+    model = styled(plain, ExpertParallel())
+    for _ in range(2):
+        compare(model, plain, x, (0, 0), 1e-5)
+    close(model.experts.down_scaling.factors.full_tensor(), plain.experts.down_scaling.factors, 1e-5)
+
+    model.recipe = plain.recipe = "fp8_block"
+    with ot.cached_weights(model):
+        compare(model, plain, x, (0, 0), 1e-5)
+    model.main_grad = True
+    for weight in model.experts.parameters():
+        weight.main_grad = torch.zeros_like(weight)
+    compare(model, plain, x, (0, 0), 1e-5)
+
+
+def test_delayed_scales_cached_weights_and_main_grad(worlds):
+    worlds(3).run(options)

@@ -1,0 +1,107 @@
+import copy
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+import octavo.torch as ot
+from octavo.torch.distributed.parallel import fp8_all_gather
+from tests.support.parallel import compare, mesh, shaken
+
+pytestmark = pytest.mark.slow
+
+
+def sharded(plain, **options):
+    return fully_shard(copy.deepcopy(plain), mesh=mesh(), reshard_after_forward=True, **options)
+
+
+def each_module(fp8):
+    x, ids, sizes = torch.randn(6, 256), torch.randint(3, (6, 2)), torch.tensor([2, 0, 4])
+    weights = torch.rand(6, 2)
+    cases = [
+        # Tiles span shards, and two rows leave some ranks with none.
+        (ot.Linear(256, 300), (), 1),
+        (ot.Linear(256, 2), (), 1),
+        (ot.Linear(256, 5, recipe="fp8_delayed"), (), 0),
+        (ot.GroupedLinear(3, 256, 130, bias=True), (sizes,), 1),
+        (ot.Experts(3, 256, 40, bias=True), (ids, weights), 2),
+        (ot.Experts(3, 256, 40, interleaved=True), (ids, weights), 2),
+        (ot.MoE(3, 256, 40, 2, shared_intermediate_size=8), (), 4),
+        (ot.RMSNorm(256), (), 0),
+        (ot.LayerNormLinear(256, 7), (), 1),
+        (ot.LayerNormMLP(256, 128, activation="swiglu"), (), 2),
+        (ot.TransformerLayer(256, 20, 2, head_dim=8, qk_norm=True), (), 4),
+    ]
+    for plain, others, count in cases:
+        with torch.no_grad():
+            # So wide a range that a row's values underflow, or not, by the scale that its tile has.
+            for weight in shaken(plain).parameters():
+                if weight.ndim > 1 and not isinstance(plain, ot.TransformerLayer):
+                    weight.mul_(2.0 ** torch.randint(-14, 1, (*weight.shape[:-1], 1)))
+        model = sharded(plain)
+        assert not fp8 or len(fp8_all_gather(model)) == count
+        inputs = x[None] if isinstance(plain, ot.TransformerLayer) else x
+        for _ in range(2):
+            compare(model, plain, inputs, (None, None), 1e-6, lambda module, x, rest=others: module(x, *rest) * 1)
+            # The second step gathers into the first one's tensors.
+            with torch.no_grad():
+                for weight in (*model.parameters(), *plain.parameters()):
+                    weight.mul_(0.7)
+
+
+@pytest.mark.parametrize("fp8", [False, True])
+def test_every_module_with_uneven_and_empty_shards(world, fp8):
+    world.run(each_module, fp8)
+
+
+def kept(fp8):
+    model = nn.Sequential(*[ot.Linear(256, 256, bias=False) for _ in range(3)], ot.MoE(2, 256, 128, 1))
+    for module in (*model, model):
+        fully_shard(module, mesh=mesh(), mp_policy=MixedPrecisionPolicy(torch.bfloat16))
+    if fp8:
+        fp8_all_gather(model)
+    saved, name = [], next(name for name in ("all_gather_single", "all_gather_into_tensor") if hasattr(dist, name))
+    with (
+        torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t),
+        mock.patch.object(dist, name, wraps=getattr(dist, name)) as gather,
+    ):
+        y = model(torch.randn(4, 256, requires_grad=True))
+    largest = max(t.untyped_storage().nbytes() for t in saved)
+    y.sum().backward()
+    return largest, gather.call_args_list[0].args[0].nbytes
+
+
+def test_no_whole_weight_is_kept_and_fp8_halves_the_traffic(worlds):
+    for fp8 in (False, True):
+        for largest, gathered in worlds(2).run(kept, fp8):
+            assert largest < 256 * 256 and gathered == 256 * 256 * (1 if fp8 else 2)
+
+
+def caching():
+    plain = nn.Sequential(ot.Linear(128, 9))
+    model = sharded(plain)
+    for part in (model, model[0]):
+        with pytest.raises(ValueError, match="FSDP reshards"), ot.cached_weights(part):
+            pass
+    model.set_reshard_after_forward(False)
+    model.unshard()
+    with pytest.raises(ValueError, match="FSDP reshards"), ot.cached_weights(model):
+        pass
+    model.set_reshard_after_backward(False)
+    x = torch.randn(3, 128)
+    with ot.cached_weights(model):
+        assert model[0]._copies
+        for _ in range(2):
+            y = model(x)
+            assert torch.equal(y, plain(x))
+            y.sum().backward()
+    model.reshard()
+    with pytest.raises(RuntimeError, match="before the first forward"):
+        fp8_all_gather(model)
+
+
+def test_cached_weights_takes_only_weights_that_stay_whole(worlds):
+    worlds(2).run(caching)

@@ -1,0 +1,189 @@
+import itertools
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed.tensor import DTensor
+from torch.utils.checkpoint import checkpoint
+
+import octavo.torch as ot
+import octavo.torch.distributed as od
+from octavo import Recipe
+from octavo.torch.distributed.parallel import ColumnParallel, RowParallel, TensorParallel, travel
+from octavo.torch.ops.linear import wgrad
+from tests.support.parallel import close, compare, mine, shaken, styled
+
+pytestmark = pytest.mark.slow
+# One rounding to FP8 may go the other way when a sum before it is taken in another order.
+FLIPS = 3e-2
+
+
+def linears():
+    # Rows of very different size show a scale that has parted from its row.
+    x = torch.randn(3, 12, 200) * 4.0 ** torch.randint(-2, 3, (3, 12, 1))
+    with od.CommContext() as ctx:
+        for recipe, dim, context in itertools.product((None, "fp8_block", "mxfp8"), (None, 0, 1), (None, ctx)):
+            inputs, options = x.transpose(0, 1) if dim == 0 else x, {"sequence_dim": dim, "context": context}
+            for plain in (ot.Linear(200, 50, recipe=recipe), shaken(ot.LayerNormLinear(200, 50, recipe=recipe))):
+                compare(styled(plain, ColumnParallel(**options)), plain, inputs, (dim, -1), 1e-3)
+                split = -1 if isinstance(plain, ot.Linear) else None
+                compare(styled(plain, RowParallel(**options)), plain, inputs, (split, dim), 1e-3)
+    for dim in (None, 0):
+        plain = ot.Linear(1, 1)
+        compare(styled(plain, ColumnParallel(sequence_dim=dim)), plain, torch.randn(12, 1), (dim, -1), 1e-5)
+        compare(styled(plain, RowParallel(sequence_dim=dim)), plain, torch.randn(12, 1), (-1, dim), 1e-5)
+        compare(styled(plain, ColumnParallel(sequence_dim=dim)), plain, torch.randn(0, 1), (dim, -1), 0)
+
+
+def test_linear_layers_with_uneven_and_empty_shards(world):
+    world.run(linears)
+
+
+def other_recipes():
+    x, nearest = torch.randn(64, 128), Recipe.named("nvfp4").replace(stochastic_rounding=False)
+    # Where a scale spans the split axis, each shard has its own, so the results agree only as well as the format allows.
+    recipes = {"fp8_tensor": 0.15, "fp8_row": 0.1, "mxfp4": 1e-5, nearest: 0.3, "nvfp4": 0.4, "fp8_delayed": 1e-5}
+    with od.CommContext() as ctx:
+        for (recipe, tolerance), context in itertools.product(recipes.items(), (None, ctx)):
+            for style, dims in ((ColumnParallel, (0, -1)), (RowParallel, (-1, 0))):
+                plain = ot.Linear(128, 64, recipe=recipe)
+                model = styled(plain, style(sequence_dim=0, context=context))
+                for _ in range(2):
+                    compare(model, plain, x, dims, tolerance)
+                if recipe == "fp8_delayed":
+                    assert torch.equal(model.scaling.history, plain.scaling.history)
+
+
+def test_other_recipes(worlds):
+    worlds(2).run(other_recipes)
+
+
+def mlps():
+    forms = [("swiglu", False), ("swiglu", True), ("gelu", False)]
+    for (activation, interleaved), dim, recipe in itertools.product(forms, (None, 1), (None, "fp8_block")):
+        options = {"activation": activation, "interleaved": interleaved, "normalization": "RMSNorm", "recipe": recipe}
+        plain = shaken(ot.LayerNormMLP(64, 132, **options))
+        model = styled(plain, TensorParallel(sequence_dim=dim))
+        compare(model, plain, torch.randn(2, 12, 64), (dim, dim), FLIPS if recipe else 1e-5)
+
+
+def test_mlps(world):
+    world.run(mlps)
+
+
+def layers():
+    ranks, x = dist.get_world_size(), torch.randn(2, 12, 48)
+    angles, memory = torch.randn(12, 4), torch.randn(2, 24, 48)
+    cases = [
+        {"activation": "swiglu", "qk_norm": True, "sinks": True, "alibi": True},
+        {"num_experts": 5, "top_k": 2, "moe_options": {"shared_intermediate_size": 8}},
+        {"cross_attention": True, "qk_norm": True, "bias": False},
+    ]
+    for options, dim in itertools.product(cases, (None, 1)):
+        plain = ot.TransformerLayer(48, 36, 4 * ranks, num_kv_heads=2 * ranks, head_dim=8, recipe=None, **options)
+        model = styled(shaken(plain), TensorParallel(sequence_dim=dim))
+        assert all(isinstance(parameter, DTensor) for parameter in model.parameters())
+
+        def call(layer, x, plain=plain, dim=dim):
+            context = None if layer.cross_attention is None else memory if layer is plain else mine(memory, dim)
+            return checkpoint(layer, x, context, angles=angles, use_reentrant=False)
+
+        compare(model, plain, x, (dim, dim), 1e-4, call)
+    plain = shaken(ot.TransformerLayer(48, 36, 2 * ranks, head_dim=8, activation="swiglu"))
+    model = styled(plain, TensorParallel(sequence_dim=1))
+    with ot.cached_weights(model):
+        compare(model, plain, x, (1, 1), FLIPS)
+
+
+def test_transformer_layers_with_recompute(world):
+    world.run(layers)
+
+
+def events(style, shape):
+    model, log = styled(ot.Linear(256, 256), style(sequence_dim=0)), []
+    gather, reduce, multiply = travel.gather, travel.reduce, wgrad.multiply
+
+    def started(name, wait):
+        log.append(name)
+        return lambda: log.append("wait") or wait()
+
+    with (
+        mock.patch.object(travel, "gather", lambda x, *rest: started(f"gather {type(x).__name__}", gather(x, *rest))),
+        mock.patch.object(travel, "reduce", lambda *given: started("reduce", reduce(*given))),
+        mock.patch.object(wgrad, "multiply", lambda *given: log.append("wgrad") or multiply(*given)),
+    ):
+        with torch.autocast("cpu", torch.bfloat16):
+            y = model(torch.randn(shape, requires_grad=True))
+        assert y.dtype == torch.bfloat16
+        y.sum().backward()
+    return log
+
+
+def test_operands_travel_quantised_and_dx_during_the_weight_gradient(worlds):
+    gather = "gather Quantized"
+    assert worlds(2).run(events, ColumnParallel, (4, 256))[0] == [
+        gather,
+        "wait",
+        gather,
+        "reduce",
+        "wait",
+        "wgrad",
+        "wait",
+    ]
+    assert worlds(2).run(events, RowParallel, (4, 128))[0] == ["reduce", "wait", gather, "wait", "wgrad"]
+
+
+def options():
+    plain, x = shaken(ot.LayerNormMLP(64, 64, activation="swiglu", recipe=None)), torch.randn(8, 64)
+    model = styled(plain, TensorParallel(sequence_dim=0))
+    compiled = torch.compile(model, backend="aot_eager")
+    compare(model, plain, x, (0, 0), 1e-5, lambda layer, x: (compiled if layer is model else layer)(x))
+
+    model.main_grad, model.defer = True, ot.DeferredGradients()
+    weight = model.fc2.weight
+    for each in (weight, model.fc1.interleaved_weight):
+        each.main_grad = torch.zeros_like(each)
+    plain.zero_grad()
+    plain(x).sum().backward()
+    model(mine(x, 0)).sum().backward()
+    assert not weight.main_grad.to_local().any()
+    model.defer.run()
+    close(weight.main_grad.full_tensor(), plain.fc2.weight.grad, 1e-5)
+
+    model.recipe = plain.recipe = "fp8_block"
+    for layer in (model, plain):
+        layer.fc1.requires_grad_(False)
+        layer.fc2.weight.requires_grad_(False)
+    for each in (weight, model.fc1.interleaved_weight):
+        del each.main_grad
+    compare(model, plain, x, (0, 0), FLIPS)
+    with ot.cached_weights(model), torch.no_grad(), pytest.raises(RuntimeError, match="stale"):
+        weight.mul_(2)
+        model(x)
+
+
+def test_compile_deferred_gradients_frozen_and_stale_weights(worlds):
+    worlds(2).run(options)
+
+
+def refusals():
+    for module, style, error, message in [
+        (ot.Attention(48, 4), TensorParallel(), ValueError, "num_kv_heads must divide among 3 ranks, got 4"),
+        (ot.LayerNormMLP(8, 8, activation="swiglu"), TensorParallel(), ValueError, "ffn_hidden_size must divide"),
+        (ot.Linear(8, 8), ColumnParallel(parts=(1, 1)), ValueError, "multiple of"),
+        (torch.nn.Linear(8, 8), RowParallel(), TypeError, "takes Octavo's Linear"),
+        (styled(ot.Linear(8, 8), RowParallel()), RowParallel(), ValueError, "distributed already"),
+    ]:
+        with pytest.raises(error, match=message):
+            styled(module, style)
+    model = styled(ot.Linear(6, 6), RowParallel(sequence_dim=0))
+    for shape, message in (((4, 2), "sequence must divide among 3 ranks"), ((3, 6), "input must have shape")):
+        with pytest.raises(ValueError, match=message):
+            model(torch.randn(shape))
+    with pytest.raises(ValueError, match="with a context"):
+        RowParallel(algo="split_p2p")
+
+
+def test_refusals(worlds):
+    worlds(3).run(refusals)
