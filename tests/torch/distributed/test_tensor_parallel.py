@@ -42,7 +42,7 @@ def test_linear_layers_with_uneven_and_empty_shards(world):
 
 def other_recipes():
     x, nearest = torch.randn(64, 128), Recipe.named("nvfp4").replace(stochastic_rounding=False)
-    # Where a scale spans the split axis, each shard has its own, so the results agree only as well as the format allows.
+    # A scale that spans the split axis differs by shard, so results agree only as well as the format allows.
     recipes = {"fp8_tensor": 0.15, "fp8_row": 0.1, "mxfp4": 1e-5, nearest: 0.3, "nvfp4": 0.4, "fp8_delayed": 1e-5}
     with od.CommContext() as ctx:
         for (recipe, tolerance), context in itertools.product(recipes.items(), (None, ctx)):

@@ -17,7 +17,8 @@ from torch.distributed.tensor import DTensor
 
 from octavo.formats import BLOCK, FP8_TILE, cdiv
 from octavo.recipes import Recipe
-from octavo.torch.nn.caching import CachingModule, fsdp_groups
+from octavo.torch.nn.base import QuantizedModule
+from octavo.torch.nn.caching import fsdp_groups
 from octavo.torch.ops.linear.options import resolve
 from octavo.torch.ops.quantize.factors import scale_factor
 
@@ -53,7 +54,7 @@ def fp8_all_gather(model: nn.Module) -> list[str]:
 
 
 def _tiled(module: nn.Module) -> bool:
-    recipe = resolve(module.recipe) if isinstance(module, CachingModule) else None
+    recipe = resolve(module.recipe) if isinstance(module, QuantizedModule) else None
     return isinstance(recipe, Recipe) and recipe.tiled_weights and recipe.formats_by_tensor()[1][0].key == FP8_TILE.key
 
 
@@ -67,7 +68,7 @@ def _quantize(
     padded, inner, width = cdiv(shape[0], mesh.size()), math.prod(shape[1:-1]), shape[-1]
     rows = torch.arange(shape[0] * inner, device=shard.device)
     height = max(len(rows) if height is None else height, 1)
-    if len(shape) > 2 and height != shape[1] and module.interleaved:
+    if len(shape) > 2 and height != shape[1] and getattr(module, "interleaved", False):
         rows = rows.view(shape[0], 2, shape[1] // 2).mT.flatten()
     tiles = rows // height * cdiv(height) + rows % height // BLOCK
     first = mesh.get_local_rank() * padded * inner
