@@ -1,10 +1,13 @@
 """JAX's settings for all its tests, and the targets that its conformance tests run on."""
 
 import os
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import pytest
 
+from octavo.jax import bridge
+from tests.emulator import EmulatedDevice
 from tests.jax.support import Target
 
 # Test processes share a GPU.
@@ -14,13 +17,43 @@ jax.config.update("jax_num_cpu_devices", 8)
 jax.config.update("jax_disable_most_optimizations", not os.environ.get("OCTAVO_TEST_OPTIMIZED"))
 
 REFERENCE = pytest.param(Target("reference", "cpu"), id="reference-cpu")
+EMULATED = pytest.param(Target("hopper", "cpu"), id="hopper-emulated")
 REFERENCE_GPU = pytest.param(Target("reference", "cuda"), id="reference-cuda", marks=pytest.mark.gpu)
+HOPPER = pytest.param(Target("hopper", "cuda"), id="hopper-cuda", marks=pytest.mark.gpu)
 
 
-@pytest.fixture(params=[REFERENCE])
-def target(request, monkeypatch):
-    """Each backend, forced, with a default device that it runs on."""
-    target = request.param
+class _Emulated(EmulatedDevice):
+    """Runs kernels on a thread of its own, since XLA's threads flush subnormals and a GPU does not."""
+
+    _thread = ThreadPoolExecutor(1)
+    # A thread starts with the floating-point mode of the one that makes it.
+    _thread.submit(int)
+
+    def bind(self, launches, stream):
+        start = super().bind(launches, stream)
+        return lambda: self._thread.submit(start).result()
+
+
+def _select(target, monkeypatch):
+    if target == ("hopper", "cuda") and bridge.refusal(["cuda"]):
+        pytest.skip(bridge.refusal(["cuda"]))
+    if target == ("hopper", "cpu"):
+        device = _Emulated()
+        monkeypatch.setattr(bridge, "refusal", lambda platforms: None)
+        monkeypatch.setattr(bridge, "devices", lambda: [device])
+        monkeypatch.setattr(bridge, "locate", lambda execution, buffer: (device, 0))
     monkeypatch.setenv("OCTAVO_BACKEND", target.backend)
     with jax.default_device(jax.devices(target.device)[0]):
         yield target
+
+
+@pytest.fixture(params=[REFERENCE, EMULATED, REFERENCE_GPU, HOPPER])
+def target(request, monkeypatch):
+    """Each backend, forced, with a default device that it runs on."""
+    yield from _select(request.param, monkeypatch)
+
+
+@pytest.fixture(params=[EMULATED, HOPPER])
+def hopper_target(request, monkeypatch):
+    """`target`, for tests of the Hopper backend alone."""
+    yield from _select(request.param, monkeypatch)

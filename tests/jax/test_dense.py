@@ -9,6 +9,7 @@ import torch
 import octavo.jax as oj
 import octavo.torch as ot
 from octavo import Delayed, Recipe
+from octavo.hopper import gemm, tiles
 from octavo.recipes import RECIPES
 from tests import support
 from tests.jax.support import BF16, FP16, FP32, assert_like_pytorch, ints, seed_of, step, to_torch, uneven
@@ -87,6 +88,19 @@ def test_agrees_with_pytorch_in_any_recipe(target, monkeypatch, name, grouped):
 )
 def test_any_size_and_dtype(target, monkeypatch, name, case):
     _check(monkeypatch, RECIPES[name], *_inputs(*case))
+
+
+@slow
+@pytest.mark.parametrize("master", [BF16, FP32])
+@pytest.mark.parametrize(
+    ("tile", "grouped"), [(tiles.WIDE, False), (tiles.WIDE, True), (tiles.SQUARE, True), (tiles.NARROW, False)]
+)
+def test_every_tile_writes_the_kernels_gradient_transposed(hopper_target, monkeypatch, tile, grouped, master):
+    epilogue, writings = gemm.store_epilogue, set()
+    monkeypatch.setattr(tiles, "choose", lambda *_: tile)
+    monkeypatch.setattr(gemm, "store_epilogue", lambda *choice: writings.add(choice[1]) or epilogue(*choice))
+    _check(monkeypatch, RECIPES["fp8_block"], *_inputs(grouped, inner=328, width=192, master=master))
+    assert "TRANSPOSED" in writings
 
 
 @pytest.mark.parametrize("grouped", [False, pytest.param(True, marks=slow)])

@@ -64,14 +64,17 @@ def test_any_size_and_dtype(target, recipe, case):
 
 
 @slow
-def test_other_activations(target):
-    def theirs(h):
-        gate, up = h.float().chunk(2, 1)
-        return torch.nn.functional.gelu(gate, approximate="tanh") * up
+@pytest.mark.parametrize(
+    ("activation", "recipe"), [("geglu", "fp8_block"), ("clamped_swiglu", "fp8_row"), ("reglu", "fp8_block")]
+)
+def test_other_activations(target, activation, recipe):
+    _check(*_inputs(), activation=activation, recipe=recipe)
 
-    for ours in ("geglu", lambda h: jax.nn.gelu(h[:, :64]) * h[:, 64:]):
-        functions = functools.partial(oj.moe, activation=ours), functools.partial(_theirs, activation=theirs)
-        assert_like_pytorch(*functions, *_inputs(), *TOLERANCE)
+
+@slow
+def test_a_function_as_the_activation(target):
+    ours = functools.partial(oj.moe, activation=lambda h: jax.nn.relu(h[:, :64]) * h[:, 64:])
+    assert_like_pytorch(ours, functools.partial(_theirs, activation="reglu"), *_inputs(), *TOLERANCE)
 
 
 @slow

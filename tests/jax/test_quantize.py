@@ -24,7 +24,7 @@ SIZES = ints([0, 130, 1, 19])
 
 
 def _bytes(x):
-    return (x.where(~x.isnan(), torch.nan) if x.dtype == torch.float32 else x).contiguous().view(torch.uint8)
+    return x.where(~x.isnan(), torch.nan).view(torch.int32) if x.dtype == torch.float32 else x.view(torch.uint8)
 
 
 def _check(x, format, axis, sizes=None, key=None, factor=None):

@@ -19,6 +19,11 @@ def leaves_scales(format: Format) -> bool:
     return format.scale == "fp32" and format.block[1] is None
 
 
+def is_exact(format: Format) -> bool:
+    """Whether `decode` rounds nothing. Scales kept in fp32 may be any number, whichever rule the format names."""
+    return format.scale not in ("pow2", "fp32") or leaves_scales(format)
+
+
 def decode(context: Context, source: Coded) -> Array:
     """Return [G, lines, length] in BF16, contiguous along the axis that the data is, with rows in whole vectors.
 

@@ -15,7 +15,7 @@ from octavo.hopper.operands import Operand
 
 
 class Gradients(NamedTuple):
-    """Contiguous buffers to fill, or None where a gradient is not needed."""
+    """Contiguous buffers to fill, or None where a gradient is not needed. A weight's may be the transpose of one."""
 
     x: Array | None
     weights: Array | None
@@ -23,6 +23,13 @@ class Gradients(NamedTuple):
     down: Array | None
     gate_up_bias: Array | None
     down_bias: Array | None
+
+
+def halves(gate_up: Array) -> Array:
+    """View [E, 2I, H] as [E, 2, I, H]."""
+    (count, rows, hidden), (expert_stride, row_stride, column_stride) = gate_up.shape, gate_up.strides
+    strides = expert_stride, rows // 2 * row_stride, row_stride, column_stride
+    return gate_up.view((count, 2, rows // 2, hidden), strides)
 
 
 def forward(
@@ -105,7 +112,7 @@ def backward(
         sums.row_partials(context, partials, routing, out.weights)
     if out.down and dy_columns:
         tiles = _tiles(early, groups, activation)
-        gemm.multiply(context, gemm.ragged_k(groups, hidden), dy_columns, tiles, out.down, fast)
+        gemm.weight_gradient(context, gemm.ragged_k(groups, hidden), dy_columns, tiles, out.down, fast)
         del tiles
     if down_operands:
         _tiles(context, groups, activation, columns=down_operands[1])
@@ -126,7 +133,7 @@ def backward(
         sums.block_partials(context, dh_sums, groups, out.gate_up_bias, sections=2)
     if out.gate_up and dh_columns and saved_x:
         tiles = _tiles(context, groups, saved_x, order)
-        gemm.multiply(context, gemm.ragged_k(groups, width, sections=2), dh_columns, tiles, out.gate_up, fast)
+        gemm.weight_gradient(context, gemm.ragged_k(groups, width, sections=2), dh_columns, tiles, out.gate_up, fast)
     if gate_up_operands and saved_x:
         _tiles(context, groups, saved_x, order, gate_up_operands[1])
 

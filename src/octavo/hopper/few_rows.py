@@ -11,6 +11,8 @@ from octavo.hopper.groups import Groups
 from octavo.hopper.kernel import Kernel, template
 
 TILE_ROWS = (16, 32)
+# Each 32 rows decode the weights again, so with more than this for each matrix it pays to decode them once.
+MAX_ROWS = 64
 # Four stages keep 32 KiB of FP4 weights in flight on each SM, which covers the memory's latency. More are slower.
 MAX_STAGES = 4
 

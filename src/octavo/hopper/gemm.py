@@ -175,6 +175,7 @@ def multiply(
     gelu: str = "none",
     pre_activation: Array | None = None,
     max_sms: int | None = None,
+    transposed: bool = False,
 ) -> None:
     """Set out = f(alpha * a b^T + bias_weights * bias) + beta * out.
 
@@ -186,12 +187,15 @@ def multiply(
         alphas, betas: [E], each group's further factor and its beta.
         gelu: "forward", which saves f's input in `pre_activation` if there is one; "gradient", which reads it there.
         max_sms: at least 2, since CTAs work in pairs.
+        transposed: write out's columns in boxes, which `weight_gradient` asks for where it can be done.
     """
     outs, members = out if isinstance(out, list) else [out], b if isinstance(b, list) else [b]
     dtype, columns = outs[0].dtype, members[0].lines
     boxes = all(out.in_vectors() for out in outs if out.shape[0]) and columns * ITEM_BYTES[dtype] % 16 == 0
     boxes &= betas is None and gelu == "none"
     writing = "OVERWRITE" if boxes and beta == 0 else "ADD" if boxes and beta == 1 and dtype == "f32" else "BLEND"
+    if transposed:
+        writing, outs = "TRANSPOSED", [outs[0].mT]
     ragged_k = schedule.scheduler == "RaggedK"
     steps = a.steps // schedule.groups.number if schedule.groups and ragged_k else a.steps
     tile = tiles.choose(
@@ -213,6 +217,17 @@ def multiply(
         0 if schedule.groups is None else schedule.groups.guard, alpha, beta, ragged_k or len(outs[0].shape) == 3,
     )  # fmt: skip
     _launch(context, schedule, a, b, bias, tile, store_epilogue(dtype, writing, tile), arguments, fast, max_sms)
+
+
+def weight_gradient(context: Context, schedule: Schedule, dy: Operand, x: Operand, out: Array, fast: bool) -> None:
+    """Set out = dy x^T, where `out` [..., N, K] is contiguous, or is the transpose of a contiguous [in, out] kernel."""
+    if out.strides[-1] == 1:
+        multiply(context, schedule, dy, x, out, fast)
+    elif dy.outer:
+        multiply(context, schedule._replace(rows=x.lines), x, dy, out.mT, fast)
+    else:
+        # Only A has a scale for each line at full speed, so these operands cannot change places.
+        multiply(context, schedule, dy, x, out, fast, transposed=schedule.rows % 64 == 0 and out.mT.in_vectors())
 
 
 def _swiglu_arguments(

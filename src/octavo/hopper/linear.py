@@ -54,4 +54,4 @@ def backward(
     if dx and rows and transposed_weight:
         gemm.multiply(context, gemm.by_rows(tokens, groups), rows, passes.weight(context, transposed_weight), dx, fast)
     if dweight and columns and x_columns:
-        gemm.multiply(context, gemm.by_columns(width, groups), columns, x_columns, dweight, fast)
+        gemm.weight_gradient(context, gemm.by_columns(width, groups), columns, x_columns, dweight, fast)

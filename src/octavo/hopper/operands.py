@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from octavo.formats import BLOCK, cdiv
+from octavo.formats import BLOCK, Format, cdiv
 from octavo.hopper.arrays import ITEM_BYTES, Array, Context, round_up
 
 
@@ -44,6 +44,11 @@ class Operand(NamedTuple):
     def type(self) -> str:
         """The kernels' name for its elements and their order."""
         return f"Across<{self.data.dtype}>" if self.across else self.data.dtype
+
+
+def is_native(format: Format) -> bool:
+    """Whether the FP8 tensor cores take it as it is: bytes, with fp32 scales that change at most every 128 along K."""
+    return not format.packed and format.scale in ("pow2", "fp32") and format.block[1] in (BLOCK, None)
 
 
 def plain(data: Array) -> Operand:

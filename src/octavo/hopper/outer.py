@@ -1,5 +1,6 @@
 """Operands with outer scales, one for a tensor or for each whole line: an amax pass, then a pass that casts."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from octavo.formats import BLOCK, Format, cdiv
@@ -9,6 +10,7 @@ from octavo.hopper.arrays import Array, Context, round_up
 from octavo.hopper.groups import Groups, Order
 from octavo.hopper.maxima import Maxima
 from octavo.hopper.operands import Operand
+from octavo.recipes import Recipe
 
 
 class Rule(NamedTuple):
@@ -27,6 +29,12 @@ class Rules(NamedTuple):
     x: Rule
     weight: Rule
     dy: Rule
+
+
+def rules(recipe: Recipe, factors: Array | None, amaxes: Sequence[Array | None]) -> Rules:
+    """Return those of a recipe with outer scales. `factors` is [3, G]; `amaxes` are for x, the weight and dy."""
+    formats = [first for first, _ in recipe.formats_by_tensor()]
+    return Rules(*[Rule(formats[i], factors and factors.at(i), amaxes[i]) for i in range(3)])
 
 
 class Scaling(NamedTuple):

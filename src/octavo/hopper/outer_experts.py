@@ -174,4 +174,4 @@ def _weight_gradient(
 ) -> None:
     if out and dy and x:
         left, right = (operands.plain(side.mT) if isinstance(side, Array) else side for side in (dy, x))
-        gemm.multiply(context, gemm.ragged_k(routing.groups, left.lines), left, right, out, fast)
+        gemm.weight_gradient(context, gemm.ragged_k(routing.groups, left.lines), left, right, out, fast)

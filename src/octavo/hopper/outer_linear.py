@@ -60,4 +60,4 @@ def backward(
         right = outer.weight(context, rules.weight, weight, weight_maxima, transposed=True)
         gemm.multiply(context, gemm.by_rows(tokens, groups), rows, right, dx, fast)
     if dweight and columns and x_columns:
-        gemm.multiply(context, gemm.by_columns(width, groups), columns, x_columns, dweight, fast)
+        gemm.weight_gradient(context, gemm.by_columns(width, groups), columns, x_columns, dweight, fast)

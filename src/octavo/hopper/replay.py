@@ -68,18 +68,19 @@ def run(context: Context, signature: Hashable, pointers: tuple[int, ...], sequen
     """
     layout = _layout((context.device, signature, *[pointer % 16 for pointer in pointers]))
     if layout.value is None:
-        layout.value = _survey(context, sequence)
+        layout.value = survey(context, sequence)
         return
     buffers, size = layout.value
     workspace = context.empty((size,), "e4m3") if size else None
     base = workspace.pointer if workspace else 0
     recording = _recording(layout, context.stream, base, pointers)
     if recording.value is None:
-        recording.value = context.device.bind(_record(context, sequence, buffers, base), context.stream)
+        recording.value = context.device.bind(record(context, sequence, buffers, base), context.stream)
     recording.value()
 
 
-def _survey(context: Context, sequence: Callable[[Context], None]) -> tuple[list[Buffer], int]:
+def survey(context: Context, sequence: Callable[[Context], None]) -> tuple[list[Buffer], int]:
+    """Do `sequence(context)`. Return its scratch buffers, placed in one workspace, and the bytes of that."""
     buffers: list[Buffer] = []
 
     def empty(shape: tuple[int, ...], dtype: str) -> Array:
@@ -94,7 +95,8 @@ def _survey(context: Context, sequence: Callable[[Context], None]) -> tuple[list
     return buffers, place(buffers)
 
 
-def _record(context: Context, sequence: Callable[[Context], None], buffers: list[Buffer], base: int) -> list[Launch]:
+def record(context: Context, sequence: Callable[[Context], None], buffers: list[Buffer], base: int) -> list[Launch]:
+    """Return the launches of `sequence`, with the `buffers` of its survey in a workspace at `base`."""
     remaining = iter(buffers)
     launches: list[Launch] = []
 

@@ -19,7 +19,10 @@ def apply(h: Array, activation: AnyActivation) -> Array:
     """Return the activation of h, in h's precision. A gated one has the gate in the first half of the last axis."""
     if callable(activation):
         return activation(h)
-    return gated(*jnp.split(h, 2, -1), activation) if activation.gated else _function(h, activation)
+    if not activation.gated:
+        return _function(h, activation)
+    gate, up = jnp.split(h, 2, -1)
+    return gated(gate, up, activation)
 
 
 def gated(gate: Array, up: Array, activation: Activation) -> Array:

@@ -74,7 +74,7 @@ def either(
     if not all(leaf.size for leaf in leaves):
         backend = "reference"
     call = _Call(reference, hopper, options, tree, types, backend, refusal, plain)
-    return result_tree.unflatten(_either_p.bind(*leaves, call=call) if results else [])
+    return jax.tree.unflatten(result_tree, _either_p.bind(*leaves, call=call) if results else [])
 
 
 def _choose(call: _Call, platforms: Sequence[str]) -> str:
@@ -103,13 +103,12 @@ def _types(*arguments: Any, call: _Call) -> list[ShapedArray]:
     return [ShapedArray(shape, dtype, sharding=sharding, manual_axis_type=manual) for shape, dtype in call.results]
 
 
-def _lower(context: mlir.LoweringRuleContext, *operands: Any, call: _Call) -> Any:
+def _lower(context: Any, *operands: Any, call: _Call) -> Any:
     on_hopper = _choose(call, context.module_context.platforms) == "hopper"
+    backend = call.hopper if on_hopper else call.reference
 
     def flat(*leaves: Array) -> list[Array]:
-        return jax.tree.leaves(
-            (call.hopper if on_hopper else call.reference)(call.options, *call.tree.unflatten(leaves))
-        )
+        return jax.tree.leaves(backend(call.options, *call.tree.unflatten(leaves)))
 
     function: Function = flat
     for mapped in call.mapped:

@@ -67,3 +67,16 @@ void store_matrices(u32 address, const u32 (&v)[4], Site site) {
         }
     });
 }
+
+void store_matrices_transposed(u32 address, const u32 (&v)[4], Site site) {
+    self->matrix_row = address, self->matrix_values = v;
+    converge("store_matrices_transposed", site, [](Warp& warp) {
+        for (u32 line = 0; line < 32; line++) {
+            u16 column[8];
+            for (u32 row = 0; row < 8; row++)
+                column[row] = warp.lanes[row * 4 + line % 8 / 2].matrix_values[line / 8] >> line % 2 * 16;
+            write_shared(warp.lanes[line].matrix_row, column, 16, self->site);
+            self->cta->stored[(warp.lanes[line].matrix_row & OFFSET_MASK) / 16].by = &warp.lanes[line];
+        }
+    });
+}

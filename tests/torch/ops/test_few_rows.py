@@ -32,7 +32,7 @@ def _only_this_kernel(monkeypatch):
 
 def run(a, b, sizes=None, bias=None, out=None, alpha=1.0, beta=0.0, **options):
     options |= {"bias": bias, "out": out, "alpha": alpha, "beta": beta, "out_dtype": FP32}
-    with mock.patch.object(few_rows, "MAX_ROWS", 256):
+    with mock.patch.object(few_rows.kernels, "MAX_ROWS", 256):
         return ot.gemm(a, b, **options) if sizes is None else ot.grouped_gemm(a, b, sizes, **options)
 
 

@@ -2,11 +2,13 @@
 
 import argparse
 import math
+import os
 from fnmatch import fnmatchcase
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 
+from octavo.cli.bench.jax.suites import SUITES as JAX_SUITES
 from octavo.cli.bench.suites import SUITES, Suite, Workload
 from octavo.cli.info import NO_TORCH
 from octavo.formats import FORMATS
@@ -14,13 +16,13 @@ from octavo.recipes import RECIPES
 
 
 def declare(parser: argparse.ArgumentParser) -> None:
-    commands = parser.add_subparsers(required=True, dest="suite")
+    _declare_framework(parser, "torch")
+    parser.set_defaults(run=partial(_run_all, parser))
+    commands = parser.add_subparsers(dest="suite")
     for name, suite in SUITES.items():
         command = commands.add_parser(name, help=suite.summary, description=f"Check and time {suite.summary}.")
-        command.set_defaults(
-            run=partial(_run, command), tasks=list(suite.tasks), recipe=[], format=[], first_step=False
-        )
-        _declare_common(command, suite)
+        command.set_defaults(run=partial(_run, command), tasks=None, recipe=[], format=[], first_step=False)
+        _declare_common(command, suite, JAX_SUITES.get(name))
     add = commands.choices["quantize"].add_argument
     add(
         "--format",
@@ -44,8 +46,15 @@ def declare(parser: argparse.ArgumentParser) -> None:
     add("--first-step", action="store_true", help="time the first workload in a new process, cache cold, then warm")
 
 
-def _declare_common(command: argparse.ArgumentParser, suite: Suite) -> None:
+def _declare_framework(parser: argparse.ArgumentParser, default: str) -> None:
+    text = f"jax has the suites {', '.join(JAX_SUITES)}, and runs them all if none is named (default: torch)"
+    parser.add_argument("--framework", type=str.lower, choices=("torch", "jax"), default=default, help=text)
+
+
+def _declare_common(command: argparse.ArgumentParser, suite: Suite, for_jax: Suite | None) -> None:
     add = command.add_argument
+    if for_jax:
+        _declare_framework(command, argparse.SUPPRESS)
     listing = ", ".join(f"{number} {workload.name}" for number, workload in enumerate(suite.workloads, 1))
     add(
         "--workloads",
@@ -58,10 +67,11 @@ def _declare_common(command: argparse.ArgumentParser, suite: Suite) -> None:
     add(
         "--contenders",
         nargs="+",
-        choices=suite.contenders + suite.on_request,
+        choices=dict.fromkeys(suite.contenders + suite.on_request + (for_jax.contenders if for_jax else ())),
         metavar="NAME",
         help=f"among {', '.join(suite.contenders)} (default: all that are installed)"
-        + "".join(f"; {name} runs only when named" for name in suite.on_request),
+        + "".join(f"; {name} runs only when named" for name in suite.on_request)
+        + (f"; for JAX, among {', '.join(for_jax.contenders)}" if for_jax else ""),
     )
     if suite.recipes:
         names = [*RECIPES, "none"]
@@ -77,7 +87,8 @@ def _declare_common(command: argparse.ArgumentParser, suite: Suite) -> None:
         )
     if len(suite.tasks) > 1:
         add("--tasks", nargs="+", choices=list(suite.tasks), help="the tables to make (default: all)")
-    add("--repeats", type=_count, default=suite.repeats, metavar="N", help="timings a median (default: %(default)s)")
+    usual = f"{suite.repeats}, or for JAX {for_jax.repeats}" if for_jax else suite.repeats
+    add("--repeats", type=_count, metavar="N", help=f"timings a median (default: {usual})")
     add("--json", type=_output, metavar="FILE", help="also write the results, hardware and versions here")
     add(
         "--profile",
@@ -88,7 +99,47 @@ def _declare_common(command: argparse.ArgumentParser, suite: Suite) -> None:
     add("--peak-tbps", type=_positive, default=2.98, metavar="X", help="for the floor (default: 2.98, an H100's)")
 
 
+def _run_all(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
+    if args.framework != "jax":
+        parser.error("the following arguments are required: suite")
+    each = [parser.parse_args(["--framework", "jax", name]) for name in JAX_SUITES]
+    return max([int(suite.run(suite)) for suite in each])
+
+
 def _run(command: argparse.ArgumentParser, args: argparse.Namespace) -> int:
+    suite = (JAX_SUITES if args.framework == "jax" else SUITES).get(args.suite)
+    if suite is None:
+        command.error(f"JAX has the suites {', '.join(JAX_SUITES)}")
+    args.tasks, args.repeats = args.tasks or list(suite.tasks), args.repeats or suite.repeats
+    known = *suite.tasks, *suite.contenders, *suite.on_request
+    if foreign := [name for name in (*args.tasks, *(args.contenders or ())) if name not in known]:
+        command.error(f"--framework {args.framework} has no {' or '.join(foreign)}")
+    return (_run_jax if args.framework == "jax" else _run_torch)(command, suite, args)
+
+
+def _run_jax(command: argparse.ArgumentParser, suite: Suite, args: argparse.Namespace) -> int:
+    if not find_spec("jax"):
+        command.error("JAX is not installed; Octavo's `jax` extra brings it")
+    if args.recipe or args.profile or args.first_step:
+        command.error("--recipe, --profile and --first-step need --framework torch")
+    # PyTorch's contenders need room on the same GPU.
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    import jax
+
+    from octavo.cli.bench.jax import runner
+
+    args.workloads = _workloads(command, suite, args, jax.default_backend() == "gpu")
+    return runner.run(args)
+
+
+def _workloads(command: argparse.ArgumentParser, suite: Suite, args: argparse.Namespace, gpu: bool) -> list[Workload]:
+    chosen = [*(args.workloads or ()), *(args.sizes or ())]
+    if not gpu and not chosen:
+        command.error(f"no GPU found, and a CPU is too slow for the defaults; give small --sizes {suite.dimensions}")
+    return list(dict.fromkeys(chosen or suite.workloads))
+
+
+def _run_torch(command: argparse.ArgumentParser, suite: Suite, args: argparse.Namespace) -> int:
     if not find_spec("torch"):
         command.error(NO_TORCH)
     if args.suite == "convert" and not find_spec("transformers"):
@@ -97,20 +148,13 @@ def _run(command: argparse.ArgumentParser, args: argparse.Namespace) -> int:
 
     from octavo.cli.bench import runner
 
-    suite = SUITES[args.suite]
-    chosen = [*(args.workloads or ()), *(args.sizes or ())]
     ops = _ops(command, args.ops or ["*"]) if args.suite == "ops" else {}
     if ops and args.list:
         print(*ops, sep="\n")
         return 0
-    if not torch.cuda.is_available():
-        if not chosen:
-            command.error(
-                f"no GPU found, and a CPU is too slow for the defaults; give small --sizes {suite.dimensions}"
-            )
-        if args.profile:
-            command.error("--profile lists GPU kernels, and no GPU was found")
-    args.workloads = list(dict.fromkeys(chosen or suite.workloads))
+    args.workloads = _workloads(command, suite, args, torch.cuda.is_available())
+    if args.profile and not torch.cuda.is_available():
+        command.error("--profile lists GPU kernels, and no GPU was found")
     if ops:
         args.workloads = [
             Workload(op if len(args.workloads) == 1 else f"{op}@{size.name}", size.sizes, family, op)

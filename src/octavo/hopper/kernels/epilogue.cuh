@@ -13,7 +13,8 @@
 
 // OVERWRITE and ADD (fp32 only) need rows of whole vectors.
 // BLEND takes any strides, any beta and GELU, an element at a time.
-enum Writing { OVERWRITE, ADD, BLEND };
+// TRANSPOSED overwrites the transpose, which has rows of whole vectors. It needs a multiple of 64 rows of results.
+enum Writing { OVERWRITE, ADD, BLEND, TRANSPOSED };
 
 struct EpilogueBase {
     static constexpr int ROUNDS = 1, INPUTS = 0;
@@ -77,6 +78,11 @@ template <class T, Writing WRITING_, int COLUMNS, int SLABS_> struct Store : Epi
     static INLINE constexpr int results(int) { return SLABS; }
 
     static INLINE Destination destination(const Arguments& x, const Strip& strip, int round, int slab) {
+        if constexpr (WRITING == TRANSPOSED) {
+            constexpr int PARTS = SLAB_ROWS / WIDTH;
+            const int line = strip.column + (round * SLABS + slab) / PARTS * SLAB_ROWS;
+            return {x.out, x.stacked ? strip.group : 0, strip.row + slab % PARTS * WIDTH, line - strip.row};
+        }
         const int column = strip.column + (round * SLABS + slab) * WIDTH;
         if (x.members) return {x.members[strip.group], 0, column};
         return {x.out, x.stacked ? strip.group : 0, column};
@@ -93,12 +99,13 @@ template <class T, Writing WRITING_, int COLUMNS, int SLABS_> struct Store : Epi
     }
 
     INLINE void stage(const Strip&, const float* total, int round) const {
-        slabs.put<Staged, SLABS>(total + round * SLABS * WIDTH / 2);
+        if constexpr (WRITING == TRANSPOSED) slabs.put_transposed<T, SLABS>(total + round * SLABS * WIDTH / 2);
+        else slabs.put<Staged, SLABS>(total + round * SLABS * WIDTH / 2);
     }
 
     INLINE void write(const Strip& strip, int slab, const Destination& to) const {
         if constexpr (WRITING == BLEND) blend(strip, slab, to);
-        else slabs.write<WRITING == ADD>(slab, strip, to);
+        else if constexpr (WRITING != TRANSPOSED) slabs.write<WRITING == ADD>(slab, strip, to);
     }
 
     INLINE void blend(const Strip& strip, int slab, const Destination& to) const {

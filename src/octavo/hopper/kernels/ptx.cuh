@@ -182,3 +182,9 @@ INLINE void store_matrices(u32 address, const u32 (&v)[4]) {
     asm volatile("stmatrix.sync.aligned.x4.m8n8.shared.b16 [%0], {%1, %2, %3, %4};"
                  ::"r"(address), "r"(v[0]), "r"(v[1]), "r"(v[2]), "r"(v[3]) : "memory");
 }
+
+// The same, with each matrix transposed: lane i gives the address that column i % 8 of matrix i / 8 is written at.
+INLINE void store_matrices_transposed(u32 address, const u32 (&v)[4]) {
+    asm volatile("stmatrix.sync.aligned.x4.trans.m8n8.shared.b16 [%0], {%1, %2, %3, %4};"
+                 ::"r"(address), "r"(v[0]), "r"(v[1]), "r"(v[2]), "r"(v[3]) : "memory");
+}

@@ -33,9 +33,9 @@ struct Strip {
 // Where a slab goes.
 struct Destination {
     const Output& out;
-    int matrix, column;
+    int matrix, column, rows_on = 0;
 
-    INLINE int row(const Strip& strip) const { return strip.row - out.first_row; }
+    INLINE int row(const Strip& strip) const { return strip.row - out.first_row + rows_on; }
 };
 
 // One math warp's 16 rows of its warpgroup's slabs.
@@ -63,6 +63,27 @@ struct Slabs {
                 u32 pairs[4];
                 UNROLL for (int i = 0; i < 4; i++) pairs[i] = pack<T>(values[8 * j + 2 * i], values[8 * j + 2 * i + 1]);
                 store_matrices(address(j / 4, lane % 16, j % 4 * 32 + lane / 16 * 16), pairs);
+            }
+        }
+    }
+
+    // The same, but a slab's 64 lines are columns, so each warp writes a part of every line. 64 columns of fp32 take
+    // two slabs: that of the warpgroup's first 32 rows, then that of the others.
+    template <class T, int COUNT> INLINE void put_transposed(const float* values) const {
+        const int first = threadIdx.x / 32 % 4 * WARP_ROWS;
+        const Slabs whole{base - first * 128};
+        if constexpr (same<T, f32>) {
+            UNROLL for (int i = 0; i < 16 * COUNT; i++) {
+                const int row = first % 32 + i / 2 % 2 * 8 + lane / 4;
+                const u32 start = whole.address(first / 32, lane % 4 * 2 + i % 2, 4 * row);
+                store_shared(start + i % 32 / 4 * 8 * 128 + i / 32 * 2 * SLAB_BYTES, values[i]);
+            }
+        } else {
+            const u32 start = whole.address(0, lane / 16 * 8 + lane % 8, 2 * (first + lane / 8 % 2 * 8));
+            UNROLL for (int j = 0; j < 4 * COUNT; j++) {
+                u32 pairs[4];
+                UNROLL for (int i = 0; i < 4; i++) pairs[i] = pack<T>(values[8 * j + 2 * i], values[8 * j + 2 * i + 1]);
+                store_matrices_transposed(start + j * 16 * 128, pairs);
             }
         }
     }

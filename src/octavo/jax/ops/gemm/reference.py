@@ -38,7 +38,7 @@ def gemm(options: Options, a: Operand, b: Operand, sizes: Array | None, bias: Ar
         # XLA's order of summation depends on the shape, which is fixed in the ragged loop.
         sizes, right, bias = jnp.full(1, len(left), jnp.int32), right[None], None if bias is None else bias[None]
     if sizes is None:
-        if bias is None and left.dtype == options.dtype:
+        if bias is None and left.dtype == right.dtype == options.dtype:
             return _product(left, right, options.dtype)
         return (_product(left, right) + (0 if bias is None else codes.widen(bias))).astype(options.dtype)
     if right.ndim == 3:
@@ -54,7 +54,7 @@ def gemm(options: Options, a: Operand, b: Operand, sizes: Array | None, bias: Ar
 
 def _product(a: Array, b: Array, dtype: Any = jnp.float32) -> Array:
     if a.dtype != b.dtype:
-        a, b, dtype = codes.widen(a), codes.widen(b), jnp.float32
+        a, b = codes.widen(a), codes.widen(b)
     precision = lax.Precision.HIGHEST if a.dtype == jnp.float32 else None
     return jnp.matmul(a, b, precision=precision, preferred_element_type=dtype)
 

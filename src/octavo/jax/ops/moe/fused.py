@@ -1,4 +1,4 @@
-"""The definition of SwiGLU experts in fp8_block and fp8_tile. `signature` documents both functions.
+"""The definition of experts with a sigmoid gate in fp8_block and fp8_tile. `signature` documents both functions.
 
 Each half of gate_up and of h is padded with zeros to whole blocks, so that one GEMM serves both and none is shared.
 """
@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 
 from octavo.formats import BLOCK
-from octavo.jax import codes, groups
+from octavo.jax import activations, codes, groups
 from octavo.jax.ops.dense.composed import multiply, operand
 from octavo.jax.ops.gemm import local as gemms
 from octavo.jax.ops.gemm import reference as products
@@ -38,8 +38,7 @@ def forward(
     sizes, s, q = order.sizes, order.sort(weights), operand(x, by_rows, -1)
     bias = None if gate_up_bias is None else _pad_halves(gate_up_bias)
     h = multiply(q.map(order.dispatch), operand(_pad_halves(gate_up), of_kernels, -2), sizes, recipe, x.dtype, bias)
-    gate, up, sigmoid = _gating(h, width)
-    sa = operand(s * (gate * sigmoid * up), by_rows, -1)
+    sa = operand(s * activations.apply(_unpad_halves(codes.widen(h), width), options.activation), by_rows, -1)
     rows = multiply(sa, operand(down, of_kernels, -2), sizes, recipe, x.dtype if down_bias is None else _F32)
     if down_bias is not None:
         rows = (rows + s * groups.per_row(down_bias, sizes, len(rows))).astype(x.dtype)
@@ -64,11 +63,9 @@ def backward(
     (by_rows, of_kernels), (of_dy, of_x), order = recipe.dgrad, recipe.wgrad, routing.order(ids, experts)
     sizes, s, by_tokens = order.sizes, order.sort(weights), recipe.fprop[0]
     dy_rows = operand(dy, by_rows, -1).map(order.dispatch)
-    gate, up, sigmoid = _gating(saved.h, width)
-    silu = gate * sigmoid
+    a, pull = jax.vjp(lambda h: activations.apply(h, options.activation), _unpad_halves(codes.widen(saved.h), width))
     g = multiply(dy_rows, operand(down, of_kernels, -1), sizes, recipe, _F32, transposed=True)
-    halves = s * g * up * (sigmoid + silu * (1 - sigmoid)), s * g * silu
-    dh = operand(_pad_halves(jnp.concatenate(halves, 1)), by_rows, -1)
+    dh = operand(_pad_halves(pull(s * g)[0]), by_rows, -1)
 
     def weight_gradient(x: Any, dy: Any, dtype: np.dtype) -> Array:
         left, right = operand(x.dequantize(_F32), of_x, -2, sizes), operand(dy.dequantize(_F32), of_dy, -2, sizes)
@@ -79,14 +76,14 @@ def backward(
         return order.combine(multiply(dh, kernels, sizes, recipe, dtype, transposed=True)).astype(dtype)
 
     def dweights(dtype: np.dtype) -> Array:
-        ds = (g * (silu * up)).sum(1, keepdims=True)
+        ds = (g * a).sum(1, keepdims=True)
         return order.unsort(ds + bias_dots(order, dy, down_bias)).astype(dtype)
 
     rules = (
         dx,
         dweights,
         lambda dtype: _unpad_halves(weight_gradient(saved.x.map(order.dispatch), dh, dtype), width),
-        lambda dtype: weight_gradient(operand(s * (silu * up), by_tokens, -1), dy_rows, dtype),
+        lambda dtype: weight_gradient(operand(s * a, by_tokens, -1), dy_rows, dtype),
         lambda dtype: _unpad_halves(gemms.column_sums(dtype, dh.dequantize(_F32), sizes), width),
         lambda dtype: gemms.column_sums(dtype, s * codes.widen(order.dispatch(dy)), sizes),
     )
@@ -107,9 +104,3 @@ def _pad_halves(x: Array) -> Array:
 
 def _unpad_halves(x: Array, width: int) -> Array:
     return jnp.concatenate([half[..., :width] for half in jnp.split(x, 2, -1)], -1)
-
-
-def _gating(h: Array, width: int) -> tuple[Array, Array, Array]:
-    """Return gate, up and sigmoid(gate) in fp32, without padding."""
-    gate, up = (half[:, :width] for half in jnp.split(codes.widen(h), 2, 1))
-    return gate, up, jax.nn.sigmoid(gate)

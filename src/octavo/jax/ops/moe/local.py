@@ -5,7 +5,6 @@ from typing import Any
 
 from jax import Array
 
-from octavo.activations import SWIGLU
 from octavo.jax import backends
 from octavo.jax.ops.moe import fused, hopper, hopper_outer, unfused
 from octavo.jax.ops.moe.signature import Backward, Forward, Options
@@ -25,12 +24,12 @@ def backward(
 
 
 def _run(name: str, options: Options, gate_up: Array, *arguments: Any) -> Any:
-    recipe, swiglu = options.recipe, options.activation == SWIGLU
-    definition = getattr(fused if swiglu and recipe.fused else unfused, name)
+    recipe, gated = options.recipe, not callable(options.activation) and options.activation.sigmoid_gate
+    definition = getattr(fused if gated and recipe.fused else unfused, name)
     sequence: ModuleType
-    if swiglu and recipe.formats_key == DEFAULT.formats_key:
+    if gated and recipe.formats_key == DEFAULT.formats_key:
         sequence = hopper
-    elif swiglu and hopper_outer.takes(recipe, arguments[0].dtype, gate_up.shape):
+    elif gated and hopper_outer.takes(recipe, arguments[0].dtype, gate_up.shape):
         sequence = hopper_outer
     else:
         return definition(options, *arguments)

@@ -32,9 +32,14 @@ class Order(NamedTuple):
         return codes.widen(groups.take(rows, self.rows)).sum(1)
 
 
+def counts(expert_ids: Array, experts: int) -> Array:
+    """Return the group sizes alone, without sorting."""
+    return jnp.zeros(experts, jnp.int32).at[expert_ids.ravel()].add(1, mode="drop", wrap_negative_indices=False)
+
+
 def order(expert_ids: Array, experts: int) -> Order:
     ids, places = expert_ids.ravel(), groups.count_up(expert_ids.size)
     ids = jnp.where((ids >= 0) & (ids < experts), ids, experts)
     slots = lax.sort_key_val(ids, places)[1]
-    sizes = jnp.zeros(experts, jnp.int32).at[ids].add(1, mode="drop")
-    return Order(sizes, slots, jnp.zeros_like(places).at[slots].set(places).reshape(expert_ids.shape))
+    rows = jnp.zeros_like(places).at[slots].set(places)
+    return Order(counts(expert_ids, experts), slots, rows.reshape(expert_ids.shape))

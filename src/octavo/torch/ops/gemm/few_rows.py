@@ -11,9 +11,6 @@ from octavo.hopper.operands import Operand
 from octavo.torch import bridge
 from octavo.torch.quantized import Quantized
 
-# Each 32 rows decode the weights again, so with more than this it pays to decode them once.
-MAX_ROWS = 64
-
 
 def fits(a: Tensor | Quantized, b: Tensor | Quantized, group_sizes: Tensor | None = None) -> bool:
     """Whether `multiply` takes b, and is the fastest way for this many rows. Groups count by their mean size."""
@@ -26,7 +23,7 @@ def fits(a: Tensor | Quantized, b: Tensor | Quantized, group_sizes: Tensor | Non
         return False
     if b.ndim == 3 and len(b.data) > 1 and not b.data.stride(0):
         return False
-    return a.shape[0] <= MAX_ROWS * math.prod(b.shape[:-2])
+    return a.shape[0] <= kernels.MAX_ROWS * math.prod(b.shape[:-2])
 
 
 def multiply(

@@ -9,11 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from octavo.formats import BLOCK
 from octavo.hopper import descriptors, groups, operands
 from octavo.hopper import gemm as kernels
 from octavo.hopper.arrays import Context
-from octavo.hopper.decode import leaves_scales
+from octavo.hopper.decode import is_exact, leaves_scales
 from octavo.hopper.operands import Operand
 from octavo.torch import bridge
 from octavo.torch.library import Operands
@@ -24,16 +23,13 @@ from octavo.torch.quantized import Quantized, restack
 
 
 def _is_fp8(x: Tensor | Quantized) -> bool:
-    if not isinstance(x, Quantized):
-        return False
-    return not x.format.packed and x.format.scale in ("pow2", "fp32") and x.format.block[1] in (BLOCK, None)
+    return isinstance(x, Quantized) and operands.is_native(x.format)
 
 
 def _sixteen_bit_type(x: Tensor | Quantized) -> torch.dtype | None:
     if not isinstance(x, Quantized):
         return None if x.dtype == torch.float32 else x.dtype
-    # Scales kept in fp32 may be any number, whichever rule the format names.
-    return torch.bfloat16 if x.format.scale not in ("pow2", "fp32") or leaves_scales(x.format) else None
+    return torch.bfloat16 if is_exact(x.format) else None
 
 
 def refusal(

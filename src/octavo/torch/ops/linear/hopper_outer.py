@@ -41,8 +41,7 @@ def kept(buffers: Sequence[Tensor], rows: int | None = None) -> tuple[Operand | 
 
 def rules(key: str, factors: Array | None, amaxes: Sequence[Array | None]) -> outer.Rules:
     """Return those of the recipe with this key. `factors` is [3, G]; `amaxes` are for x, the weight and dy."""
-    formats = [first for first, _ in recipe_of(key).formats_by_tensor()]
-    return outer.Rules(*[outer.Rule(formats[i], factors and factors.at(i), amaxes[i]) for i in range(3)])
+    return outer.rules(recipe_of(key), factors, amaxes)
 
 
 def _allocate_forward(

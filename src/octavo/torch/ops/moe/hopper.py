@@ -190,9 +190,7 @@ def route(
 def _halves(gate_up: Tensor) -> Array:
     if gate_up.ndim == 4:
         return bridge.array(gate_up)
-    (count, rows, hidden), (expert_stride, row_stride, column_stride) = gate_up.shape, gate_up.stride()
-    strides = expert_stride, rows // 2 * row_stride, row_stride, column_stride
-    return bridge.array(gate_up).view((count, 2, rows // 2, hidden), strides)
+    return experts.halves(bridge.array(gate_up))
 
 
 def _transposed_halves(context: Context, gate_up: Tensor | Quantized) -> Array | Operand:

@@ -1,0 +1,1 @@
+"""`octavo bench --framework jax`. It needs no PyTorch, and times it too if it is there."""

@@ -1,0 +1,79 @@
+"""A `Quantized` as the kernels write and read it.
+
+They want rows in whole vectors, and the scales of many lines side by side. XLA converts either way, which costs
+nothing where a kernel's result goes straight to another, and else copies only scales or data of an awkward width.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+
+from octavo.formats import BLOCK, Format, cdiv
+from octavo.hopper import operands
+from octavo.hopper.arrays import Array, round_up
+from octavo.hopper.coded import Coded
+from octavo.hopper.operands import Operand
+from octavo.jax import bridge, codes
+from octavo.jax.quantized import Quantized, assemble, is_blocked
+
+_VECTOR = 16
+
+
+class Buffers(NamedTuple):
+    """A stack of matrices, in JAX's arrays, their descriptions or raw arrays. In the blocked layout it is the runs."""
+
+    data: Any  # [G, lines, bytes rounded up to 16]
+    scales: Any  # [G, blocks along the lines, blocks across them]
+    tensor_scale: Any  # [G, 1 or lines, 1], or None
+
+    def coded(self, format: Format, length: int) -> Coded:
+        """View raw arrays, whose lines have `length` elements."""
+        width = cdiv(length, 1 + format.packed)
+        data = self.data._replace(shape=(*self.data.shape[:2], width), dtype="u8" if format.packed else format.element)
+        scales = self.scales._replace(dtype="e4m3") if format.scale == "two_level" else self.scales
+        return Coded(data, scales.mT, format, length)
+
+    def operand(self, format: Format, length: int | None) -> Operand:
+        """View raw arrays of a format that `is_native`. Without a `length`, they have the blocked layout."""
+        data, scales, *_ = self.coded(format, length or BLOCK)
+        made = Operand(data, scales, format.tiled) if length else operands.blocked(data, runs(scales), format.tiled)
+        return operands.outer(made.data, made.scales) if format.block[1] is None else made
+
+
+def runs(scales: Array) -> Array:
+    """View scales [runs, lines, 1] as [runs, lines]."""
+    return scales.view(scales.shape[:2], scales.strides[:2])
+
+
+def empty(x: Any, format: Format, axis: int, sizes: Any = None) -> Buffers:
+    """Describe the buffers that take x quantised. Only the shapes of x and `sizes` are read."""
+    others = list(x.shape)
+    length = others.pop(axis)
+    matrices, lines, outer_lines = math.prod(others[:-1]), others[-1], 1
+    if is_blocked(format, axis, sizes):
+        matrices, lines, length = x.shape[0] // BLOCK + sizes.shape[0], x.shape[1], BLOCK
+    elif sizes is not None:
+        outer_lines = lines
+    across, along = format.block
+    scale_dtype = jnp.float32 if format.scale in ("pow2", "fp32") else jnp.uint8
+    return Buffers(
+        bridge.empty((matrices, lines, round_up(cdiv(length, 1 + format.packed), _VECTOR)), jnp.uint8),
+        bridge.empty((matrices, cdiv(length, along), cdiv(lines, across)), scale_dtype),
+        bridge.empty((matrices, outer_lines, 1), jnp.float32 if format.scale == "two_level" else None),
+    )
+
+
+def to_quantized(buffers: Buffers, x: Any, format: Format, axis: int, sizes: Any = None) -> Quantized:
+    """Return what a kernel wrote to the buffers from `empty`."""
+    q = assemble((buffers.data, buffers.scales.mT, buffers.tensor_scale), x, format, axis, sizes)
+    if q.rows is not None:
+        return q
+    others = list(x.shape)
+    width = cdiv(others.pop(axis), 1 + format.packed)
+    return q.replace(payload=q.payload[..., :width]).map(lambda leaf: leaf.reshape(*others[:-1], *leaf.shape[1:]))
+
+
+def from_quantized(q: Quantized) -> Buffers:
+    q = q.map(lambda leaf: leaf.reshape(-1, *leaf.shape[-2:]))
+    return Buffers(codes.pad(q.payload, -1, _VECTOR), q.block_scales.mT, q.outer_scales)

@@ -1,0 +1,50 @@
+import json
+
+import pytest
+
+from octavo.cli import main
+from octavo.cli.bench.jax import cases
+
+slow = pytest.mark.slow
+SMALL = {"gemm": "24,16,32", "grouped": "3,10,16,32", "moe": "32,64,32,4,2"}
+
+
+def _bench(tmp_path, monkeypatch, suite):
+    monkeypatch.setattr(cases, "_DISPATCH_CALLS", 2)
+    path, quick = tmp_path / "results.json", ["--round-seconds", "0.01"] * (suite == "moe")
+    status = main(
+        ["bench", suite, "--framework", "jax", "--sizes", SMALL[suite], "--repeats", "1", "--json", str(path), *quick]
+    )
+    return status, json.loads(path.read_text())["results"]
+
+
+@pytest.mark.parametrize("suite", ["gemm", pytest.param("grouped", marks=slow), pytest.param("moe", marks=slow)])
+def test_checks_and_times_both_frameworks(tmp_path, monkeypatch, suite):
+    status, results = _bench(tmp_path, monkeypatch, suite)
+    ours, theirs = results[-1], results[-2]
+    assert (status, ours["contender"], theirs["contender"]) == (0, "octavo", "octavo-torch")
+    assert ours["speedup"]["octavo-torch"] == pytest.approx(theirs["metrics"]["time_us"] / ours["metrics"]["time_us"])
+
+
+@slow
+def test_a_wrong_result_fails_and_spares_the_others(tmp_path, monkeypatch):
+    gemm = cases.oj.gemm
+    monkeypatch.setattr(cases.oj, "gemm", lambda *operands, **options: gemm(*operands, **options).at[3].set(0))
+    status, results = _bench(tmp_path, monkeypatch, "gemm")
+    assert status == 1 and [bool(result["failure"]) for result in results] == [False, False, True]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ([], "required: suite"),
+        (["--framework", "jax", "linear"], "JAX has the suites"),
+        (["gemm", "--framework", "jax", "--contenders", "deepgemm"], "jax has no deepgemm"),
+        (["gemm", "--contenders", "xla-bf16"], "torch has no xla-bf16"),
+        (["moe", "--framework", "jax", "--profile"], "need --framework torch"),
+    ],
+)
+def test_refuses(capsys, arguments, message):
+    with pytest.raises(SystemExit, match="2"):
+        main(["bench", *arguments])
+    assert message in capsys.readouterr().err

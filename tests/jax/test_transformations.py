@@ -1,0 +1,81 @@
+"""The ops under JAX's transformations, and without PyTorch."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+import octavo.jax as oj
+from tests.jax.support import FP32, ints, to_torch, uneven
+from tests.support import assert_near
+
+slow = pytest.mark.slow
+SIZES, IDS = ints([5, 0, 9]), ints([[0, 2], [1, -1]] * 8)
+# Each takes x [16, 16] and a kernel of this shape.
+LAYERS = {
+    "dense": (oj.dense, (16, 16)),
+    "grouped_dense": (lambda x, kernel: oj.grouped_dense(x, kernel, SIZES, recipe="fp8_tensor"), (3, 16, 16)),
+    "moe": (lambda x, kernel: oj.moe(x, IDS, x[:, :2], kernel, kernel[:, :8]), (3, 16, 16)),
+    "gemm": (lambda x, kernel: oj.gemm(x, oj.quantize(kernel, "mxfp8", 0), ((1,), (0,))), (16, 16)),
+}
+
+
+def _gradients(layer):
+    return jax.grad(lambda *inputs: jnp.square(layer(*inputs).astype(FP32)).sum(), (0, 1))
+
+
+def _assert_near(actual, expected):
+    assert_near(*(dict(enumerate(to_torch(each))) for each in (actual, expected)), 1e-2, 4e-2)
+
+
+@pytest.mark.parametrize("name", [pytest.param(name, marks=[slow] * (name != "dense")) for name in LAYERS])
+def test_vmap_scan_and_checkpoint_change_nothing(target, name):
+    layer, shape = LAYERS[name]
+    x, kernel = uneven(2, 16, 16), uneven(2, *shape)
+    mapped = jax.jit(_gradients(jax.vmap(layer)))(x, kernel)
+    scanned = jax.jit(_gradients(lambda *inputs: lax.map(lambda each: jax.checkpoint(layer)(*each), inputs)))(x, kernel)
+    assert np.asarray(mapped[0]).any()
+    _assert_near(mapped, scanned)
+
+
+@slow
+def test_eager_and_nested_maps_over_some_arguments(target):
+    x, kernel = uneven(2, 16, 16), uneven(16, 3, 16)
+    nested = jax.vmap(jax.vmap(oj.dense, (None, 1)), (0, None))(x, kernel)
+    with jax.disable_jit():
+        _assert_near([nested[1, 2]], [oj.dense(x[1], kernel[:, 2])])
+
+
+@slow
+def test_vmap_over_group_sizes(target):
+    x, sizes = uneven(16, 16), ints([[5, 0, 9], [1, 12, 3]])
+    q = jax.jit(jax.vmap(lambda sizes: oj.quantize(x, "fp8_tile", 0, sizes)))(sizes)
+    assert q.shape == (2, 16, 16)
+    assert (q.dequantize()[1] == oj.quantize(x, "fp8_tile", 0, sizes[1]).dequantize()).all()
+
+
+@slow
+@pytest.mark.parametrize("name", LAYERS)
+def test_64_bit_mode_changes_nothing(target, name):
+    layer, shape = LAYERS[name]
+    inputs = uneven(16, 16), uneven(*shape)
+    with jax.enable_x64():
+        wide = jax.jit(_gradients(layer))(*inputs)
+    _assert_near(wide, jax.jit(_gradients(layer))(*inputs))
+
+
+def test_needs_no_pytorch():
+    script = (
+        "import sys; sys.modules['torch'] = None\n"
+        "import jax, numpy as np, octavo.jax as oj\n"
+        "print(oj.dense(np.ones((1, 3), 'float32'), np.full((3, 1), 2, 'float32')))"
+    )
+    environment = os.environ | {"PYTHONPATH": str(Path(oj.__file__).parents[2]), "JAX_PLATFORMS": "cpu"}
+    result = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, text=True, check=True)
+    assert result.stdout == "[[6.]]\n"
