@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 import octavo.torch as ot
 from octavo.integrations import checkpoints
 from octavo.torch.conversion.packed import packed_weights
-from tests.support.pretrained import error, everything_but_the_head, small_model, step, train
+from tests.support.pretrained import error, everything_but_the_head, experts_step, small_model, step, train
 
 pytestmark = pytest.mark.slow
 
@@ -115,12 +115,23 @@ def test_weights_load_bit_for_bit_and_lora_trains_through_them(tmp_path, integra
     tuned.merge_and_unload().save_pretrained(tmp_path / "saved")
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("family", ["qwen3_moe", "mixtral"])
-def test_packed_weights_run_on_a_gpu(tmp_path, integration, family):
-    integration.export_fp8(small_model(family).cuda(), tmp_path / "fp8")
-    got, want = (step(integration.from_pretrained(tmp_path / "fp8", device=device)) for device in ("cuda", "cpu"))
-    assert error(got["logits"].cpu(), want["logits"]) < 0.2
+@pytest.mark.parametrize("format", ["fp8_tile", "mxfp4", "nvfp4"])
+def test_packed_experts_run_on_the_kernels(tmp_path, kernel_target, monkeypatch, format):
+    module = small_model("gpt_oss" if format == "mxfp4" else "olmoe").model.layers[0].mlp.experts
+    stored = module.state_dict()
+    if format == "mxfp4":
+        stored |= {name: ot.quantize(stored[name].mT, format) for name in ("gate_up_proj", "down_proj")}
+    else:
+        stacks = dict(zip(("gate_proj", "up_proj"), stored["gate_up_proj"].chunk(2, 1), strict=True))
+        stacks["down_proj"] = stored["down_proj"]
+        stored = {f"{e}.{k}.weight": ot.quantize(w[e], format) for k, w in stacks.items() for e in range(4)}
+    checkpoints.save(stored, tmp_path / "model.safetensors")
+    checkpoints.load_into(module, tmp_path).to(kernel_target.device, torch.bfloat16)
+    if format != "fp8_tile" and kernel_target.backend == "hopper":
+        monkeypatch.delenv("OCTAVO_BACKEND")  # Another backend multiplies FP8 by FP4.
+    got = experts_step(module, kernel_target.device)
+    monkeypatch.setenv("OCTAVO_BACKEND", "reference")
+    assert max(map(error, got, experts_step(module, kernel_target.device))) < 0.03
 
 
 @pytest.mark.parametrize("family", ["qwen3_moe", "mixtral", "deepseek_v3", "gpt_oss"])

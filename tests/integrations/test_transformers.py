@@ -10,6 +10,7 @@ from tests.support.pretrained import (
     FAMILIES,
     error,
     everything_but_the_head,
+    experts_step,
     only_experts,
     small_model,
     step,
@@ -51,6 +52,15 @@ def test_the_registered_implementation_is_the_default_recipe(family, device):
     assert torch.equal(got["logits"], step(converted.to(device))["logits"])
     with ot.cached_weights(converted):
         assert torch.equal(generate(ours), generate(converted))
+
+
+def test_transposed_and_interleaved_experts_run_on_the_kernels(kernel_target, monkeypatch):
+    module = experts_of(ot.convert(small_model("gpt_oss"), filter=only_experts)).to(
+        kernel_target.device, torch.bfloat16
+    )
+    got = experts_step(module, kernel_target.device)
+    monkeypatch.setenv("OCTAVO_BACKEND", "reference")
+    assert max(map(error, got, experts_step(module, kernel_target.device))) < 0.03
 
 
 @pytest.mark.parametrize("change", ["act_fn", "instance", "subclass"])

@@ -60,6 +60,14 @@ def step(model):
     return {"logits": output.logits} | {name: p.grad for name, p in model.named_parameters() if p.requires_grad}
 
 
+def experts_step(module, device):
+    """Return the output and every gradient of a module of four experts, in BF16."""
+    torch.manual_seed(2)
+    x, dy, weights = (torch.randn(24, width).to(device, torch.bfloat16).requires_grad_() for width in (128, 128, 2))
+    y = module(x, torch.rand(24, 5).argsort()[:, :2].to(device), weights)
+    return y, *torch.autograd.grad(y, [x, weights, *module.parameters()], dy)
+
+
 def error(got, want):
     return float((got.detach().float() - want.detach().float()).norm() / want.detach().float().norm())
 

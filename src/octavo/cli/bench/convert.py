@@ -54,6 +54,11 @@ def _twin(model: nn.Module) -> Any:
     return copy.deepcopy(model, {id(parameter): parameter for parameter in model.parameters()})
 
 
+def _rows(key: str, tensor: Tensor) -> Tensor:
+    """An expert counts as one row: with only a few tokens, the rows of its gradient are too noisy to judge."""
+    return (tensor.flatten(1) if ".experts." in key else tensor).float()
+
+
 def _check(model: Any, plain: Any, x: Tensor, dy: Tensor, name: str) -> dict[str, float]:
     """Judge a step by the BF16 model's. Rounding flips some tokens' last expert, so both take one routing."""
     follower, chosen = _twin(plain), {}
@@ -76,7 +81,9 @@ def _check(model: Any, plain: Any, x: Tensor, dy: Tensor, name: str) -> dict[str
     limit, row_limit = accuracy.LAYER_LIMITS[coarsest(name)]
     depth = _DEPTH * len(model.layers) ** 0.5
     found = [
-        accuracy.compare(key, got[key].float(), want[key].float(), limit=depth * limit, row_limit=_DEPTH * row_limit)
+        accuracy.compare(
+            key, _rows(key, got[key]), _rows(key, want[key]), limit=depth * limit, row_limit=_DEPTH * row_limit
+        )
         for key in want
     ]
     return {"error": max(error for error, _ in found), "row_error": max(worst for _, worst in found)}

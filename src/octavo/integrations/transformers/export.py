@@ -150,7 +150,7 @@ def _write_shards(tensors: Iterable[tuple[str, Tensor]], folder: Path, shard_byt
         held[name] = tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)
         size, total = size + tensor.nbytes, total + tensor.nbytes
     flush()
-    places = {}
+    places: dict[str, str] = {}
     for index, names in enumerate(shards):
         file = f"model-{index + 1:05}-of-{len(shards):05}.safetensors"
         (folder / str(index)).rename(folder / file)

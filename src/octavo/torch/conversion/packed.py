@@ -1,7 +1,7 @@
 """Layers whose weights are frozen and stay quantised."""
 
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Mapping
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -22,7 +22,7 @@ class Packed(QuantizedModule):
     # By weight: the dtype of each part, and the `Quantized`'s format, dtype and `odd`.
     _packed: dict[str, tuple[tuple[torch.dtype, ...], Any, torch.dtype, bool]]
     # Frozen weights have no amax to follow, so the ops refuse a delayed recipe for want of a state.
-    _STATES: Any = {}  # noqa: RUF012
+    _STATES: ClassVar[Mapping[str, str]] = {}
 
     def __getattr__(self, name: str) -> Any:
         if name not in self.__dict__.get("_packed", ()):

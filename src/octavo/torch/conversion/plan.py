@@ -1,7 +1,7 @@
 """Which layers `convert` takes, and why it leaves the others."""
 
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -71,7 +71,7 @@ def obstacle(module: nn.Module) -> str | None:
     if hasattr(module, "recipe"):
         return "it has an attribute named recipe"
     for name in ("weight",) if dense else experts.weight_names(module):
-        weight = getattr(module, name, None)
+        weight: Any = getattr(module, name, None)
         if type(weight) not in (nn.Parameter, Tensor):
             return f"its {name} is a {type(weight).__name__}"
         if weight.dtype not in checks.FLOATS:
