@@ -1,0 +1,1 @@
+"""What a recipe would cost a model in accuracy."""

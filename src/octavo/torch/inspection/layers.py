@@ -1,0 +1,55 @@
+"""The GEMMs in one call of a layer."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from octavo.torch.conversion import experts
+from octavo.torch.inspection.measure import Product
+from octavo.torch.nn.linear import GroupedLinear
+from octavo.torch.nn.moe import Experts
+from octavo.torch.ops.activation.api import activation
+from octavo.torch.ops.linear.api import grouped_linear
+from octavo.torch.ops.permute.api import permute, unpermute
+from octavo.torch.ops.permute.plan import sort_tokens
+
+
+def weight_names(layer: nn.Module) -> Sequence[str]:
+    if isinstance(layer, nn.Linear | GroupedLinear):
+        return ("weight",)
+    return ("gate_up_proj", "down_proj") if isinstance(layer, Experts) else experts.weight_names(layer)
+
+
+def products(layer: Any, inputs: Sequence[Tensor], dy: Tensor | None) -> dict[str, Product]:
+    """Return each GEMM by what it adds to the layer's name. `inputs` are the call's, in the order of its parameters."""
+    if isinstance(layer, nn.Linear):
+        return {"": Product(_rows(inputs[0]), layer.weight.detach(), None if dy is None else _rows(dy))}
+    if isinstance(layer, GroupedLinear):
+        return {"": Product(inputs[0], layer.weight.detach(), dy, inputs[1])}
+    (x, ids, weights), names, ours = inputs, weight_names(layer), isinstance(layer, Experts)
+    first, second = ((getattr(layer, name) if ours else experts.weight(layer, name)).detach() for name in names)
+    order = sort_tokens(ids, len(first))
+    rows, sizes = permute(x, order), order.group_sizes
+    h = (
+        grouped_linear(rows, first, sizes, getattr(layer, f"{names[0]}_bias", None), recipe=None)
+        .detach()
+        .requires_grad_()
+    )
+    hidden = _activation(layer)(h)
+    out = grouped_linear(hidden, second, sizes, recipe=None)
+    y = unpermute(out, order, weights)
+    dh, dout = (None, None) if dy is None else torch.autograd.grad(y, (h, out), dy.to(y.dtype))
+    return {names[0]: Product(rows, first, dh, sizes), names[1]: Product(hidden.detach(), second, dout, sizes)}
+
+
+def _rows(x: Tensor) -> Tensor:
+    return x[None] if x.ndim == 1 else x.flatten(0, -2)
+
+
+def _activation(layer: Any) -> Callable[[Tensor], Tensor]:
+    if not isinstance(layer, Experts):
+        return layer._apply_gate if layer.has_gate else layer.act_fn
+    function = layer.activation
+    return function if callable(function) else lambda h: activation(h, function, interleaved=layer.interleaved)
