@@ -33,7 +33,7 @@ def inspect(
     filter: plan.Filter | None = None,
     progress: bool = True,
 ) -> Report:
-    """Run `batch` through `model` unquantised, then redo each layer's GEMMs in each recipe. The model is left as it was.
+    """Run `batch` through `model` unquantised, then redo each layer's GEMMs in each recipe. The model is unchanged.
 
     Args:
         batch: a mapping of the model's keywords, a tuple or list of its arguments, or its one argument.
@@ -116,7 +116,7 @@ def _record(model: nn.Module, batch: Any, loss: Callable[[Any], Tensor] | None, 
 
 @contextlib.contextmanager
 def _unquantised(model: nn.Module) -> Iterator[None]:
-    """Evaluation mode keeps running statistics as they are. Dropping a recipe drops its state, so that is put back too."""
+    """Evaluation mode spares running statistics. Dropping a recipe drops its state, so that is put back too."""
     before = [(module, dict(vars(module)), dict(module._modules)) for module in model.modules()]
     try:
         model.eval()

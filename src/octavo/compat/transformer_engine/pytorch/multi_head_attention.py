@@ -53,7 +53,7 @@ class AttentionStep(nn.Module):
         queries, keys = core.num_attention_heads * size, core.num_gqa_groups * size
 
         def project(normed: bool, **sizes: int) -> nn.Module:
-            options = linear | {"parameters_split": None if fused else sizes}
+            options: dict[str, Any] = linear | {"parameters_split": None if fused else sizes}
             if norm is None or not normed:
                 return Linear(hidden_size, sum(sizes.values()), **options)
             return LayerNormLinear(hidden_size, sum(sizes.values()), return_layernorm_output=True, **norm, **options)

@@ -93,7 +93,11 @@ class TransformerLayer(nn.Module):
         self.parallel_attention_mlp = parallel_attention_mlp
         made: dict[str, Any] = {"device": device, "params_dtype": params_dtype}
         norm: dict[str, Any] = {"eps": layernorm_epsilon, "zero_centered_gamma": zero_centered_gamma}
-        linear = made | {"bias": bias, "fuse_wgrad_accumulation": fuse_wgrad_accumulation, "init_method": init_method}
+        linear: dict[str, Any] = made | {
+            "bias": bias,
+            "fuse_wgrad_accumulation": fuse_wgrad_accumulation,
+            "init_method": init_method,
+        }
 
         def attend(cross: bool, kind: str, window: Window, corner: bool | None) -> AttentionStep:
             size = kv_channels or hidden_size // num_attention_heads

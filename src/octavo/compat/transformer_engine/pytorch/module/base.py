@@ -98,7 +98,8 @@ class GemmModule(Module):
         self, slot: int, x: Tensor, weight: Tensor, bias: Tensor | None, first: bool | None, sizes: Tensor | None = None
     ) -> Tensor:
         """`linear`, or with `sizes`, `grouped_linear`. `first` is a call's `is_first_microbatch`."""
-        options = self._quantization(slot, weight) | {"main_grad": self.fuse_wgrad_accumulation, "defer": self._queue}
+        options = self._quantization(slot, weight)
+        options.update(main_grad=self.fuse_wgrad_accumulation, defer=self._queue)
         if sizes is None and not self.fuse_wgrad_accumulation:
             return ot.linear(x, weight, bias, **options)
         rows = x[None] if x.ndim == 1 else x.flatten(0, -2)
