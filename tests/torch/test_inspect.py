@@ -55,7 +55,9 @@ def test_experts_under_every_recipe_and_the_model_is_left_as_it_was(device):
     model.zero_grad()
     other, seed = copy.deepcopy(model), torch.get_rng_state()
     with torch.no_grad(), torch.autocast(device, torch.bfloat16):
-        report = inspect(model, (x,), list(octavo.recipes.RECIPES), filter=lambda name, _: "attention" not in name)
+        report = inspect(
+            model, (x,), list(octavo.recipes.RECIPES), filter=lambda name, _: "attention" not in name, progress=False
+        )
     assert {row.layer for row in report.rows} == {"moe.experts.gate_up_proj", "moe.experts.down_proj"}
     for row in report.rows:
         least, most = (0.05, 0.4) if "fp4" in row.recipe else (0.01, 0.1)

@@ -77,9 +77,8 @@ class Tally:
                     self._add_copies(name, _matrices(tensor, product.sizes), False)
 
     def add_weight(self, weight: Tensor) -> None:
-        """Measure a weight's own error, with no layer around it."""
-        self._add_error("weight", "", weight.new_zeros(()), weight.new_zeros(()))
-        self._add_copies("weight", _matrices(weight, None), True)
+        """Measure a matrix's own error, with no layer around it."""
+        self._add_copies("weight", [weight], True)
 
     def _add_copies(self, name: str, matrices: Iterable[Tensor], with_error: bool) -> None:
         recipe: Recipe = self.recipe
@@ -132,8 +131,8 @@ def results(product: Product, recipe: Any) -> dict[str, Tensor]:
 
 
 def _matrices(x: Tensor, sizes: Tensor | None) -> Iterable[Tensor]:
-    if x.ndim > 2:
-        return x.flatten(0, -3).unbind()
+    if x.ndim == 3:
+        return x.unbind()
     if sizes is None:
         return [x]
     counts = sizes.tolist()
