@@ -8,8 +8,7 @@ from torch import nn
 
 import octavo
 import octavo.torch as ot
-from octavo.torch.inspection.api import inspect
-from octavo.torch.inspection.report import Measurement, Report
+from octavo.torch.inspection import Measurement, Report, inspect
 from tests.support import assert_same, step
 
 

@@ -3,7 +3,7 @@
 import argparse
 from collections.abc import Sequence
 
-from octavo.cli import info
+from octavo.cli import info, inspect
 from octavo.cli.bench import options
 from octavo.cli.version import __version__
 
@@ -17,5 +17,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     commands.add_parser("info", help="say which backend serves each recipe here, and why").set_defaults(run=info.run)
     options.declare(commands.add_parser("bench", help="check and time Octavo beside its baselines"))
+    inspect.declare(commands.add_parser("inspect", help="measure what each recipe does to a checkpoint's weights"))
     args = parser.parse_args(argv)
     return int(args.run(args))

@@ -7,7 +7,7 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 if TYPE_CHECKING:
     from rich.table import Table
@@ -57,7 +57,7 @@ class Report:
         from rich.text import Text
 
         layers, errors = len(self._layers()), self._errors()
-        caption = f"{layers} layers" if worst is None or worst >= layers else f"the worst {worst} of {layers} layers"
+        caption = None if worst is None or worst >= layers else f"the worst {worst} of {layers} layers"
         table = Table(box=box.SIMPLE_HEAD, caption=caption, pad_edge=False, collapse_padding=True)
         table.add_column("recipe", overflow="fold")
         table.add_column("layer", overflow="fold")
@@ -179,13 +179,11 @@ def _percent(value: float | None) -> str:
     return "-" if value is None else "NaN" if math.isnan(value) else f"{value:.2%}"
 
 
-def _largest(shares: dict[str, Any]) -> str:
+def _largest(shares: dict[str, float]) -> str:
+    """Name the tensor too, if there are several and the share shows."""
     name = max(shares, key=lambda name: _rank(shares[name]), default="")
-    return (
-        _percent(shares.get(name))
-        if len(shares) < 2 or not shares[name]
-        else f"{name[0] if name == 'weight' else name} {_percent(shares[name])}"
-    )
+    text = _percent(shares.get(name))
+    return text if len(shares) < 2 or text == _percent(0) else f"{name.replace('weight', 'w')} {text}"
 
 
 @contextlib.contextmanager
