@@ -1,11 +1,19 @@
+from unittest import mock
+
 import pytest
 
 import parallel
+from model import Config
 from tests.support.ranks import World
 
 
 def train(model_parallel):
-    return parallel.train("cpu", model_parallel, 3)
+    small = Config(hidden=32, layers=1, heads=2, experts=4, expert_width=16, top_k=2, context=16), 2, 3e-2
+    with (
+        mock.patch.dict(parallel.SETTINGS, cpu=small),
+        mock.patch("text.standard_library", lambda: b"one step after another " * 100),
+    ):
+        return parallel.train("cpu", model_parallel, 3)
 
 
 @pytest.mark.slow

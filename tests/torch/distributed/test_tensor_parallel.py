@@ -145,10 +145,12 @@ def options():
     for each in (weight, model.fc1.interleaved_weight):
         each.main_grad = torch.zeros_like(each)
     plain.zero_grad()
+    model.zero_grad()
     plain(x).sum().backward()
     model(mine(x, 0)).sum().backward()
     assert not weight.main_grad.to_local().any()
     model.defer.run()
+    assert weight.grad is None
     close(weight.main_grad.full_tensor(), plain.fc2.weight.grad, 1e-5)
 
     model.recipe = plain.recipe = "fp8_block"

@@ -85,7 +85,7 @@ class ShardedLinear(Linear):
         if not whole:
             return x
         first = mesh.get_local_rank() * cdiv(self.in_features, mesh.size())
-        return shards.reduce_gradient(x, mesh.get_group())[..., first : first + weight.shape[1]]
+        return shards.SumGradient.apply(x, mesh.get_group())[..., first : first + weight.shape[1]]
 
     def reset_parameters(self) -> None:
         parameters.reset(*(getattr(self, name) for name in self.NAMES))

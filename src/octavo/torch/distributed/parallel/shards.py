@@ -25,32 +25,47 @@ def local(parameter: Any, summed: bool = False, scale: float = 1.0) -> Any:
     """Return a DTensor's shard. Its gradient is multiplied by `scale` and, if `summed`, added up over the mesh."""
     if parameter is None:
         return None
-    shard = parameter.to_local()
+    shard = _Local.apply(parameter, summed, scale)
     if (main_grad := getattr(parameter, "main_grad", None)) is not None:
         shard.main_grad = main_grad._local_tensor if isinstance(main_grad, DTensor) else main_grad
-    if not summed and scale == 1:
-        return shard
-    return reduce_gradient(shard, parameter.device_mesh.get_group() if summed else None, scale)
+    return shard
 
 
-def reduce_gradient(x: Tensor, group: dist.ProcessGroup | None, scale: float = 1.0) -> Tensor:
-    """Return x. Its gradient is multiplied by `scale`, and added up over any `group`."""
-    return _ReduceGradient.apply(x, group, scale)  # type: ignore[no-any-return]
+class _Local(torch.autograd.Function):
+    """In PyTorch 2.11, `to_local` gives uneven columns a gradient with wrong strides, which autograd then gathers."""
 
-
-class _ReduceGradient(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, group: dist.ProcessGroup | None, scale: float) -> Tensor:
-        ctx.group, ctx.scale = group, scale
+    def forward(ctx: Any, parameter: DTensor, summed: bool, scale: float) -> Tensor:
+        ctx.summed, ctx.scale, ctx.spec = summed, scale, parameter._spec
+        # A gradient that went to `main_grad` must not come back as zeros.
+        ctx.set_materialize_grads(False)
+        return parameter._local_tensor.view_as(parameter._local_tensor)
+
+    @staticmethod
+    @arguments.first_order
+    def backward(ctx: Any, dy: Tensor | None) -> tuple[Tensor | None, ...]:
+        if dy is None:
+            return None, None, None
+        spec, dy = ctx.spec, (dy * ctx.scale if ctx.summed or ctx.scale != 1 else dy).contiguous()
+        if ctx.summed:
+            dist.all_reduce(dy, group=spec.mesh.get_group())
+        return DTensor.from_local(dy, spec.mesh, spec.placements, shape=spec.shape, stride=spec.stride), None, None
+
+
+class SumGradient(torch.autograd.Function):
+    """Returns x, and adds up its gradient over a group."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, group: dist.ProcessGroup) -> Tensor:
+        ctx.group = group
         return x.view_as(x)
 
     @staticmethod
     @arguments.first_order
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        dx = (dy * ctx.scale).contiguous()
-        if ctx.group is not None:
-            dist.all_reduce(dx, group=ctx.group)
-        return dx, None, None
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, None]:
+        dx = dy.clone(memory_format=torch.contiguous_format)
+        dist.all_reduce(dx, group=ctx.group)
+        return dx, None
 
 
 class LocalParameters:

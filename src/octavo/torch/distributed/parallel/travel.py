@@ -11,6 +11,10 @@ from octavo.formats import Format
 from octavo.torch import codes
 from octavo.torch.quantized import Quantized
 
+# PyTorch 2.13 warns of the names that 2.11 has.
+_ALL_GATHER = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+_REDUCE_SCATTER = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
+
 
 def survives(rows: Format, columns: Format | None) -> bool:
     """Whether a copy in `rows` can be quantised again to `columns`, for a weight gradient, with no second rounding."""
@@ -43,7 +47,7 @@ def gather(x: Tensor | Quantized, group: dist.ProcessGroup) -> Callable[[], Any]
 
 def _gather(x: Tensor, group: dist.ProcessGroup) -> Callable[[], Tensor]:
     whole = x.new_empty(x.shape[0] * group.size(), x.shape[1])
-    return _result(whole, dist.all_gather_into_tensor(raw(whole), raw(x.contiguous()), group, async_op=True))
+    return _result(whole, _ALL_GATHER(raw(whole), raw(x.contiguous()), group, async_op=True))
 
 
 def reduce(x: Tensor, group: dist.ProcessGroup, scatter: bool) -> Callable[[], Tensor]:
@@ -51,7 +55,7 @@ def reduce(x: Tensor, group: dist.ProcessGroup, scatter: bool) -> Callable[[], T
     if not scatter:
         return _result(x, dist.all_reduce(x, group=group, async_op=True))
     part = x.new_empty(x.shape[0] // group.size(), x.shape[1])
-    return _result(part, dist.reduce_scatter_tensor(part, x, group=group, async_op=True))
+    return _result(part, _REDUCE_SCATTER(part, x, group=group, async_op=True))
 
 
 def _result(out: Tensor, work: Any) -> Callable[[], Tensor]:
