@@ -9,6 +9,7 @@ from octavo.activations import SWIGLU, Activation
 from octavo.formats import BLOCK, cdiv
 from octavo.hopper import descriptors, gates, tiles
 from octavo.hopper.arrays import ITEM_BYTES, Array, Context, pointer, round_up, small
+from octavo.hopper.flags import Chunks
 from octavo.hopper.groups import Groups, fields
 from octavo.hopper.kernel import Kernel, template
 from octavo.hopper.operands import Operand
@@ -37,12 +38,13 @@ class Schedule(NamedTuple):
     rows: int
     matrices: int = 1
     with_tail: bool = False
+    chunks: Chunks | None = None
 
     def row_tiles(self) -> tuple[int, int]:
         """Return the likely number of row tiles, and a bound on it."""
         tiles = cdiv(self.rows) * self.matrices
         if self.groups is None:
-            return tiles, tiles
+            return tiles, tiles + (0 if self.chunks is None else len(self.chunks.sizes))
         if self.scheduler == "RaggedK":
             return tiles * self.groups.number, tiles * self.groups.number
         groups = min(self.groups.number, self.rows)
@@ -62,6 +64,16 @@ def ragged_m(groups: Groups, with_tail: bool = True) -> Schedule:
 def ragged_k(groups: Groups, rows: int, sections: int = 1) -> Schedule:
     """Blocked [M, T] by [N, T], into [E, M, N]. M is `sections` times `rows`, and in A each is padded to 128."""
     return Schedule("RaggedK", groups, rows, sections)
+
+
+def chunked(chunks: Chunks) -> Schedule:
+    """[M, K], or a stack of incoming chunks [P, most rows, K], by [N, K], into [M, N]."""
+    return Schedule("Chunked", None, sum(chunks.sizes), chunks=chunks)
+
+
+def chunked_tile(scales: str) -> Tile:
+    """Overlap pays only for large products, so there is no choice of tile."""
+    return tiles.SQUARE if scales == "BY_COLUMN" else tiles.WIDE
 
 
 def by_rows(tokens: int, groups: Groups | None) -> Schedule:
@@ -142,6 +154,8 @@ def _launch(
         *small(bias), *fields(schedule.groups), schedule.rows, schedule.matrices, min(a.steps, b.steps),
         column_tiles, tile_columns, tiles.BAND, schedule.with_tail, 7 - sixteen, unpadded,
     )  # fmt: skip
+    if schedule.chunks is not None:
+        work += schedule.chunks.pack()
     operands = _OPERANDS.pack(
         # TMA is slow at filling in rows past the edge, so a short A gets short boxes.
         descriptors.operand(context, a, round_up(min(a.lines, BLOCK), 16) // 2, 1, unpadded),
@@ -202,6 +216,8 @@ def multiply(
         schedule.row_tiles()[0], columns, steps, context.device.sm_count,
         _scales(a, members) == "BY_COLUMN", writing == "ADD", members[0].across,
     )  # fmt: skip
+    if schedule.chunks is not None:
+        tile, writing = chunked_tile(_scales(a, members)), "BLEND" if writing == "ADD" else writing
     table = None
     if isinstance(out, list):
         first_rows = itertools.accumulate([0 if ragged_k else member.shape[0] for member in out], initial=0)

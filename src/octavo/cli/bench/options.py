@@ -8,6 +8,7 @@ from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 
+from octavo.cli.bench import comm_options
 from octavo.cli.bench.jax.suites import SUITES as JAX_SUITES
 from octavo.cli.bench.suites import SUITES, Suite, Workload
 from octavo.cli.info import NO_TORCH
@@ -23,6 +24,11 @@ def declare(parser: argparse.ArgumentParser) -> None:
         command = commands.add_parser(name, help=suite.summary, description=f"Check and time {suite.summary}.")
         command.set_defaults(run=partial(_run, command), tasks=None, recipe=[], format=[], first_step=False)
         _declare_common(command, suite, JAX_SUITES.get(name))
+        command.set_defaults(
+            run=partial(_run, command), tasks=list(suite.tasks), recipe=[], format=[], first_step=False
+        )
+        _declare_common(command, suite)
+    comm_options.declare(commands.add_parser("comm", help=comm_options.SUMMARY), _count, _positive, _output)
     add = commands.choices["quantize"].add_argument
     add(
         "--format",

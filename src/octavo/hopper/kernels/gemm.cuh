@@ -18,6 +18,7 @@
 
 template <class Scheduler, class Loader, class Epilogue, bool BIAS, bool FAST> struct Gemm {
     using Storer = ::Storer<Loader, Epilogue, BIAS>;
+    using Work = typename Scheduler::Work;
     using Outer = OuterScales<Loader>;
     static constexpr int MATH_WARPS = 8;
     static constexpr u32 SLABS_AT = Loader::OPERAND_BYTES, SCALES_AT = SLABS_AT + 2 * Storer::WARPGROUP_BYTES;
@@ -50,16 +51,19 @@ template <class Scheduler, class Loader, class Epilogue, bool BIAS, bool FAST> s
         }
         __syncwarp();
         sync_cluster();
-        follow_previous_kernel();
+        if constexpr (Work::FLAGGED) follow_and_hold_next_kernel();
+        else follow_previous_kernel();
         acquire_maps(x.operands.members, x.work.groups.count);
         acquire_maps(Epilogue::members(x.epilogue), x.work.groups.count);
 
         if (warp >= MATH_WARPS) {
             give_registers<40>();
+            Gate<Work> gate{x.work};
             if (warp == 8) {
-                for (Tile tile; queue.pop(tile);) loader.load_operands(tile);
+                for (Tile tile; queue.pop(tile);) gate.pass(tile), loader.load_operands(tile);
             } else if (warp == 9) {
                 for (Tile tile; queue.pop(tile);) {
+                    gate.pass(tile);
                     // This warp is ahead of the storer, which would otherwise wait for its member of a list.
                     if (const Output* members = Epilogue::members(x.epilogue)) members[tile.group].prefetch();
                     if constexpr (Outer::USED) outer.load(tile);
@@ -67,7 +71,7 @@ template <class Scheduler, class Loader, class Epilogue, bool BIAS, bool FAST> s
                 }
                 wait_for_words();
             } else if (warp == 10) {
-                storer.run(queue, x.operands.b.rows);
+                storer.run(queue, x.operands.b.rows, x.work);
             } else if (blockIdx.x % 2 == 0) {
                 queue.feed<Scheduler>(x.work);
             }

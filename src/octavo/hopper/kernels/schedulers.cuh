@@ -1,5 +1,6 @@
 // Schedulers number a GEMM's output tiles. A cluster takes tiles 2i and 2i + 1, which must be equally long in K.
 #pragma once
+#include "flags.cuh"
 #include "groups.cuh"
 #include "ring.cuh"
 
@@ -24,6 +25,45 @@ struct Work {
     int k_blocks, column_tiles, tile_columns, band;
     int with_tail;  // RaggedM: whether the rows past the last group are written too.
     int step_shift, unpadded;  // RaggedK: a step is 2^step_shift rows; whether first_k counts rows, not blocks.
+
+    static constexpr bool FLAGGED = false;
+};
+
+// Chunks of rows that come or leave while the GEMM runs.
+struct ChunkedWork : Work {
+    static constexpr bool FLAGGED = true;
+    static constexpr int MOST = 32;
+    u32* flags;    // A flag for each chunk, then a count of its stored tiles. All start at zero.
+    u64 patience;  // In nanoseconds.
+    int chunks;
+    int incoming;      // If so, A is a stack of chunks, and each but the first in order waits for its flag.
+    int2 spans[MOST];  // Each chunk's first row of the output, and how many it has.
+    int order[MOST];
+
+    // An even number, so that no cluster has tiles of two chunks.
+    INLINE int tiles_of(int chunk) const { return (ceil_div(spans[chunk].y, BLOCK) * column_tiles + 1) & ~1; }
+
+    // One thread, when all of a tile is in global memory. The last of an outgoing chunk raises its flag.
+    INLINE void count_stored(const Tile& tile) const {
+        if (count_up(flags + chunks + tile.group) == tiles_of(tile.group)) release_flag(flags + tile.group);
+    }
+};
+static_assert(sizeof(Work) == 56 && sizeof(ChunkedWork) == 56 + 24 + 12 * ChunkedWork::MOST);
+
+// Holds a warp until a tile's chunk has come. The scheduler's does the waiting. Each loader's then reads the flag for
+// itself, so that its own loads, boxes included, are ordered after the chunk's writes.
+template <class W> struct Gate {
+    const W& work;
+    int passed = -1;
+
+    INLINE void pass(const Tile& tile) {
+        if constexpr (W::FLAGGED) {
+            if (!work.incoming || tile.group == passed || tile.group == work.order[0]) return;
+            await_flag(work.flags + tile.group, work.patience);
+            fence_global_boxes();
+            passed = tile.group;
+        }
+    }
 };
 
 INLINE int round_to_even(int count) { return (count + 1) & ~1; }
@@ -41,6 +81,7 @@ INLINE int2 walk(int index, int row_tiles, const Work& work) {
 
 // A stack of equal GEMMs.
 struct Dense {
+    using Work = ::Work;
     const Work& work;
     int row_tiles = ceil_div(work.rows, BLOCK), per_matrix = row_tiles * work.column_tiles;
 
@@ -57,6 +98,7 @@ struct Dense {
 
 // Groups of rows, each with its own B. The tail's tiles come last, and reduce over nothing.
 struct RaggedM {
+    using Work = ::Work;
     const Work& work;
     Span tail = work.groups.spans()[work.groups.count];
     int live = tail.first_block * work.column_tiles, dead = work.with_tail ? tail.blocks * work.column_tiles : 0;
@@ -79,6 +121,7 @@ struct RaggedM {
 
 // One output matrix a group, reduced over the group's row blocks. Long groups go first, so that CTAs finish together.
 struct RaggedK {
+    using Work = ::Work;
     const Work& work;
     int per_section = ceil_div(work.rows, BLOCK), per_group = per_section * work.matrices * work.column_tiles;
 
@@ -98,6 +141,30 @@ struct RaggedK {
     }
 };
 
+// One GEMM, a chunk of rows after another.
+struct Chunked {
+    using Work = ChunkedWork;
+    const Work& work;
+
+    INLINE int tiles() const {
+        int sum = 0;
+        ROLLED for (int chunk = 0; chunk < work.chunks; chunk++) sum += work.tiles_of(chunk);
+        return sum;
+    }
+
+    INLINE Tile locate(int index) const {
+        int step = 0;
+        ROLLED for (; index >= work.tiles_of(work.order[step]); step++) index -= work.tiles_of(work.order[step]);
+        const int chunk = work.order[step];
+        const auto [first_row, rows] = work.spans[chunk];
+        const bool idle = index == ceil_div(rows, BLOCK) * work.column_tiles;
+        const auto [m, column] = walk(index - idle, ceil_div(rows, BLOCK), work);
+        const int row = m * BLOCK;
+        return {work.incoming ? row : first_row + row, first_row + row, min(rows - row, BLOCK), column,
+                chunk, 0, work.k_blocks, idle ? Tile::IDLE : 0};
+    }
+};
+
 // Carries tiles from one warp of the cluster's first CTA to all that work on them, in both CTAs.
 struct TileQueue {
     static constexpr int SLOTS = 2, BYTES = SLOTS * sizeof(Tile) + Ring<SLOTS>::BYTES;
@@ -107,8 +174,9 @@ struct TileQueue {
     INLINE void init(u32 warps_per_cta) const { ring.init(1, 2 * warps_per_cta); }
 
     // Grouped tiles differ in cost, so they are claimed from a counter; dense ones go round in turn.
-    template <class Scheduler> INLINE void feed(const Work& work) {
+    template <class Scheduler> INLINE void feed(const typename Scheduler::Work& work) {
         const Scheduler scheduler{work};
+        Gate<typename Scheduler::Work> gate{work};
         const int lane = threadIdx.x % 32, clusters = gridDim.x / 2, pairs = scheduler.tiles() / 2;
         int pair = blockIdx.x / 2;
         while (pair < pairs) {
@@ -116,6 +184,7 @@ struct TileQueue {
             const auto agree = [](int value) { return value == __shfl_xor_sync(ALL_LANES, value, 1); };
             const bool group = agree(tile.group), row = agree(tile.a_row), column = agree(tile.column);
             if (group) tile.flags |= (row ? Tile::SHARES_A : 0) | (column ? Tile::SHARES_B : 0);
+            gate.pass(tile);
             push(tile);
             ring.wait_empty();
             // Each pair is followed by one claim, so the last claim wraps the counter round to zero.

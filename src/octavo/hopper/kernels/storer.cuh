@@ -38,7 +38,7 @@ template <class Loader, class Epilogue, bool BIAS> struct Storer {
         return Epilogue::WRITING != BLEND && strip_of(tile, warpgroup * SLAB_ROWS, SLAB_ROWS).rows == SLAB_ROWS;
     }
 
-    INLINE void run(TileQueue& queue, int columns) const {
+    template <class W> INLINE void run(TileQueue& queue, int columns, const W& work) const {
         Ring<1> rings[2] = {ring(0), ring(1)};
         for (Tile tile; queue.pop(tile);) {
             if (has_bias()) load_bias(tile, columns);
@@ -52,6 +52,11 @@ template <class Loader, class Epilogue, bool BIAS> struct Storer {
                     __syncwarp();
                     if (round + 1 < Epilogue::ROUNDS) barrier_arrive(rings[warpgroup].full());
                 }
+            if constexpr (W::FLAGGED) {
+                // What the math warps wrote themselves came before their arrival on the ring.
+                if (!work.incoming && elected()) wait_boxes_written(), fence_global_boxes(), work.count_stored(tile);
+                __syncwarp();
+            }
         }
         if (elected()) wait_boxes_written();
     }

@@ -6,14 +6,14 @@ from typing import NamedTuple
 import torch
 
 from octavo.torch import bridge
-from octavo.torch.distributed import schedules, transports, workspace
+from octavo.torch.distributed import atomic, schedules, transports, workspace
 from octavo.torch.distributed.context import CommContext
 
 ALGORITHMS = ("default", "split_p2p", "split_multicast", "atomic_p2p", "atomic_multicast")
-# PyTorch's multimem kernels have up to this many CTAs, which wait for their twins on the other ranks.
+# The CTAs of PyTorch's multimem kernels wait for their twins on the other ranks, so they need room to start.
 _MULTICAST_SMS = 16
 # Beside an atomic GEMM, a waiting kernel or a copy within one GPU needs somewhere to run.
-_ATOMIC_SMS = 2
+ATOMIC_SMS = 2
 
 
 class Algorithm(NamedTuple):
@@ -29,25 +29,25 @@ def choose(ctx: CommContext, algo: str, device: torch.device, comm_sm_count: int
     if not isinstance(comm_sm_count, int) or comm_sm_count < 0:
         raise ValueError(f"comm_sm_count must be an int, at least 0, got {comm_sm_count!r}")
     if algo == "default":
-        limit = _limit(device, comm_sm_count)
-        return Algorithm(transports.Collectives, schedules.gather_whole, schedules.scatter_whole, limit)
-    atomic, multicast = algo.startswith("atomic"), algo.endswith("multicast")
+        max_sms = limit(device, comm_sm_count)
+        return Algorithm(transports.Collectives, schedules.gather_whole, schedules.scatter_whole, max_sms)
+    flagged, multicast = algo.startswith("atomic"), algo.endswith("multicast")
     lacks = workspace.refusal(device, multicast) if ctx.symmetric_memory else "the context has symmetric_memory=False"
     transport: type[transports.Transport] = transports.Multicast if multicast else transports.PeerCopies
     if algo == "split_p2p" and lacks:
         transport, gloo = transports.Messages, ctx.group._get_backend(device).name() == "gloo"
         lacks = f"gloo cannot send from a GPU, and {lacks}" if gloo and device.type != "cpu" else None
-    if atomic and not lacks:
+    if flagged and not lacks:
         lacks = bridge.refusal(device)
     if lacks:
         raise RuntimeError(f"algo={algo!r} cannot run: {lacks}")
     spare = comm_sm_count or (_MULTICAST_SMS if multicast else 0)
-    if atomic:
-        raise RuntimeError(f"algo={algo!r} is not built")
-    return Algorithm(transport, schedules.gather_split, schedules.scatter_split, _limit(device, spare))
+    if flagged:
+        return Algorithm(transport, atomic.gather, atomic.scatter, limit(device, max(spare, ATOMIC_SMS)))
+    return Algorithm(transport, schedules.gather_split, schedules.scatter_split, limit(device, spare))
 
 
-def _limit(device: torch.device, spare: int) -> int | None:
+def limit(device: torch.device, spare: int) -> int | None:
     if not spare or device.type != "cuda":
         return None
     count = torch.cuda.get_device_properties(device).multi_processor_count

@@ -129,8 +129,10 @@ class Request(NamedTuple):
         read = {"a": a, "b": b, "bias": k.bias, "gelu_gradient": k.gelu_gradient, "out_factor": k.out_factor}
         outputs.claim(written, read)
         out = torch.empty(shape, dtype=k.out_dtype or a.dtype, device=device) if k.out is None else k.out
-        # A term may pass FP16's range where the sum does not, and the switch cannot add FP16.
+        # A term may pass FP16's range where the sum does not.
         reduce_dtype = self.reduce_dtype or (torch.float32 if out.dtype == torch.float16 else out.dtype)
+        if reduce_dtype == torch.float16 and self.algo.endswith("multicast") and not gathers:
+            raise TypeError("reduce_dtype must be torch.bfloat16 or torch.float32 with multicast, got torch.float16")
         product = Product(b, out, options, k.bias, k.pre_activation, k.gelu_gradient)
         return Call(a, list(sizes), algorithm, product, k, reduce_dtype)
 

@@ -16,6 +16,9 @@ from octavo.torch.distributed import chunks
 from octavo.torch.distributed.context import CommContext
 from octavo.torch.distributed.lane import Wait, no_wait
 
+# PyTorch 2.13 renamed it.
+_all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+
 
 class Transport(abc.ABC):
     def __init__(self, ctx: CommContext, device: torch.device) -> None:
@@ -65,7 +68,7 @@ class Collectives(Transport):
     """One collective of the process group for all chunks."""
 
     def gather(self, slots: Tensor, flags: Tensor | None = None) -> dict[int, Wait]:
-        dist.all_gather(list(slots), slots[self.rank], self.ctx.group)
+        _all_gather(slots.view(-1), slots[self.rank], self.ctx.group)
         return dict.fromkeys(self.ring(-1), no_wait)
 
     def send(self, rank: int, ready: Wait | None = None) -> None:
@@ -164,12 +167,14 @@ class Laned(Transport):
 class Symmetric(Laned):
     """A transport through symmetric memory."""
 
+    multicast = False
+
     def __init__(self, ctx: CommContext, device: torch.device) -> None:
         super().__init__(ctx, device)
         self.workspace = ctx.workspace(device)
 
     def slots(self, size: int) -> Tensor:
-        self.workspace.claim(self.size * size)
+        self.workspace.claim(self.size * size, self.multicast)
         return self.workspace.view(self.rank, (self.size, size))
 
     def gather(self, slots: Tensor, flags: Tensor | None = None) -> dict[int, Wait]:
@@ -206,13 +211,15 @@ class Multicast(Symmetric):
     Their own waits have no time limit, so each follows a barrier that has one.
     """
 
+    multicast = True
+
     def _fetch(self, slots: Tensor, source: int) -> None:
         # One operation brings every rank's chunk.
         if source == self.ring(-1)[0]:
             torch.ops.symm_mem.multimem_all_gather_out(slots[self.rank], self.ctx.group.group_name, slots.view(-1))
 
     def _outbox(self, shape: tuple[int, int], dtype: torch.dtype) -> Tensor:
-        self.workspace.claim(shape[0] * shape[1] * dtype.itemsize)
+        self.workspace.claim(shape[0] * shape[1] * dtype.itemsize, self.multicast)
         self.total = torch.empty(max(self.sizes), shape[1], dtype=dtype, device=self.device)
         return self.workspace.view(self.rank, shape, dtype)
 

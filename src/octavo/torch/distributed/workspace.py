@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed._symmetric_memory as symmetric
 from torch import Tensor
+from torch.autograd import DeviceType
 
 _LEAST_BYTES = 2**21
 
@@ -17,7 +18,7 @@ def refusal(device: torch.device, multicast: bool) -> str | None:
         return (
             f"{'NVLink multicast' if multicast else 'symmetric memory'} needs NVIDIA GPUs, and this is a {device.type}"
         )
-    if multicast and not symmetric._SymmetricMemory.has_multicast_support(symmetric.DeviceType.CUDA, device.index):
+    if multicast and not symmetric._SymmetricMemory.has_multicast_support(DeviceType.CUDA, device.index):
         return f"{torch.cuda.get_device_name(device)} has no NVLink multicast here, which needs an NVSwitch"
     return None
 
@@ -31,10 +32,12 @@ class Workspace:
         self.buffers: list[Tensor] = []
         self.handle: Any = None
 
-    def claim(self, size: int) -> None:
+    def claim(self, size: int, multicast: bool = False) -> None:
         """Make room for `size` bytes, and hold the current stream until every rank is done with the old contents."""
         if self.handle is None or size > len(self.local):
             self._allocate(max(1 << (size - 1).bit_length(), _LEAST_BYTES))
+        if multicast and not self.handle.multicast_ptr:
+            raise RuntimeError("the ranks' GPUs share no NVLink multicast, which needs an NVSwitch between them")
         self.barrier()
 
     def barrier(self) -> None:
