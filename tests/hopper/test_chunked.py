@@ -67,22 +67,20 @@ def emulated(hopper_target):
 def test_a_chunk_is_not_read_before_its_flag(emulated):
     a, slots, product, expected = incoming("cpu")
     flags, late = atomic.new_flags(len(SIZES), a.device), slots.clone()
+    # The first run compiles, so that the second is well under way when its chunks come.
+    atomic.multiply(a, product, flags + 1, SIZES, ORDER, True, 30.0)
     slots[0] = slots[3] = 255
+    product.out.fill_(torch.nan)
 
     def deliver():
-        # The first chunk in order needs no flag, so its rows show that the GEMM has started.
-        deadline = time.monotonic() + 200
-        while product.out[130:430].isnan().all() and time.monotonic() < deadline:
-            time.sleep(0.01)
         for chunk in (0, 3):
-            time.sleep(0.2)
+            time.sleep(0.5)
             slots[chunk] = late[chunk]
             flags[chunk] = 1
 
     thread = threading.Thread(target=deliver, daemon=True)
     thread.start()
-    # One cluster, since the emulator runs one at a time.
-    atomic.multiply(a, product._replace(options=Options(max_sms=2)), flags, SIZES, ORDER, True, 30.0)
+    atomic.multiply(a, product, flags, SIZES, ORDER, True, 30.0)
     thread.join()
     assert torch.equal(product.out, expected)
 

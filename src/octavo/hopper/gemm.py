@@ -67,7 +67,10 @@ def ragged_k(groups: Groups, rows: int, sections: int = 1) -> Schedule:
 
 
 def chunked(chunks: Chunks) -> Schedule:
-    """[M, K], or a stack of incoming chunks [P, most rows, K], by [N, K], into [M, N]."""
+    """[M, K], or a stack of incoming chunks [P, most rows, K], by [N, K], into [M, N].
+
+    If one matrix A lies across, each chunk starts on a multiple of 8 rows.
+    """
     return Schedule("Chunked", None, sum(chunks.sizes), chunks=chunks)
 
 

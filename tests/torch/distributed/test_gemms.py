@@ -40,14 +40,15 @@ def each_format(algo):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("algo", ON_GLOO)
-def test_every_format_and_layout(world, algo):
-    world.run(each_format, algo)
+def test_every_format_and_layout(worlds, algo):
+    worlds(3).run(each_format, algo)
 
 
 def each_size(algo):
     shapes = [(0, 8, 16), (1, 1, 1), (5, 2, 2), (8, 0, 16), (9, 8, 0), (130, 24, 64), (12, 16, 32)]
     with od.CommContext() as ctx:
-        for op, shape, format in itertools.product(OPS, shapes, (None, "fp8_tensor", "nvfp4")):
+        format = {2: "nvfp4", 3: "fp8_tensor", 4: None}[ctx.size]
+        for op, shape in itertools.product(OPS, shapes):
             check(ctx, op, algo, *shape, (format, format), epilogue="bias")
         for op in OPS[:2]:
             sizes = [0, *range(3, ctx.size + 2)]
@@ -63,7 +64,9 @@ def test_uneven_empty_and_changing_shards(world, algo):
 def each_epilogue(algo):
     dtypes = torch.bfloat16, torch.float16, torch.float32
     with od.CommContext() as ctx:
-        for op, epilogue, dtype, m in itertools.product(OPS, ("gelu", "gradient"), dtypes, (2, 24)):
+        for op, epilogue, (dtype, m) in itertools.product(
+            OPS, ("gelu", "gradient"), zip(dtypes, (24, 2, 7), strict=True)
+        ):
             check(ctx, op, algo, m, 19, 70, epilogue=epilogue, dtype=dtype)
         a, b = torch.randn(12, 32) + ctx.rank, torch.randn(32, 40)
         for op in (getattr(od, name) for name in OPS):

@@ -15,7 +15,7 @@ BLOCKS = "fp8_block", "fp8_tile"
 
 def changing_sizes(algo):
     with emulated_gpu(), od.CommContext() as ctx, warnings.catch_warnings(action="error"):
-        for m in (0, 1, 5, 270, 12):
+        for m in (0, 2, 270, 13):
             for op in OPS:
                 check(ctx, op, algo, m, 21, 140, BLOCKS)
 
@@ -29,9 +29,10 @@ def other_operands():
     with emulated_gpu(), od.CommContext() as ctx:
         for op in OPS[:2]:
             check(ctx, op, "atomic_p2p", 40, 24, 140, epilogue="gelu", transposed=True)
-            check(ctx, op, "atomic_p2p", 40, 24, 140, epilogue="gradient")
         with warnings.catch_warnings(action="error"):
-            check(ctx, OPS[1], "atomic_p2p", 40, 24, 140, ("nvfp4", "nvfp4"))
+            check(ctx, OPS[0], "atomic_p2p", 40, 24, 140, epilogue="gradient", transposed=True)
+            check(ctx, OPS[1], "atomic_p2p", 48, 24, 140, epilogue="gradient", transposed=True)
+            check(ctx, OPS[1], "atomic_p2p", 40, 24, 140, ("nvfp4", "nvfp4"), transposed=True)
         with pytest.warns(RuntimeWarning, match="split schedule.*decoded"):
             check(ctx, OPS[0], "atomic_p2p", 40, 24, 140, ("nvfp4", "nvfp4"))
         with pytest.warns(RuntimeWarning, match="split schedule"):

@@ -51,6 +51,9 @@ class _FromHost(Laned):
     def _deliver(self, chunk: Tensor, rank: int) -> None:
         raise NotImplementedError("the host only feeds chunks")
 
+    def terms(self) -> Tensor:
+        raise NotImplementedError("the host only feeds chunks")
+
 
 def run(args: argparse.Namespace) -> int:
     facts = environment() | {"recipe": args.recipe}
@@ -129,7 +132,8 @@ def _print_overlap(m: int, n: int, k: int, seconds: Mapping[str, float]) -> None
 
 def _layer(args: argparse.Namespace) -> dict[str, float]:
     """Return the seconds of each piece that the model is made from."""
-    tokens, seconds = comm_model.TOKENS, {}
+    tokens = comm_model.TOKENS
+    seconds: dict[str, float] = {}
     for name, (n, k) in comm_model.LINEARS.items():
         shapes = {"fprop": (tokens // RANKS, n, k), "dgrad": (tokens // RANKS, k, n), "wgrad": (n, k, tokens)}
         runs = {f"{name} {g}": partial(ot.gemm, *_operands(*shape, args.recipe, g)) for g, shape in shapes.items()}

@@ -16,7 +16,7 @@ from octavo.torch.distributed import schedules
 from octavo.torch.distributed.chunks import Operand, Packet
 from octavo.torch.distributed.schedules import Product
 from octavo.torch.distributed.transports import Laned
-from octavo.torch.ops.gemm import hopper
+from octavo.torch.ops.gemm import hopper, layouts
 from octavo.torch.ops.gemm.reference import Options
 
 
@@ -53,6 +53,10 @@ def multiply(
     a: Operand, product: Product, flags: Tensor, sizes: Sequence[int], order: list[int], incoming: bool, timeout: float
 ) -> None:
     """Launch the GEMM. `octavo.hopper.flags.Chunks` describes the last five arguments."""
+    fp8 = hopper._is_fp8(a) and hopper._is_fp8(product.b)
+    if not (incoming or fp8) and any(size % 8 for size in sizes[:-1]):
+        # Where M is the contiguous axis, TMA can start a chunk only on a multiple of 16 bytes.
+        a = layouts.along(a, -1)
     a, b = hopper._readable(a, product.b, None, False, False)
     saved = product.gelu_gradient if product.pre_activation is None else product.pre_activation
     chunks = flags, list(sizes), order, incoming, timeout

@@ -28,7 +28,7 @@ class Product(NamedTuple):
             return
         named = {"out": self.out, "pre_activation": self.pre_activation, "gelu_gradient": self.gelu_gradient}
         buffers: dict[str, Any] = {k: x[rows].unflatten(0, a.shape[:-1]) for k, x in named.items() if x is not None}
-        keywords = self.options._asdict() | {"gelu": self.options.gelu == "forward"}
+        keywords: dict[str, Any] = self.options._asdict() | {"gelu": self.options.gelu == "forward"}
         gemm(a, self.b, bias=self.bias, **buffers, **keywords)
 
 
