@@ -36,6 +36,8 @@ def declare(
 
 
 def _run(command: argparse.ArgumentParser, args: argparse.Namespace) -> int:
+    if args.framework != "torch":
+        command.error("the distributed GEMMs are PyTorch's, so this suite takes no other --framework")
     if not find_spec("torch"):
         command.error(NO_TORCH)
     import torch

@@ -24,10 +24,6 @@ def declare(parser: argparse.ArgumentParser) -> None:
         command = commands.add_parser(name, help=suite.summary, description=f"Check and time {suite.summary}.")
         command.set_defaults(run=partial(_run, command), tasks=None, recipe=[], format=[], first_step=False)
         _declare_common(command, suite, JAX_SUITES.get(name))
-        command.set_defaults(
-            run=partial(_run, command), tasks=list(suite.tasks), recipe=[], format=[], first_step=False
-        )
-        _declare_common(command, suite)
     comm_options.declare(commands.add_parser("comm", help=comm_options.SUMMARY), _count, _positive, _output)
     add = commands.choices["quantize"].add_argument
     add(
