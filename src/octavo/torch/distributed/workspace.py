@@ -15,9 +15,8 @@ _LEAST_BYTES = 2**21
 def refusal(device: torch.device, multicast: bool) -> str | None:
     """Return what `device` lacks for symmetric memory, or None."""
     if device.type != "cuda":
-        return (
-            f"{'NVLink multicast' if multicast else 'symmetric memory'} needs NVIDIA GPUs, and this is a {device.type}"
-        )
+        lacking = "NVLink multicast" if multicast else "symmetric memory"
+        return f"{lacking} needs NVIDIA GPUs, and this is a {device.type} device"
     if multicast and not symmetric._SymmetricMemory.has_multicast_support(DeviceType.CUDA, device.index):
         return f"{torch.cuda.get_device_name(device)} has no NVLink multicast here, which needs an NVSwitch"
     return None
