@@ -87,7 +87,7 @@ def cached_weights(model: nn.Module) -> Iterator[None]:
 
 def fsdp_groups(model: nn.Module) -> dict[nn.Module, Any]:
     """Return FSDP2's group of parameters for each module whose weights an FSDP2 module inside `model` manages."""
-    found = {}
+    found: dict[nn.Module, Any] = {}
     for module in model.modules():
         if hasattr(type(module), "_get_fsdp_state"):
             state = cast(Any, module)._get_fsdp_state()

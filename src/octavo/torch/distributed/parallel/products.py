@@ -124,7 +124,8 @@ class Product(torch.autograd.Function):
         tensors, (needs_x, _, needs_bias) = ctx.saved_tensors, ctx.needs_input_grad[:3]
         weight, x = put_together(tensors[:5], first_rest), put_together(tensors[5:10], second_rest)
         amaxes, factors, seed = tensors[10:]
-        call, whole = call._replace(factors=factors, seed=seed), dy
+        call = call._replace(factors=factors, seed=seed)
+        whole: Any = dy
         if call.sequence and call.column and call.trained:
             x = travel.gather(x, call.group)
         elif call.sequence and not call.column and (needs_x or call.trained):
