@@ -222,8 +222,9 @@ def test_the_mlps_gelu_has_the_tanh_form():
     torch.testing.assert_close(mlp(x), h @ mlp.fc2_weight.T, rtol=0, atol=1e-6)
 
 
+@pytest.mark.slow
 def test_it_compiles_whole(fresh_compiler):
-    layer, x = te.LayerNormLinear(32, 16, **CPU), torch.randn(4, 32)
+    layer, x = te.TransformerLayer(32, 16, 2, hidden_dropout=0, attention_dropout=0, **CPU), torch.randn(4, 2, 32)
     compiled = torch.compile(layer, fullgraph=True, backend="eager")
     for recipe in (Float8BlockScaling(), None):
         assert_same(trained(layer, x, recipe, call=compiled), trained(layer, x, recipe))

@@ -97,7 +97,10 @@ class DotProductAttention(Module):
         kv_layer: Tensor | None = None,
         qkv_interleave_dim: int = -3,
     ) -> Tensor:
-        check(locals())
+        # `locals()` would break a compiled graph.
+        check({"inference_params": inference_params, "pad_between_seqs": pad_between_seqs, "fp8_output": fp8_output})
+        check({"num_splits": num_splits, "score_mod": score_mod, "score_mod_tensors": score_mod_tensors})
+        check({"score_mod_bprop": score_mod_bprop, "score_mod_bprop_tensors": score_mod_bprop_tensors})
         for bounds, padded in ((cu_seqlens_q, cu_seqlens_q_padded), (cu_seqlens_kv, cu_seqlens_kv_padded)):
             if padded is not None and padded is not bounds and (bounds is None or not torch.equal(padded, bounds)):
                 refuse("padding between packed sequences", "pack them with octavo.torch.pack_sequences")

@@ -42,7 +42,7 @@ def general_gemm(
         quantization_params: the Octavo format to quantise the product to.
         grad: makes `bias` ask for its gradient, and `gelu` multiply by the gradient at `gelu_in`.
     """
-    check(locals())
+    check({"ub": ub, "ub_type": ub_type, "extra_output": extra_output, "bulk_overlap": bulk_overlap})
     one_of("layout", layout, "TN", "NN", "NT")
     if beta and not accumulate:
         raise ValueError(f"beta needs accumulate=True, got {beta}")
@@ -119,7 +119,7 @@ def general_grouped_gemm(
 
     With `single_output`, `out` is one tensor in a list, whose rows `m_splits` shares out.
     """
-    check(locals())
+    check({"D_dtype": D_dtype})
     if any(params is not None for params in quantization_params or ()):
         refuse("quantization_params of a grouped GEMM", "give octavo.torch.grouped_gemm an out_format")
     if single_output and m_splits is None:
