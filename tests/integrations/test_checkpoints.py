@@ -132,6 +132,16 @@ def test_a_packed_layer_keeps_its_scales_through_casts_and_passes_gradients(fold
     torch.testing.assert_close(model[0].weight, torch.full_like(model[0].weight, 0.3))
 
 
+def test_a_subclass_with_delayed_scaling_packs_and_unpacks(folder):
+    class Own(ot.Linear):
+        pass
+
+    model = checkpoints.load_into(nn.Sequential(Own(200, 130, recipe="fp8_delayed")), folder)
+    assert model(torch.ones(200)).round().tolist() == [61] * 130
+    checkpoints.unpack(model)
+    assert type(model[0]) is Own
+
+
 @pytest.mark.parametrize(
     ("layers", "file", "message"),
     [

@@ -10,6 +10,8 @@ from torch import nn
 def _combined(ours: type, theirs: type) -> type:
     if issubclass(ours, theirs):
         return ours
+    if issubclass(theirs, ours):
+        return theirs
 
     def reduce(self: nn.Module, protocol: int) -> tuple[Any, ...]:
         return _blank, (ours, theirs), self.__getstate__()

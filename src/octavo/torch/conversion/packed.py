@@ -50,6 +50,7 @@ class PackedExperts(Packed, ConvertedExperts):
 def pack(layer: Any, name: str, q: Quantized, device: torch.device) -> None:
     """Put `q`, which is [..., out, in] and lies along its last axis, in the place of a parameter."""
     if not isinstance(layer, Packed):
+        layer.recipe = None  # Drops any state of delayed scaling.
         classes.become(layer, PackedLinear if isinstance(layer, nn.Linear) else PackedExperts)
         layer._packed = {}
     dtype = getattr(layer, name).dtype
