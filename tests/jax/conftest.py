@@ -14,7 +14,11 @@ from tests.jax.support import Target
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 jax.config.update("jax_num_cpu_devices", 8)
 # Compiling takes most of these tests' time.
-jax.config.update("jax_disable_most_optimizations", not os.environ.get("OCTAVO_TEST_OPTIMIZED"))
+if not os.environ.get("OCTAVO_TEST_OPTIMIZED"):
+    jax.config.update("jax_disable_most_optimizations", True)
+    # This halves it, and later versions have no such flag.
+    if jax.__version_info__ < (0, 11):
+        os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
 
 REFERENCE = pytest.param(Target("reference", "cpu"), id="reference-cpu")
 EMULATED = pytest.param(Target("hopper", "cpu"), id="hopper-emulated")
@@ -56,4 +60,10 @@ def target(request, monkeypatch):
 @pytest.fixture(params=[EMULATED, HOPPER])
 def hopper_target(request, monkeypatch):
     """`target`, for tests of the Hopper backend alone."""
+    yield from _select(request.param, monkeypatch)
+
+
+@pytest.fixture(params=[pytest.param(*EMULATED.values, id=EMULATED.id, marks=pytest.mark.slow), HOPPER])
+def slow_hopper_target(request, monkeypatch):
+    """`hopper_target`, for tests that are slow only on the emulator."""
     yield from _select(request.param, monkeypatch)

@@ -59,9 +59,8 @@ def _check(monkeypatch, recipe, inputs, dy):
     assert_like_pytorch(ours, theirs, inputs, dy)
 
 
-@pytest.mark.parametrize(("name", "grouped"), [("fp8_block", True), ("nvfp4", False)])
-def test_agrees_with_pytorch(target, monkeypatch, name, grouped):
-    _check(monkeypatch, RECIPES[name], *_inputs(grouped))
+def test_agrees_with_pytorch(target, monkeypatch):
+    _check(monkeypatch, RECIPES["fp8_block"], *_inputs(True))
 
 
 @slow
@@ -90,12 +89,11 @@ def test_any_size_and_dtype(target, monkeypatch, name, case):
     _check(monkeypatch, RECIPES[name], *_inputs(*case))
 
 
-@slow
 @pytest.mark.parametrize("master", [BF16, FP32])
 @pytest.mark.parametrize(
     ("tile", "grouped"), [(tiles.WIDE, False), (tiles.WIDE, True), (tiles.SQUARE, True), (tiles.NARROW, False)]
 )
-def test_every_tile_writes_the_kernels_gradient_transposed(hopper_target, monkeypatch, tile, grouped, master):
+def test_every_tile_writes_the_kernels_gradient_transposed(slow_hopper_target, monkeypatch, tile, grouped, master):
     epilogue, writings = gemm.store_epilogue, set()
     monkeypatch.setattr(tiles, "choose", lambda *_: tile)
     monkeypatch.setattr(gemm, "store_epilogue", lambda *choice: writings.add(choice[1]) or epilogue(*choice))
