@@ -80,6 +80,8 @@ def gemm(task: str, m: int, n: int, k: int) -> Case:
 
 def grouped(task: str, groups: int, mean_rows: int, n: int, k: int) -> Case:
     rows = np.maximum(np.round(np.random.default_rng(0).uniform(0.5, 1.5, groups) * mean_rows), 1).astype(np.int32)
+    # The Pallas kernel refuses any other total.
+    rows[-1] += -rows.sum() % 8
     sizes, tokens = jnp.asarray(rows), int(rows.sum())
     x, flops = _normal(0, (tokens, k)), 2 * tokens * n * k
     jitted = functools.partial(_jitted, _calls(flops))
