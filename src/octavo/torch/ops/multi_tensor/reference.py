@@ -45,8 +45,11 @@ def update(
     """Take one step in place. `step` counts this one already, and `lr` stands in for that of the settings."""
     _, _, beta1, beta2, eps, decay, decoupled, nesterov, maximize = settings
     rate = settings.lr if lr is None else lr
-    # A master that no longer rounds to its parameter has been overtaken by a write to the parameter.
-    value = param.float() if master is None else torch.where(master.to(param.dtype) == param, master, param.float())
+    value = param.float()
+    if master is not None:
+        # A master that no longer rounds to its parameter has been overtaken by a write to the parameter. Comparing bits
+        # keeps a compiler from leaving that rounding out.
+        value = torch.where(master.to(param.dtype).view(torch.int16) == param.view(torch.int16), master, value)
     change = grad.float() if grad_scale is None else grad.float() * grad_scale.reciprocal()
     change = -change if maximize else change
     if decay and not decoupled:
