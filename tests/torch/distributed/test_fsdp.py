@@ -52,9 +52,9 @@ def each_module(fp8):
                     weight.mul_(0.7)
 
 
-@pytest.mark.parametrize("fp8", [False, True])
-def test_every_module_with_uneven_and_empty_shards(world, fp8):
-    world.run(each_module, fp8)
+@pytest.mark.parametrize(("size", "fp8"), [(2, False), (3, True), (4, False), (4, True)])
+def test_every_module_with_uneven_and_empty_shards(worlds, size, fp8):
+    worlds(size).run(each_module, fp8)
 
 
 def kept(fp8):
