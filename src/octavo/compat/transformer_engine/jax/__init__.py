@@ -1,0 +1,1 @@
+"""TransformerEngine's JAX names. Nothing here needs PyTorch."""
