@@ -1,5 +1,6 @@
 """Octavo for JAX. Kernels are [in, out], and nothing here needs PyTorch."""
 
+from octavo.jax.mesh.collective import CollectiveOp, CollectiveOpSet
 from octavo.jax.ops.dense.api import dense, grouped_dense
 from octavo.jax.ops.dense.delayed import DelayedState
 from octavo.jax.ops.gemm.api import gemm, grouped_gemm
@@ -11,6 +12,8 @@ from octavo.jax.quantized import Quantized
 ScaledTensor = Quantized
 
 __all__ = [
+    "CollectiveOp",
+    "CollectiveOpSet",
     "DelayedState",
     "Quantized",
     "ScaledTensor",

@@ -6,14 +6,15 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from octavo.jax import checks, gradients, partitioning
-from octavo.jax.ops.dense import delayed, local
+from octavo.jax.mesh import collective, plan
+from octavo.jax.mesh.collective import CollectiveOpSet
+from octavo.jax.ops.dense import delayed, local, seeds, sharded, sharded_groups
 from octavo.jax.ops.dense.composed import Options
 from octavo.jax.ops.dense.delayed import DelayedState
 from octavo.jax.ops.gemm import operands
-from octavo.jax.ops.quantize import stochastic
 from octavo.recipes import UNQUANTIZED, Recipe
 
 
@@ -25,6 +26,7 @@ def dense(
     recipe: str | Recipe | None = "fp8_block",
     state: DelayedState | None = None,
     key: Array | None = None,
+    collective_op_set: CollectiveOpSet | None = None,
 ) -> Array:
     """Return x @ kernel + bias, in the dtype of x, with the three GEMMs of training quantised as `recipe` says.
 
@@ -35,16 +37,33 @@ def dense(
         recipe: a name, an `octavo.Recipe`, or None for no quantisation.
         state: for delayed scaling. Its gradient carries this step's amaxes to `DelayedState.update`.
         key: a PRNG key, which the gradient needs if the recipe has stochastic rounding.
+        collective_op_set: gathers the tokens of x before the product, or sums and scatters those of y, as a ring.
     """
-    recipe, x, kernel = resolve(recipe), checks.array("x", x), checks.array("kernel", kernel)
-    checks.dimensions("x", x.shape, "[..., in]", 1)
+    kernel = checks.array("kernel", kernel)
     checks.dimensions("kernel", kernel.shape, "[in, out]", 2, 2)
-    checks.like("kernel", kernel, (x.shape[-1], kernel.shape[1]))
-    rows = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
-    checks.dimensions("x as a matrix", rows.shape, "[T, in]", 2)
+    return project(x, kernel, bias, resolve(recipe), state, key, collective_op_set)
+
+
+def project(
+    x: Array, kernel: Array, bias: Array | None, recipe: Recipe, state: object, key: Array | None, ops: object
+) -> Array:
+    """`dense`, for a kernel [in, ...]."""
+    x = checks.array("x", x)
+    checks.dimensions("x", x.shape, "[..., in]", 1)
+    checks.like("kernel", kernel, (x.shape[-1], *kernel.shape[1:]))
+    rows = math.prod(x.shape[:-1]), x.shape[-1]
+    checks.dimensions("x as a matrix", rows, "[T, in]", 2)
     bias = checks.optional("bias", bias, kernel.shape[1:])
-    y = _layer(recipe, rows, kernel, bias, delayed.factors(state, recipe, 1), None, seed(key, recipe))
-    return y.reshape(*x.shape[:-1], kernel.shape[1])
+    columns = collective.Split(kernel.shape[-1], plan.spec_of(kernel)[-1])
+    ring = collective.ring(ops, x.shape, range(x.ndim - 1), [x.ndim - 1], columns)
+    shared = delayed.factors(state, recipe, 1), seeds.draw(key, recipe)
+    (x, kernel, bias), factors, seed = partitioning.vary_layer((x, kernel, bias), *shared, ring=ring.axis)
+    if ring.axis or partitioning.needed(x, kernel):
+        return sharded.dense((recipe, ring), x, kernel, bias, factors, seed)
+    y = _layer(
+        recipe, x.reshape(rows), lax.collapse(kernel, 1), None if bias is None else bias.ravel(), factors, None, seed
+    )
+    return y.reshape(x.shape[:-1] + kernel.shape[1:])
 
 
 def grouped_dense(
@@ -75,43 +94,37 @@ def grouped_dense(
     checks.like("kernel", kernel, (experts, x.shape[1], width))
     bias, factors = checks.optional("bias", bias, (experts, width)), delayed.factors(state, recipe, experts)
     sizes = checks.sizes(group_sizes, len(x), experts if group_offset is None else None)
-    if group_offset is None:
-        return _layer(recipe, x, kernel, bias, factors, sizes, seed(key, recipe))
-    rows, sizes, start = operands.held_rows(x, sizes, checks.offset("group_offset", group_offset), experts)
-    return jnp.roll(_layer(recipe, rows, kernel, bias, factors, sizes, seed(key, recipe)), start, 0)
+    offset = None if group_offset is None else checks.offset("group_offset", group_offset)
+    arrays, factors, seed = partitioning.vary_layer((x, kernel, bias, sizes, offset), factors, seeds.draw(key, recipe))
+    x, kernel, bias, sizes, offset = arrays
+    if partitioning.needed(x, kernel):
+        return sharded_groups.grouped_dense(recipe, x, kernel, bias, factors, sizes, offset, seed)
+    if offset is None:
+        return _layer(recipe, x, kernel, bias, factors, sizes, seed)
+    rows, sizes, start = operands.held_rows(x, sizes, offset, experts)
+    return jnp.roll(_layer(recipe, rows, kernel, bias, factors, sizes, seed), start, 0)
 
 
 def resolve(recipe: str | Recipe | None) -> Recipe:
     return UNQUANTIZED if recipe is None else Recipe.named(recipe)
 
 
-def seed(key: Array | None, recipe: Recipe) -> Array | None:
-    if key is not None and not recipe.stochastic_rounding:
-        raise ValueError("key needs a recipe with stochastic rounding, such as 'nvfp4'")
-    return None if key is None else stochastic.draw(key)
-
-
-def require_seed(seed: Array | None, recipe: Recipe) -> None:
-    if seed is None and recipe.stochastic_rounding:
-        raise ValueError("key must be a PRNG key for the gradient of a recipe with stochastic rounding, got None")
-
-
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _layer(recipe: Recipe, x: Any, kernel: Array, bias: Any, factors: Any, sizes: Any, seed: Any) -> Array:
-    return partitioning.call(local.forward, Options(recipe), x, kernel, bias, sizes, factors).y
+    return local.forward(Options(recipe), x, kernel, bias, sizes, factors).y
 
 
 def _forward(recipe: Recipe, *arguments: Any) -> tuple[Array, Any]:
     x, kernel, bias, factors, sizes, seed = gradients.values(*arguments)
-    require_seed(seed, recipe)
+    seeds.required(seed, recipe)
     options = Options(recipe, gradients.needed(*arguments[:3]))
-    y, saved, amaxes = partitioning.call(local.forward, options, x, kernel, bias, sizes, factors)
+    y, saved, amaxes = local.forward(options, x, kernel, bias, sizes, factors)
     return y, (options, amaxes, (saved, kernel, sizes, factors, seed))
 
 
 def _backward(recipe: Recipe, residuals: Any, dy: Any) -> tuple[Array | None, ...]:
     options, amaxes, saved = residuals
-    *results, amax = partitioning.call(local.backward, options, gradients.given(dy), *saved)
+    *results, amax = local.backward(options, gradients.given(dy), *saved)
     return *results, None if amax is None else jnp.concatenate([amaxes, amax[None]]), None, None
 
 

@@ -8,7 +8,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from octavo.jax import checks, gradients, partitioning
-from octavo.jax.ops.gemm import local, operands
+from octavo.jax.mesh import collective
+from octavo.jax.mesh.collective import CollectiveOpSet
+from octavo.jax.ops.gemm import local, operands, sharded, sharded_groups
 from octavo.jax.ops.gemm.reference import Operand, Options
 from octavo.jax.quantized import Quantized
 
@@ -20,6 +22,7 @@ def gemm(
     bias: Array | None = None,
     fuse_bias: bool = False,
     *,
+    collective_op_set: CollectiveOpSet | None = None,
     out_dtype: Any = None,
     fast_accumulation: bool = False,
 ) -> Array:
@@ -30,6 +33,7 @@ def gemm(
         dimension_numbers: those of `lax.dot_general`, or just the contracting pair, as in `((1,), (0,))`.
         bias: has the shape of rhs's free dimensions.
         fuse_bias: adds the bias before the result is rounded, and not after.
+        collective_op_set: gathers lhs's tokens before the product, or sums and scatters the result's, as a ring.
         out_dtype: by default the one that `lhs` has, or came from.
         fast_accumulation: lets a backend promote FP8 partial sums to fp32 less often.
     """
@@ -37,9 +41,14 @@ def gemm(
     left, right = operands.roles(lhs, rhs, dimension_numbers)
     (batch, rows, _), columns = left.sizes(lhs), right.sizes(rhs)[1]
     bias, options = checks.optional("bias", bias, columns), _options(lhs, out_dtype, fast_accumulation)
-    a, b = operands.matrices("lhs", lhs, left), operands.matrices("rhs", rhs, right).mT
-    fused = bias.ravel() if fuse_bias and bias is not None else None
-    result = _product(options, a, b, fused, None).reshape(*batch, *rows, *columns)
+    ring = collective.ring(collective_op_set, lhs.shape, left.free, left.contracted, sharded.columns(rhs, right))
+    arguments = lhs, rhs, bias if fuse_bias else None
+    lhs, rhs, fused = partitioning.vary(arguments, partitioning.varying_axes(arguments, ring=ring.axis))
+    if ring.axis or partitioning.needed(lhs, rhs):
+        result: Array = sharded.gemm((options, left, right, ring), lhs, rhs, fused)
+    else:
+        a, b = operands.matrices("lhs", lhs, left), operands.matrices("rhs", rhs, right).mT
+        result = _product(options, a, b, None if fused is None else fused.ravel(), None).reshape(batch + rows + columns)
     if fuse_bias or bias is None:
         return result
     # XLA would otherwise be free to skip the first rounding.
@@ -71,24 +80,31 @@ def grouped_gemm(
     checks.dimensions("lhs", lhs.shape, "[T, K] or [M, T]", 2, 2)
     checks.dimensions("rhs", rhs.shape, "[E, K, N] or [T, N]", 2, 3)
     checks.like("rhs", rhs, (*rhs.shape[:-2], lhs.shape[1], rhs.shape[-1]))
-    options, start = _options(lhs, out_dtype, fast_accumulation), None
-    if rhs.ndim == 2:
+    options, ragged_k = _options(lhs, out_dtype, fast_accumulation), rhs.ndim == 2
+    if ragged_k:
         if group_offset is not None:
             raise ValueError(f"group_offset needs rhs [E, K, N], got {list(rhs.shape)}")
         sizes = checks.sizes(group_sizes, rhs.shape[0])
-        a, b = operands.ragged_sum("lhs", lhs, -1), operands.ragged_sum("rhs", rhs, -2)
+        lhs, rhs = operands.ragged_sum("lhs", lhs, -1), operands.ragged_sum("rhs", rhs, -2)
     else:
         sizes = checks.sizes(group_sizes, lhs.shape[0], rhs.shape[0] if group_offset is None else None)
-        a, b = operands.ragged_rows("lhs", lhs), operands.matrices("rhs", rhs, operands.Axes((0,), (2,), (1,))).mT
-    for name, q in (("lhs", a), ("rhs", b)):
+    for name, q in (("lhs", lhs), ("rhs", rhs)):
         if isinstance(q, Quantized) and q.group_sizes is not None:
             checks.like(f"the group_sizes of {name}", q.group_sizes, sizes.shape)
-    if group_offset is not None:
-        a, sizes, start = operands.held_rows(a, sizes, checks.offset("group_offset", group_offset), rhs.shape[0])
-    each = len(sizes), rhs.shape[-1]
+    each = len(sizes) if ragged_k else rhs.shape[0], rhs.shape[-1]
     bias = checks.optional("bias", bias, each, each[1:])
-    result = _product(options, a, b, None if bias is None else jnp.broadcast_to(bias, each), sizes)
-    return result if start is None else jnp.roll(result, start, 0)
+    offset = None if group_offset is None else checks.offset("group_offset", group_offset)
+    arguments = lhs, rhs, None if bias is None else jnp.broadcast_to(bias, each), sizes, offset
+    lhs, rhs, bias, sizes, offset = partitioning.vary(arguments, partitioning.varying_axes(arguments))
+    if ragged_k:
+        return (sharded_groups.ragged_k if partitioning.needed(lhs, rhs) else _product)(options, lhs, rhs, bias, sizes)
+    if partitioning.needed(lhs, rhs):
+        return sharded_groups.ragged_m(options, lhs, rhs, bias, sizes, offset)
+    a, b = operands.ragged_rows("lhs", lhs), operands.matrices("rhs", rhs, operands.Axes((0,), (2,), (1,))).mT
+    if offset is None:
+        return _product(options, a, b, bias, sizes)
+    a, sizes, start = operands.held_rows(a, sizes, offset, rhs.shape[0])
+    return jnp.roll(_product(options, a, b, bias, sizes), start, 0)
 
 
 def _options(lhs: Operand, out_dtype: Any, fast_accumulation: bool) -> Options:
@@ -97,28 +113,27 @@ def _options(lhs: Operand, out_dtype: Any, fast_accumulation: bool) -> Options:
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _product(options: Options, a: Operand, b: Operand, bias: Array | None, sizes: Array | None) -> Array:
-    return partitioning.call(local.gemm, options, a, b, sizes, bias)
+    return local.gemm(options, a, b, sizes, bias)
 
 
 def _forward(options: Options, *arguments: Any) -> tuple[Array, Any]:
     a, b, bias, sizes = gradients.values(*arguments)
     wanted = [None if dtype is None else Options(dtype) for dtype in gradients.needed(*arguments[:3])]
     saved = a if wanted[1] else None, b if wanted[0] else None, sizes, wanted
-    return partitioning.call(local.gemm, options, a, b, sizes, bias), saved
+    return local.gemm(options, a, b, sizes, bias), saved
 
 
 def _backward(options: Options, saved: Any, cotangent: Any) -> tuple[Array | None, ...]:
     dy, (*pair, sizes, (of_a, of_b, of_bias)) = gradients.given(cotangent), saved
     a, b = (x.dequantize(dy.dtype) if isinstance(x, Quantized) else x for x in pair)
-    multiply = functools.partial(partitioning.call, local.gemm)
     if sizes is not None and dy.ndim == 3:
-        da = of_a and multiply(of_a, b, dy.mT, sizes, None).T
-        db = of_b and multiply(of_b, a.T, dy, sizes, None)
+        da = of_a and local.gemm(of_a, b, dy.mT, sizes, None).T
+        db = of_b and local.gemm(of_b, a.T, dy, sizes, None)
         return da, db, of_bias and dy.sum(1, jnp.float32).astype(of_bias.dtype), None
-    da = of_a and multiply(of_a, dy, b.mT, sizes, None)
-    db = of_b and multiply(of_b, a.mT, dy, sizes, None)
+    da = of_a and local.gemm(of_a, dy, b.mT, sizes, None)
+    db = of_b and local.gemm(of_b, a.mT, dy, sizes, None)
     rows = dy if dy.ndim == 2 else jax.lax.collapse(dy, 0, 2)
-    return da, db, of_bias and partitioning.call(local.column_sums, of_bias.dtype, rows, sizes), None
+    return da, db, of_bias and local.column_sums(of_bias.dtype, rows, sizes), None
 
 
 _product.defvjp(_forward, _backward, symbolic_zeros=True)

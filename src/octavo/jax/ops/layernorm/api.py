@@ -1,5 +1,7 @@
 """The public layers that start with a norm."""
 
+import dataclasses
+import functools
 import math
 from collections.abc import Sequence
 
@@ -9,8 +11,10 @@ from jax import Array
 
 from octavo.jax import activations, checks
 from octavo.jax.activations import AnyActivation
+from octavo.jax.mesh import collective, layer
+from octavo.jax.mesh.collective import CollectiveOp, CollectiveOpSet
 from octavo.jax.ops.dense import delayed
-from octavo.jax.ops.dense.api import dense
+from octavo.jax.ops.dense.api import dense, project, resolve
 from octavo.jax.ops.dense.delayed import DelayedState
 from octavo.jax.ops.layernorm.reference import normalize
 from octavo.recipes import Recipe
@@ -31,6 +35,7 @@ def layernorm_dense(
     recipe: str | Recipe | None = "fp8_block",
     state: DelayedState | None = None,
     key: Array | None = None,
+    collective_op_set: CollectiveOpSet | None = None,
 ) -> Array:
     """Return `dense` of the norm of x [..., in], which is worked out in fp32 and rounded to x's dtype.
 
@@ -38,10 +43,10 @@ def layernorm_dense(
         gamma, beta: [in], the norm's scale and shift.
         norm_type: "layernorm" or "rmsnorm".
         zero_centered_gamma: scales by 1 + gamma.
-        kernel, bias, recipe, state, key: as in `dense`.
+        kernel, bias, recipe, state, key, collective_op_set: as in `dense`.
     """
     normed = _norm(x, gamma, beta, norm_type, zero_centered_gamma, epsilon)
-    return dense(normed, kernel, bias, recipe=recipe, state=state, key=key)
+    return dense(normed, kernel, bias, recipe=recipe, state=state, key=key, collective_op_set=collective_op_set)
 
 
 def layernorm_mlp(
@@ -58,6 +63,7 @@ def layernorm_mlp(
     recipe: str | Recipe | None = "fp8_block",
     state: tuple[DelayedState, DelayedState] | None = None,
     key: Array | None = None,
+    collective_op_set: CollectiveOpSet | None = None,
 ) -> Array:
     """Return `layernorm_dense`, then the activation in fp32, then `dense`.
 
@@ -66,6 +72,7 @@ def layernorm_mlp(
         biases: a pair, each None or in the shape of its kernel without the first axis.
         activation: a name, an `octavo.Activation`, or a function of the fp32 [..., columns of the first kernel].
         state: for delayed scaling, a pair, one for each kernel.
+        collective_op_set: its `input_op` is the first layer's, and its `output_op` the second's.
     """
     activation, states = activations.resolve(activation), delayed.pair(state)
     first, second = _pair("kernels", kernels)
@@ -80,11 +87,26 @@ def layernorm_mlp(
     keys = (None, None) if key is None else jax.random.split(key)
 
     normed = _norm(x, gamma, beta, norm_type, zero_centered_gamma, epsilon)
-    first, first_bias = first.reshape(len(first), math.prod(first.shape[1:])), jax.tree.map(jnp.ravel, first_bias)
-    h = dense(normed, first, first_bias, recipe=recipe, state=states[0], key=keys[0])
-    # Backward works the fp32 values out again, so that only h is kept.
-    a = jax.checkpoint(lambda h: activations.apply(h.astype(jnp.float32), activation).astype(h.dtype))(h)
-    return dense(a, second, second_bias, recipe=recipe, state=states[1], key=keys[1])
+    ops, recipe = collective.checked(collective_op_set), resolve(recipe)
+    if first.ndim == 2 and not callable(activation) and activation.gated:
+        # A shard needs the same part of both halves.
+        first, first_bias = layer.halves(first), None if first_bias is None else layer.halves(first_bias)
+    gathering = dataclasses.replace(ops, output_op=CollectiveOp.NONE)
+    h = project(normed, first, first_bias, recipe, states[0], keys[0], gathering)
+    scattering = dataclasses.replace(ops, input_op=CollectiveOp.NONE)
+    return project(
+        _activate(h, activation, first.ndim == 3), second, second_bias, recipe, states[1], keys[1], scattering
+    )
+
+
+# Backward works the fp32 values out again, so that only h is kept.
+@functools.partial(jax.checkpoint, static_argnums=(1, 2))
+def _activate(h: Array, activation: AnyActivation, in_parts: bool) -> Array:
+    wide = h.astype(jnp.float32)
+    if not callable(activation) and activation.gated:
+        gate, up = jnp.unstack(wide, axis=-2)
+        return activations.gated(gate, up, activation).astype(h.dtype)
+    return activations.apply(jax.lax.collapse(wide, h.ndim - 2) if in_parts else wide, activation).astype(h.dtype)
 
 
 def _norm(x: Array, gamma: Array, beta: Array | None, norm_type: str, zero_centered: bool, epsilon: float) -> Array:

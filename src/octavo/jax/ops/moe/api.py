@@ -5,14 +5,14 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from octavo.jax import activations, checks, gradients, partitioning
 from octavo.jax.activations import AnyActivation
 from octavo.jax.ops.dense import api as dense
-from octavo.jax.ops.dense import delayed
+from octavo.jax.ops.dense import delayed, seeds
 from octavo.jax.ops.dense.delayed import DelayedState
-from octavo.jax.ops.moe import local
+from octavo.jax.ops.moe import local, sharded
 from octavo.jax.ops.moe.signature import Options
 from octavo.limits import MAX_DIMENSION, MAX_GROUPS, MAX_TOP_K
 from octavo.recipes import Recipe
@@ -39,11 +39,12 @@ def moe(
         x: [T, H].
         expert_ids: integers [T, k]. An id outside [0, E) adds nothing.
         expert_weights: [T, k].
-        gate_up: [E, H, 2I], gate half first; [E, H, I] if the activation is not gated.
+        gate_up: [E, H, 2I], gate half first, or [E, H, 2, I], which can be sharded along I; [E, H, I] if the
+            activation is not gated.
         down: [E, I, H].
         activation: a name, an `octavo.Activation`, or a function of fp32 rows that closes over no traced value.
             Only SwiGLU is fused.
-        gate_up_bias: [E, 2I].
+        gate_up_bias: in the shape of gate_up without H.
         down_bias: [E, H].
         group_offset: the id of the first expert that the kernels hold. The others add nothing.
         state: for delayed scaling, a pair: that of gate_up and that of down.
@@ -60,43 +61,50 @@ def moe(
     checks.at_most("top-k, the width of expert_ids,", ids.shape[1], MAX_TOP_K)
     checks.at_most("the number of elements of expert_ids", ids.size, MAX_DIMENSION)
     checks.dimensions("down", down.shape, "[E, I, H]", 3, 3)
-    checks.dimensions("gate_up", gate_up.shape, "[E, H, 2I]", 3, 3)
+    checks.dimensions(
+        "gate_up", gate_up.shape, "[E, H, 2I]", 3, 3 if callable(activation) or not activation.gated else 4
+    )
     (experts, width, _), hidden = down.shape, x.shape[1]
     columns = gate_up.shape[2] if callable(activation) else activation.inputs * width
     checks.at_most("the number of experts", experts, MAX_GROUPS)
     checks.like("down", down, (experts, width, hidden))
-    checks.like("gate_up", gate_up, (experts, hidden, columns))
+    checks.like("gate_up", gate_up, (experts, hidden, 2, width) if gate_up.ndim == 4 else (experts, hidden, columns))
     if callable(activation):
         result = jax.eval_shape(activation, jax.ShapeDtypeStruct((ids.size, columns), jnp.float32))
         checks.like("activation's result", result, (ids.size, width))
-    gate_up_bias = checks.optional("gate_up_bias", gate_up_bias, (experts, columns))
+    gate_up_bias = checks.optional("gate_up_bias", gate_up_bias, (experts, *gate_up.shape[2:]))
     down_bias = checks.optional("down_bias", down_bias, (experts, hidden))
     first, second = (delayed.factors(each, recipe, experts) for each in delayed.pair(state))
     factors = None if first is None or second is None else jnp.stack([first, second])
     if group_offset is not None:
         ids = ids - checks.offset("group_offset", group_offset)
-    arguments = x, weights, gate_up, down, gate_up_bias, down_bias, factors, ids, dense.seed(key, recipe)
-    return _experts(Options(recipe, activation), *arguments)
+    arrays = x, weights, gate_up, down, gate_up_bias, down_bias, ids
+    (*floats, ids), factors, seed = partitioning.vary_layer(arrays, factors, seeds.draw(key, recipe))
+    if partitioning.needed(floats):
+        return sharded.moe(Options(recipe, activation), *floats, factors, ids, seed)
+    x, weights, gate_up, down, gate_up_bias, down_bias = floats
+    layers = lax.collapse(gate_up, 2), down, None if gate_up_bias is None else lax.collapse(gate_up_bias, 1), down_bias
+    return _experts(Options(recipe, activation), x, weights, *layers, factors, ids, seed)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _experts(options: Options, *arguments: Any) -> Array:
     x, weights, *layers, factors, ids, _ = arguments
-    return partitioning.call(local.forward, options, x, ids, weights, *layers, factors).y
+    return local.forward(options, x, ids, weights, *layers, factors).y
 
 
 def _forward(options: Options, *arguments: Any) -> tuple[Array, Any]:
     x, weights, gate_up, down, gate_up_bias, down_bias, factors, ids, seed = gradients.values(*arguments)
-    dense.require_seed(seed, options.recipe)
+    seeds.required(seed, options.recipe)
     options = Options(options.recipe, options.activation, gradients.needed(*arguments[:6]))
     layers = gate_up, down, gate_up_bias, down_bias
-    y, saved, amaxes = partitioning.call(local.forward, options, x, ids, weights, *layers, factors)
+    y, saved, amaxes = local.forward(options, x, ids, weights, *layers, factors)
     return y, (options, amaxes, (saved, ids, weights, gate_up, down, down_bias, factors, seed))
 
 
 def _backward(_: Options, residuals: Any, dy: Any) -> tuple[Array | None, ...]:
     options, amaxes, saved = residuals
-    *results, of_dy = partitioning.call(local.backward, options, gradients.given(dy), *saved)
+    *results, of_dy = local.backward(options, gradients.given(dy), *saved)
     return *results, None if of_dy is None else jnp.concatenate([amaxes, of_dy[:, None]], 1), None, None
 
 

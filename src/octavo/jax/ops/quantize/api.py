@@ -5,7 +5,7 @@ from jax import Array, lax
 
 from octavo.formats import Format
 from octavo.jax import checks, partitioning
-from octavo.jax.ops.quantize import local, stochastic
+from octavo.jax.ops.quantize import local, sharded, stochastic
 from octavo.jax.ops.quantize.reference import Options
 from octavo.jax.quantized import Quantized
 
@@ -40,7 +40,9 @@ def quantize(
         factor = _factors(factor, format, x.shape[:-2] if group_sizes is None else group_sizes.shape)
     seed = None if key is None else stochastic.draw(key)
     matrices = x[None] if x.ndim == 1 else x
-    q: Quantized = partitioning.call(local.quantize, Options(format, axis), matrices, group_sizes, factor, seed)
+    axes = partitioning.varying_axes(x, group_sizes, factor)
+    quantizer = sharded.quantize if partitioning.needed(x) else local.quantize
+    q: Quantized = quantizer(Options(format, axis), matrices, group_sizes, factor, partitioning.vary_seed(seed, axes))
     return q.map(lambda leaf: leaf[0]) if x.ndim == 1 else q
 
 

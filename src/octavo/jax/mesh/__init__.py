@@ -1,0 +1,1 @@
+"""Running local functions on the shards of a mesh."""

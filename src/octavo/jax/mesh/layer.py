@@ -1,0 +1,129 @@
+"""A differentiable op on a mesh: one VJP for every forward and backward body."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from octavo.jax import gradients, partitioning
+from octavo.jax.gradients import Grads
+from octavo.jax.mesh import plan, run
+from octavo.jax.mesh.plan import Dim, Dims, Labels, Op, Result, Shard
+
+F32 = np.dtype(np.float32)
+
+
+class Argument(NamedTuple):
+    """A value, the dimensions of each of its leaves, and the labels that its gradient is summed over."""
+
+    value: Any
+    leaves: Sequence[Dims]
+    summed: tuple[str, ...] = ()
+
+
+def array(value: Array | None, dims: Dims | None = None, summed: tuple[str, ...] = ()) -> Argument:
+    """Describe an array that may be left out. Without `dims`, each shard holds it whole."""
+    return Argument(value, [] if value is None else [(Dim(),) * value.ndim if dims is None else dims], summed)
+
+
+@dataclass(frozen=True, eq=False)
+class Layer:
+    """The bodies of an op with one result. `grads` has the dtype to return for each argument's gradient, or None.
+
+    Attributes:
+        forward: (shard, grads or None, *arguments) -> (its part of the result, what backward needs).
+        backward: (shard, grads, what it needs, dy, *arguments) -> its part of each gradient. With `recompute`, it
+            must not read the first argument.
+        recompute: as `forward`, but returns only what backward needs. None if that is nothing.
+    """
+
+    labels: Labels
+    result: Result
+    forward: Callable[..., tuple[Array, Any]]
+    backward: Callable[..., Sequence[Array | None]]
+    recompute: Callable[..., Any] | None = None
+
+
+def apply(layer: Layer, *arguments: Argument) -> Array:
+    """Return the layer's result.
+
+    What a shard keeps for backward has a shape that depends on the plan. So it can be kept only if types tell the
+    plan; on Auto axes, backward makes it again from the arguments.
+    """
+    values = tuple(argument.value for argument in arguments)
+    described = [argument._replace(value=None) for argument in arguments]
+    mesh, (leaves, tree) = partitioning.mesh_of(values), jax.tree.flatten(values)
+    dims = [each for argument in arguments for each in argument.leaves]
+    shard = run.from_types(Op(layer.forward, dims, [layer.result], layer.labels), leaves, mesh)
+    early = run.planned_early(mesh)
+    # A sum over axes that split the first argument too is scattered, so that the result is split as that is.
+    held = {dim.label: axes for dim, axes in zip(dims[0], plan.spec_of(leaves[0]), strict=True) if dim.label}
+    place = [plan.placed(shard, layer.result, tuple(held.get(dim.label, ()) for dim in layer.result.dims), mesh)]
+    types = [(v.shape, plan.spec_of(v)) if isinstance(v, Array) else ((), ()) for v in values]
+
+    def forward(grads: Grads | None, *values: Any) -> tuple[Array, list[Any]]:
+        def body(shard: Shard, *local: Array) -> Sequence[Any]:
+            y, saved = layer.forward(shard, grads if early else None, *tree.unflatten(local))
+            return (y, saved) if early and grads else (y,)
+
+        op, flat = Op(body, dims, [layer.result], layer.labels), jax.tree.leaves(values)
+        results, kept = run.mapped(op, shard, flat, mesh, place) if early else (run.compiled(op, flat, mesh, place), [])
+        return results[0], kept
+
+    def with_residuals(*primals: Any) -> tuple[Array, Any]:
+        grads, values = gradients.needed(*primals), gradients.values(*primals)
+        y, kept = forward(grads, *values)
+        return y, (_Static(grads), kept, (None, *values[1:]) if early and layer.recompute else values)
+
+    def backward(residuals: Any, dy: Any) -> tuple[Array | None, ...]:
+        grads, kept, values = residuals[0].value, *residuals[1:]
+        needed = [i for i, dtype in enumerate(grads) if dtype is not None]
+        flat, structure = jax.tree.flatten(values)
+
+        def body(shard: Shard, dy: Array, *local: Any) -> list[Any]:
+            wide = tuple(
+                F32 if dtype is not None and shard.axes(*argument.summed) else dtype
+                for dtype, argument in zip(grads, described, strict=True)
+            )
+            given = structure.unflatten(local[: len(flat)])
+            saved = local[-1] if early else layer.recompute and layer.recompute(shard, wide, *given)
+            parts = layer.backward(shard, wide, saved, dy, *given)
+            return [parts[i] for i in needed]
+
+        operands = [each for a, v in zip(described, values, strict=True) if v is not None for each in a.leaves]
+        results = [Result(types[i][0], grads[i], described[i].leaves[0], described[i].summed) for i in needed]
+        op = Op(body, [layer.result.dims, *operands], results, layer.labels)
+        arrays, wanted = [gradients.given(dy), *flat], [types[i][1] for i in needed]
+        found = (
+            run.mapped(op, shard, arrays, mesh, wanted, kept)[0] if early else run.compiled(op, arrays, mesh, wanted)
+        )
+        return tuple(found[needed.index(i)] if i in needed else None for i in range(len(grads)))
+
+    function = jax.custom_vjp(lambda *values: forward(None, *values)[0])
+    function.defvjp(with_residuals, backward, symbolic_zeros=True)
+    return function(*values)
+
+
+@jax.tree_util.register_static
+@dataclass(frozen=True)
+class _Static:
+    value: Grads
+
+
+def once(shard: Shard, bias: Array | None, *summed: Dim | str) -> Array | None:
+    """Return a bias on the first of the shards whose parts are summed, and zeros on the others."""
+    return bias if bias is None or not shard.axes(*summed) else jnp.where(shard.index(*summed) == 0, bias, 0)
+
+
+def halves(x: Array) -> Array:
+    """[..., 2I] -> [..., 2, I], with the Explicit axes of the last dimension on I."""
+    shape, (*others, last) = (*x.shape[:-1], 2, x.shape[-1] // 2), plan.spec_of(x)
+    if not last:
+        return x.reshape(shape)
+    mesh = jax.typeof(x).sharding.mesh
+    spec = plan.partition_spec([*others, (), last if shape[-1] % plan.count(mesh, last) == 0 else ()])
+    return lax.reshape(x, shape, out_sharding=jax.NamedSharding(mesh, spec))

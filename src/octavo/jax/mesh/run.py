@@ -1,0 +1,89 @@
+"""Runs an op on whichever kinds of axes the mesh has."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax import Array
+from jax._src.core import get_axis_env
+from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
+
+from octavo.jax import partitioning
+from octavo.jax.mesh import auto, plan
+from octavo.jax.mesh.plan import Op, Shard, Spec
+
+
+def planned_early(mesh: AbstractMesh) -> bool:
+    """Whether the plan follows from types. Else the compiler picks it, which it cannot do inside `shard_map`."""
+    # A shard_map cannot split an axis that an enclosing vmap runs along, and the compiler can.
+    hidden = *mesh.auto_axes, *get_axis_env().explicit_mesh_axis_names
+    return bool(mesh.manual_axes) or all(mesh.shape[axis] == 1 for axis in hidden)
+
+
+def from_types(op: Op, operands: Sequence[Array], mesh: AbstractMesh) -> Shard:
+    return plan.choose(op, mesh, [plan.spec_of(x) for x in operands])
+
+
+def run(op: Op, operands: Sequence[Array], mesh: AbstractMesh) -> list[Array]:
+    shard = from_types(op, operands, mesh)
+    specs = [shard.spec(result.dims) for result in op.results]
+    return mapped(op, shard, operands, mesh, specs)[0] if planned_early(mesh) else compiled(op, operands, mesh, specs)
+
+
+def compiled(op: Op, operands: Sequence[Array], mesh: AbstractMesh, wanted: Sequence[Spec]) -> list[Array]:
+    """Run the op by a plan that the compiler picks. The results have the Explicit axes of `wanted`."""
+    if not mesh.explicit_axes:
+        return auto.run(op, operands, mesh)
+    with jax.sharding.use_abstract_mesh(mesh):
+        return jax.sharding.auto_axes(
+            lambda *arrays: auto.run(op, arrays, jax.sharding.get_abstract_mesh()),
+            out_sharding=[_explicit(mesh, spec) for spec in wanted],
+        )(*operands)
+
+
+def mapped(
+    op: Op,
+    shard: Shard,
+    operands: Sequence[Array],
+    mesh: AbstractMesh,
+    wanted: Sequence[Spec],
+    kept: Sequence[Any] = (),
+) -> tuple[list[Array], list[Any]]:
+    """Run the op under `shard_map`.
+
+    What the body returns past its results has a meaning only on the shard that made it. It comes back second, and a
+    later call with the same `shard` can give it as `kept`, which that body gets after its operands.
+    """
+    count = len(op.results)
+    specs = [plan.placed(shard, result, spec, mesh) for result, spec in zip(op.results, wanted, strict=True)]
+
+    def body(local: Sequence[Array], kept: Sequence[Any]) -> tuple[list[Array], list[Any]]:
+        parts = op.body(shard, *local, *jax.tree.map(lambda leaf: leaf[0], kept))
+        results = [plan.reduced(shard, *each) for each in zip(op.results, specs, parts[:count], strict=True)]
+        return results, jax.tree.map(lambda leaf: leaf[None], list(parts[count:]))
+
+    ring = (shard.ring,) if shard.ring and not shard.manual else ()
+    if not (mesh.explicit_axes or ring):
+        return body(operands, kept)
+    inputs = [shard.spec(dims) for dims in op.operands]
+    stacked = plan.partition_spec([shard.axes(*op.labels.sizes) + ring])
+    with jax.sharding.use_abstract_mesh(mesh):
+        results, private = jax.shard_map(
+            body,
+            in_specs=([plan.partition_spec(spec) for spec in inputs], stacked),
+            out_specs=([plan.partition_spec(spec) for spec in specs], stacked),
+            # The default is every axis but those that an enclosing vmap runs along.
+            axis_names={*mesh.explicit_axes, *ring} if mesh.auto_axes else set(),
+            check_vma=False,
+        )(list(map(functools.partial(_resharded, mesh), operands, inputs)), kept)
+        results = list(map(functools.partial(_resharded, mesh), results, wanted))
+    return partitioning.vary(results, partitioning.varying_axes(operands)), private
+
+
+def _explicit(mesh: AbstractMesh, spec: Spec) -> PartitionSpec:
+    return plan.partition_spec([tuple(axis for axis in axes if axis in mesh.explicit_axes) for axes in spec])
+
+
+def _resharded(mesh: AbstractMesh, x: Array, spec: Spec) -> Array:
+    return jax.sharding.reshard(x, NamedSharding(mesh, _explicit(mesh, spec))) if mesh.explicit_axes else x

@@ -1,0 +1,113 @@
+"""The grouped GEMMs on a mesh. A dimension is gathered if shards would cut its blocks."""
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from octavo.jax import backends, groups
+from octavo.jax.gradients import Grads
+from octavo.jax.mesh import layer
+from octavo.jax.mesh.layer import F32, Layer
+from octavo.jax.mesh.plan import Dim, Labels, Result, Shard
+from octavo.jax.ops.gemm import local, operands
+from octavo.jax.ops.gemm.reference import Operand, Options
+from octavo.jax.ops.gemm.shards import argument, partial, plain, steps
+from octavo.jax.ops.quantize import sharded as quantizers
+from octavo.jax.quantized import Quantized
+
+_T, _E, _K, _M, _N = map(Dim, "tekmn")
+
+
+class Held(NamedTuple):
+    """The groups that a shard multiplies: their sizes among its rows, and their first row unless that is the top."""
+
+    sizes: Array
+    start: Array | None
+
+    def first(self, x: Array) -> Array:
+        """Return x with these groups' rows at the top."""
+        return x if self.start is None else jnp.roll(x, -self.start, 0)
+
+    def back(self, y: Array) -> Array:
+        return y if self.start is None else jnp.roll(y, self.start, 0)
+
+
+def held(shard: Shard, sizes: Array, offset: Array | None, count: int, rows: int) -> Held:
+    """Return the `count` groups of a shard that has `rows` of the label "t", and a part of the label "e"."""
+    sizes = quantizers.own_sizes(shard, _T, sizes, rows)
+    if offset is None and not shard.axes(_E):
+        return Held(sizes, None)
+    first = jnp.asarray((0 if offset is None else offset) + shard.index(_E) * count)
+    return Held(*groups.held(sizes, first, count, rows)[::-1])
+
+
+@backends.local
+def ragged_m(options: Options, lhs: Operand, rhs: Operand, bias: Any, sizes: Array, offset: Any) -> Array:
+    """[T, K] by [E, K, N], with a bias [E, N]."""
+    t = Dim() if isinstance(lhs, Quantized) and lhs.rows is not None else _T
+
+    def prepared(shard: Shard, lhs: Operand, rhs: Operand, sizes: Array, offset: Any) -> tuple[Any, Any, Held]:
+        a, rows = operands.ragged_rows("lhs", lhs), held(shard, sizes, offset, rhs.shape[0], lhs.shape[0])
+        a = _regrouped(a.map(rows.first), sizes, rows.sizes) if isinstance(a, Quantized) else rows.first(a)
+        return a, operands.matrices("rhs", rhs, operands.Axes((0,), (2,), (1,))).mT, rows
+
+    def forward(shard: Shard, _: Any, lhs: Any, rhs: Any, bias: Any, sizes: Array, offset: Any) -> tuple[Array, None]:
+        a, b, rows = prepared(shard, lhs, rhs, sizes, offset)
+        return rows.back(
+            local.gemm(partial(options, shard.axes(_K)), a, b, rows.sizes, layer.once(shard, bias, _K))
+        ), None
+
+    def backward(shard: Shard, grads: Grads, _: Any, dy: Array, lhs: Any, rhs: Any, __: Any, *rest: Any) -> list[Any]:
+        a, b, rows = prepared(shard, lhs, rhs, *rest)
+        a, b, dy, (of_a, of_b, of_bias) = plain(a, dy), plain(b, dy), rows.first(dy), grads[:3]
+        return [
+            None if of_a is None else rows.back(local.gemm(Options(of_a), dy, b.mT, rows.sizes, None)),
+            None if of_b is None else local.gemm(Options(of_b), a.T, dy, rows.sizes, None),
+            None if of_bias is None else local.column_sums(of_bias, dy, rows.sizes),
+        ]
+
+    lengths = dict(zip("tekn", (lhs.shape[0], *rhs.shape), strict=True))
+    labels = Labels(lengths, steps((lhs, (t, _K)), (rhs, (_E, _K, _N))), first=("e",))
+    return layer.apply(
+        Layer(labels, Result((lengths["t"], lengths["n"]), options.dtype, (t, _N), ("e", "k")), forward, backward),
+        argument(lhs, (t, _K), ("e", "n")),
+        argument(rhs, (_E, _K, _N), ("t",)),
+        layer.array(bias, (_E, _N), ("t",)),
+        layer.array(sizes),
+        layer.array(offset),
+    )
+
+
+@backends.local
+def ragged_k(options: Options, lhs: Operand, rhs: Operand, bias: Any, sizes: Array) -> Array:
+    """[M, T] by [T, N], with a bias [E, N]."""
+    t = Dim() if isinstance(lhs, Quantized) or isinstance(rhs, Quantized) else _T
+
+    def forward(shard: Shard, _: Any, a: Any, b: Any, bias: Any, sizes: Array) -> tuple[Array, None]:
+        own = quantizers.own_sizes(shard, t, sizes, b.shape[0])
+        return local.gemm(partial(options, shard.axes(t)), a, b, own, layer.once(shard, bias, t)), None
+
+    def backward(shard: Shard, grads: Grads, _: Any, dy: Array, a: Any, b: Any, __: Any, sizes: Array) -> list[Any]:
+        a, b, (of_a, of_b, of_bias) = plain(a, dy), plain(b, dy), grads[:3]
+        own = quantizers.own_sizes(shard, t, sizes, len(b))
+        return [
+            None if of_a is None else local.gemm(Options(of_a), b, dy.mT, own, None).T,
+            None if of_b is None else local.gemm(Options(of_b), a.T, dy, own, None),
+            None if of_bias is None else dy.sum(1, F32),
+        ]
+
+    lengths = dict(zip("mtn", (lhs.shape[0], *rhs.shape), strict=True))
+    result = Result((len(sizes), lengths["m"], lengths["n"]), options.dtype, (Dim(), _M, _N), ("t",))
+    return layer.apply(
+        Layer(Labels(lengths, steps((lhs, (_M, t)), (rhs, (t, _N)))), result, forward, backward),
+        argument(lhs, (_M, t), ("n",)),
+        argument(rhs, (t, _N), ("m",)),
+        layer.array(bias, (Dim(), _N), ("m",)),
+        layer.array(sizes),
+    )
+
+
+def _regrouped(q: Quantized, given: Array, own: Array) -> Quantized:
+    # Sizes that differ from the operand's own must still show.
+    return q if q.group_sizes is None else q.replace(group_sizes=jnp.where((q.group_sizes == given).all(), own, -1))

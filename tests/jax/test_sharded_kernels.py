@@ -1,0 +1,68 @@
+"""Shardings and rings through the Hopper binding, whose callbacks XLA cannot look into. The emulator runs them."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+import octavo.jax as oj
+from tests.jax import meshes
+from tests.jax.meshes import cases, values
+from tests.jax.test_collectives import RINGS
+from tests.jax.test_sharded_layers import COLUMN, GROUPED, GROUPED_CASES, MOE, ROW, experts
+
+BF16 = jnp.bfloat16
+DENSE = {"x": values(2, 16, 128, dtype=BF16), "kernel": values(128, 64), "bias": values(64)}
+DY = values(2, 16, 64)
+
+
+def gemm(x, kernel, bias):
+    return oj.gemm(oj.quantize(x), oj.quantize(kernel, "fp8_tile", 0), ((2,), (0,)), bias, True)
+
+
+def ring(name, function=oj.dense):
+    return functools.partial(function, collective_op_set=RINGS[name][0]), function, DENSE, DY, RINGS[name][1]
+
+
+CASES = {
+    "column": (oj.dense, oj.dense, DENSE, DY, COLUMN),
+    "row": (oj.dense, oj.dense, DENSE, DY, ROW),
+    "gemm": (gemm, gemm, DENSE | {"x": values(2, 16, 256), "kernel": values(256, 64)}, None, ROW),
+    "gather": ring("gather"),
+    "scatter": ring("scatter"),
+    "gather-fp8_tensor": ring("gather", functools.partial(oj.dense, recipe="fp8_tensor")),
+    "grouped": (oj.grouped_dense, oj.grouped_dense, GROUPED, values(128, 32), GROUPED_CASES["expert-row"][0]),
+    "data-expert": (oj.moe, oj.moe, MOE | {"x": MOE["x"].astype(BF16)}, values(32, 64), experts("d", "m", "-")),
+    "expert-tensor": (oj.moe, oj.moe, MOE, values(32, 64), experts("-", "d", "m")),
+    "shard_map": (meshes.mapped(oj.dense, COLUMN), oj.dense, DENSE, DY, COLUMN),
+}
+
+
+@pytest.fixture
+def emulated(hopper_target):
+    if hopper_target.device != "cpu":
+        pytest.skip("the mesh is of CPU devices")
+
+
+@pytest.mark.usefixtures("emulated")
+@pytest.mark.parametrize(("kind", "name"), cases(CASES, ["auto-data-expert", "explicit-grouped", "auto-gather"]))
+def test_kernels_run_on_each_shard(kind, name):
+    function, plain, inputs, dy, specs = CASES[name]
+    run = meshes.compare(function, inputs, dy, meshes.mesh(kind, 2, 2), specs, 1e-2, plain)
+    assert "xla_buffer_python_cpu_callback" in run.text
+    assert set(run.moved) <= {"all-reduce", "collective-permute"}
+
+
+@pytest.mark.usefixtures("emulated")
+def test_callbacks_of_several_calls_and_shardings_stay_apart():
+    """One jitted function is partitioned in two ways, between the user's own callbacks."""
+    mesh, layer = meshes.mesh("auto", 2, 2), jax.jit(oj.dense)
+
+    def function(x, first, second):
+        x = jax.pure_callback(lambda x: 2 * x, jax.ShapeDtypeStruct(x.shape, x.dtype), x)
+        y = layer(layer(x, first), second)
+        return jax.pure_callback(lambda y: -y, jax.ShapeDtypeStruct(y.shape, y.dtype), y)
+
+    inputs = {"x": values(8, 128), "first": values(128, 128), "second": values(128, 128).T}
+    meshes.compare(function, inputs, None, mesh, {"first": "- m", "second": "m"}, 1e-2)
