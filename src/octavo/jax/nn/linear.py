@@ -1,0 +1,83 @@
+"""Linear modules."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array, sharding
+
+from octavo.jax.mesh.collective import CollectiveOpSet
+from octavo.jax.nn import parameters, state
+from octavo.jax.nn.parameters import Metadata
+from octavo.jax.ops.dense.api import dense, grouped_dense, resolve
+from octavo.recipes import Recipe
+
+
+class Linear(nnx.Linear):
+    """An `nnx.Linear` that runs `dense`. Only x is cast to `dtype`: the kernel is quantised directly."""
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        *,
+        recipe: str | Recipe | None = "fp8_block",
+        collective_op_set: CollectiveOpSet | None = None,
+        rngs: nnx.Rngs,
+        **options: Any,
+    ) -> None:
+        """`options` is those of `nnx.Linear` that make its parameters, and `dtype`."""
+        if unused := sorted({"precision", "dot_general", "promote_dtype", "preferred_element_type"} & set(options)):
+            raise TypeError(f"the recipe decides how Linear multiplies, so it does not take {unused}")
+        super().__init__(in_features, out_features, rngs=rngs, **options)
+        self.recipe, self.collective_op_set = resolve(recipe), collective_op_set
+        self.scaling, self.rngs = state.scaling(self.recipe), state.stream(self.recipe, rngs)
+
+    def __call__(self, inputs: Array, out_sharding: Any = None) -> Array:
+        y = dense(
+            parameters.cast(inputs, self.dtype),
+            self.kernel[...],
+            parameters.value(self.bias),
+            recipe=self.recipe,
+            state=state.read(self.scaling, self.kernel[...]),
+            key=state.key(self.rngs),
+            collective_op_set=self.collective_op_set,
+        )
+        return y if out_sharding is None else sharding.reshard(y, out_sharding)
+
+
+class GroupedLinear(nnx.Module):
+    """A `kernel` [E, in, out], and optionally a `bias` [E, out], for E groups of rows."""
+
+    def __init__(
+        self,
+        num_groups: int,
+        in_features: int,
+        out_features: int,
+        *,
+        use_bias: bool = False,
+        recipe: str | Recipe | None = "fp8_block",
+        dtype: Any = None,
+        param_dtype: Any = jnp.float32,
+        kernel_init: Any = None,
+        kernel_metadata: Metadata = None,
+        bias_metadata: Metadata = None,
+        rngs: nnx.Rngs,
+    ) -> None:
+        parameters.check_sizes(num_groups=num_groups, in_features=in_features, out_features=out_features)
+        self.recipe, self.dtype, shape = resolve(recipe), dtype, (in_features, out_features)
+        self.kernel = parameters.kernel(rngs, kernel_init, (num_groups,), shape, param_dtype, kernel_metadata)
+        self.bias = parameters.bias(use_bias, (num_groups, out_features), param_dtype, bias_metadata)
+        self.scaling, self.rngs = state.scaling(self.recipe, num_groups), state.stream(self.recipe, rngs)
+
+    def __call__(self, x: Array, group_sizes: Array, group_offset: Array | int | None = None) -> Array:
+        return grouped_dense(
+            parameters.cast(x, self.dtype),
+            self.kernel[...],
+            group_sizes,
+            parameters.value(self.bias),
+            recipe=self.recipe,
+            group_offset=group_offset,
+            state=state.read(self.scaling, self.kernel[...]),
+            key=state.key(self.rngs),
+        )

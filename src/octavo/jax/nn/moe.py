@@ -1,0 +1,115 @@
+"""Mixture-of-experts modules."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array, lax
+
+from octavo.activations import Activation
+from octavo.jax import checks
+from octavo.jax.nn import parameters, state
+from octavo.jax.nn.parameters import Metadata
+from octavo.jax.ops.dense.api import resolve
+from octavo.jax.ops.moe.api import moe
+from octavo.limits import MAX_GROUPS, MAX_TOP_K
+from octavo.recipes import Recipe
+
+
+class Routing(NamedTuple):
+    """A router's decision for T tokens. The logits and weights carry gradients, for auxiliary losses."""
+
+    logits: Array  # [T, E], fp32
+    expert_ids: Array  # [T, k], best first
+    expert_weights: Array  # [T, k], fp32, summing to 1
+
+
+class Experts(nnx.Module):
+    """`gate_up` [E, H, 2, I], or [E, H, I] if the activation is not gated, and `down` [E, I, H].
+
+    With `use_bias`, each has a `*_bias`.
+    """
+
+    def __init__(
+        self,
+        num_experts: int,
+        hidden_size: int,
+        intermediate_size: int,
+        *,
+        activation: str | Activation = "swiglu",
+        use_bias: bool = False,
+        recipe: str | Recipe | None = "fp8_block",
+        dtype: Any = None,
+        param_dtype: Any = jnp.float32,
+        kernel_init: Any = None,
+        gate_up_metadata: Metadata = None,
+        down_metadata: Metadata = None,
+        rngs: nnx.Rngs,
+    ) -> None:
+        parameters.check_sizes(num_experts=num_experts, hidden_size=hidden_size, intermediate_size=intermediate_size)
+        checks.at_most("num_experts", num_experts, MAX_GROUPS)
+        self.recipe, self.activation, self.dtype = resolve(recipe), Activation.named(activation), dtype
+        stack, columns = (num_experts,), (2, intermediate_size) if self.activation.gated else (intermediate_size,)
+        first, second = (hidden_size, *columns), (intermediate_size, hidden_size)
+        self.gate_up = parameters.kernel(rngs, kernel_init, stack, first, param_dtype, gate_up_metadata)
+        self.down = parameters.kernel(rngs, kernel_init, stack, second, param_dtype, down_metadata)
+        self.gate_up_bias = parameters.bias(use_bias, (num_experts, *columns), param_dtype)
+        self.down_bias = parameters.bias(use_bias, (num_experts, hidden_size), param_dtype)
+        self.gate_up_scaling = state.scaling(self.recipe, num_experts)
+        self.down_scaling = state.scaling(self.recipe, num_experts)
+        self.rngs = state.stream(self.recipe, rngs)
+
+    def __call__(
+        self, x: Array, expert_ids: Array, expert_weights: Array, group_offset: Array | int | None = None
+    ) -> Array:
+        """x [T, H], with ids and weights [T, k] -> [T, H]."""
+        gate_up, down = self.gate_up[...], self.down[...]
+        states: Any = state.read(self.gate_up_scaling, gate_up), state.read(self.down_scaling, down)
+        return moe(
+            parameters.cast(x, self.dtype),
+            expert_ids,
+            expert_weights,
+            gate_up,
+            down,
+            activation=self.activation,
+            gate_up_bias=parameters.value(self.gate_up_bias),
+            down_bias=parameters.value(self.down_bias),
+            recipe=self.recipe,
+            group_offset=group_offset,
+            state=states,
+            key=state.key(self.rngs),
+        )
+
+
+class MoE(nnx.Module):
+    """A `router` and its `experts`. Routing is never quantised: fp32 logits, softmax, top-k, weights that sum to 1."""
+
+    def __init__(
+        self, num_experts: int, hidden_size: int, intermediate_size: int, top_k: int, *, rngs: nnx.Rngs, **options: Any
+    ) -> None:
+        """`options` is those of `Experts`."""
+        parameters.check_sizes(num_experts=num_experts, top_k=top_k)
+        checks.at_most("top_k", top_k, min(num_experts, MAX_TOP_K))
+        self.top_k, self.experts = top_k, Experts(num_experts, hidden_size, intermediate_size, rngs=rngs, **options)
+        self.router = nnx.Linear(
+            hidden_size,
+            num_experts,
+            use_bias=False,
+            dtype=jnp.float32,
+            param_dtype=self.experts.down.dtype,
+            precision=lax.Precision.HIGHEST,
+            rngs=rngs,
+        )
+
+    def __call__(self, x: Array, return_routing: bool = False) -> Array | tuple[Array, Routing]:
+        """[..., H] -> [..., H], and if asked, the `Routing` of the flattened tokens."""
+        x = checks.array("x", x)
+        checks.like("x", x, (*x.shape[:-1], self.router.in_features))
+        tokens = x.reshape(-1, x.shape[-1])
+        logits = self.router(tokens)
+        # The softmax of the k best logits equals the k best probabilities, normalised.
+        best, expert_ids = lax.top_k(logits, self.top_k)
+        routing = Routing(logits, expert_ids, jax.nn.softmax(best))
+        y = self.experts(tokens, *routing[1:]).reshape(x.shape)
+        return (y, routing) if return_routing else y
