@@ -105,7 +105,7 @@ CUTS = {
 }
 
 
-@pytest.mark.parametrize(("kind", "name"), cases(CUTS, ["explicit-across-blocks"]))
+@pytest.mark.parametrize(("kind", "name"), cases(CUTS, []))
 def test_shards_may_cut_a_gemms_blocks(kind, name):
     length, left, right, axis = CUTS[name]
     mesh, x = meshes.mesh(kind, 2, 4), values(8, length)

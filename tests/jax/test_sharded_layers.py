@@ -30,7 +30,7 @@ DENSE_CASES = {
 }
 
 
-@pytest.mark.parametrize(("kind", "name"), cases(DENSE_CASES, ["auto-column", "explicit-row"]))
+@pytest.mark.parametrize(("kind", "name"), cases(DENSE_CASES, ["auto-column"]))
 def test_dense(kind, name):
     specs, moved = DENSE_CASES[name]
     compare(oj.dense, DENSE, DY, meshes.mesh(kind, 2, 4), specs, 1e-4).assert_moved(**moved)

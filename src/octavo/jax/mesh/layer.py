@@ -67,7 +67,7 @@ def apply(layer: Layer, *arguments: Argument) -> Array:
 
     def forward(grads: Grads | None, *values: Any) -> tuple[Array, list[Any]]:
         def body(shard: Shard, *local: Array) -> Sequence[Any]:
-            y, saved = layer.forward(shard, grads if early else None, *tree.unflatten(local))
+            y, saved = layer.forward(shard, grads if early else None, *jax.tree.unflatten(tree, local))
             return (y, saved) if early and grads else (y,)
 
         op, flat = Op(body, dims, [layer.result], layer.labels), jax.tree.leaves(values)
@@ -80,7 +80,8 @@ def apply(layer: Layer, *arguments: Argument) -> Array:
         return y, (_Static(grads), kept, (None, *values[1:]) if early and layer.recompute else values)
 
     def backward(residuals: Any, dy: Any) -> tuple[Array | None, ...]:
-        grads, kept, values = residuals[0].value, *residuals[1:]
+        static, kept, values = residuals
+        grads = static.value
         needed = [i for i, dtype in enumerate(grads) if dtype is not None]
         flat, structure = jax.tree.flatten(values)
 
@@ -89,7 +90,7 @@ def apply(layer: Layer, *arguments: Argument) -> Array:
                 F32 if dtype is not None and shard.axes(*argument.summed) else dtype
                 for dtype, argument in zip(grads, described, strict=True)
             )
-            given = structure.unflatten(local[: len(flat)])
+            given = jax.tree.unflatten(structure, local[: len(flat)])
             saved = local[-1] if early else layer.recompute and layer.recompute(shard, wide, *given)
             parts = layer.backward(shard, wide, saved, dy, *given)
             return [parts[i] for i in needed]

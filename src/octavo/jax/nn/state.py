@@ -54,7 +54,7 @@ def read(scaling: Scaling | None, kernel: Array) -> DelayedState | None:
     return DelayedState(_watched(scaling.factors[...], kernel), scaling.history[...], scaling.recipe)
 
 
-def update_scaling(model: nnx.Module, grads: nnx.State) -> None:
+def update_scaling(model: nnx.Module, grads: Any) -> None:
     """Move delayed scaling on by a step, given the gradients of `TRAINED`. Other recipes are left alone."""
     found = [(path, module) for path, module in nnx.iter_graph(model) if isinstance(module, Scaling)]
     try:

@@ -78,8 +78,8 @@ def moe(
     factors = None if first is None or second is None else jnp.stack([first, second])
     if group_offset is not None:
         ids = ids - checks.offset("group_offset", group_offset)
-    arrays = x, weights, gate_up, down, gate_up_bias, down_bias, ids
-    (*floats, ids), factors, seed = partitioning.vary_layer(arrays, factors, seeds.draw(key, recipe))
+    floats = x, weights, gate_up, down, gate_up_bias, down_bias
+    (floats, ids), factors, seed = partitioning.vary_layer((floats, ids), factors, seeds.draw(key, recipe))
     if partitioning.needed(floats):
         return sharded.moe(Options(recipe, activation), *floats, factors, ids, seed)
     x, weights, gate_up, down, gate_up_bias, down_bias = floats

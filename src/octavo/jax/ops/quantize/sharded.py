@@ -34,7 +34,7 @@ def quantize(options: Options, x: Array, sizes: Array | None, factor: Array | No
     given, tree = jax.tree.flatten((x, sizes, factor, seed))
 
     def body(shard: Shard, *arrays: Array) -> list[Array]:
-        x, sizes, factor, seed = tree.unflatten(arrays)
+        x, sizes, factor, seed = jax.tree.unflatten(tree, arrays)
         seed = partitioning.vary_seed(seed, shard.axes(*dims))
         if sizes is None:
             q = of_shard(x, format, axis, shard.axes(along), shard.axes(across), factor, seed)
@@ -58,7 +58,7 @@ def quantize(options: Options, x: Array, sizes: Array | None, factor: Array | No
     results = [Result(leaf.shape, leaf.dtype, d) for leaf, d in zip(leaves, leaf_dims(shapes, dims), strict=False)]
     labels = Labels({f"x{i}": size for i, size in enumerate(x.shape)}, steps(shapes, dims))
     found = run.run(Op(body, operands, results, labels), given, partitioning.mesh_of(given))
-    return jax.tree.structure(shapes).unflatten(found if sizes is None else [*found, sizes])
+    return jax.tree.unflatten(jax.tree.structure(shapes), found if sizes is None else [*found, sizes])
 
 
 def _shapes(tree: Any) -> Any:
