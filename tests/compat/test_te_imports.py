@@ -7,8 +7,8 @@ import pytest
 PREFIX = "octavo.compat.transformer_engine"
 JAX = f"""
 import octavo.jax
-from {PREFIX}.jax.cpp_extensions.gemm import gemm, grouped_gemm
-assert all(x is getattr(octavo.jax, x.__name__) for x in (gemm, grouped_gemm))
+from {PREFIX}.jax.cpp_extensions.gemm import CollectiveOp, CollectiveOpSet, gemm, grouped_gemm
+assert all(x is getattr(octavo.jax, x.__name__) for x in (CollectiveOp, CollectiveOpSet, gemm, grouped_gemm))
 """
 TORCH = f"import {PREFIX} as te; te.pytorch.Linear(2, 2, device='cpu'), te.common.recipe.Format.HYBRID"
 

@@ -1,5 +1,5 @@
 """The GEMMs of `octavo.jax`, whose signatures are an earlier TransformerEngine's."""
 
-from octavo.jax import gemm, grouped_gemm
+from octavo.jax import CollectiveOp, CollectiveOpSet, gemm, grouped_gemm
 
-__all__ = ["gemm", "grouped_gemm"]
+__all__ = ["CollectiveOp", "CollectiveOpSet", "gemm", "grouped_gemm"]
