@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint
+.PHONY: demo test test-slow lint
 
 # Options go in ARGS: make demo ARGS="--text book.txt"
 demo: .venv/.installed-demo
@@ -10,6 +10,10 @@ demo: .venv/.installed-demo
 # One thread a worker: the workers already fill the cores.
 test: lint
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses=auto --maxprocesses=4 $(ARGS)
+
+# Broad sweeps on the emulator, several processes, and other libraries' models.
+test-slow: .venv/.installed-dev
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses=auto --maxprocesses=4 --slow -m slow $(ARGS)
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check

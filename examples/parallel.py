@@ -14,10 +14,9 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor.parallel import parallelize_module
 
 import octavo.torch as ot
-import octavo.torch.distributed.parallel as od
+import octavo.torch.distributed as od
 import text
 from model import Config, LanguageModel
-from octavo.torch.distributed import CommContext
 from training import Schedule, losses
 
 BALANCE_WEIGHT = 0.01
@@ -44,7 +43,7 @@ def parse(config: Config, argv: list[str] | None) -> argparse.Namespace:
     return args
 
 
-def distribute(model: LanguageModel, mesh: DeviceMesh, context: CommContext) -> None:
+def distribute(model: LanguageModel, mesh: DeviceMesh, context: od.CommContext) -> None:
     """Every rank has its own windows. Attention gathers those of a row of the mesh, and experts exchange tokens."""
     plan = {
         "blocks.*.attention": od.TensorParallel(sequence_dim=0, context=context),
@@ -64,7 +63,7 @@ def train(kind: str, model_parallel: int, steps: int) -> list[float]:
     mesh = init_device_mesh(kind, (ranks // model_parallel, model_parallel), mesh_dim_names=("data", "model"))
     windows = text.split(text.standard_library(), config.context, 0)[0].to(kind)
     model, curve = LanguageModel(config, "fp8_block").to(kind), []
-    with CommContext(mesh["model"].get_group()) as context:
+    with od.CommContext(mesh["model"].get_group()) as context:
         distribute(model, mesh, context)
         optimiser = ot.AdamW(model.parameters(), learning_rate, (0.9, 0.95))
         scheduler = torch.optim.lr_scheduler.LambdaLR(optimiser, Schedule(steps, batch, learning_rate).factor)

@@ -28,10 +28,14 @@ if os.environ.get("OCTAVO_TEST_INTERPRETER"):
 
 
 def pytest_addoption(parser):
-    parser.addoption("--slow", action="store_true", help="also run the broad sweeps")
+    parser.addoption("--slow", action="store_true", help="also run the tests marked slow")
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
+    for item in items:
+        if item.get_closest_marker("broad") and "hopper-emulated" in item.name:
+            item.add_marker(pytest.mark.slow)
     if not config.getoption("--slow"):
         items[:] = [item for item in items if not item.get_closest_marker("slow")]
     if not torch.cuda.is_available():

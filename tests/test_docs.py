@@ -11,7 +11,10 @@ import octavo.torch as ot
 
 ROOT = Path(__file__).parents[1]
 DOCS = ROOT / "docs"
-REFERENCE = [*(DOCS / f"{name}.md" for name in ("api", "formats", "recipes", "gemm")), *sorted(DOCS.glob("ops/*.md"))]
+REFERENCE = [
+    *(DOCS / f"{name}.md" for name in ("api", "formats", "recipes", "gemm", "inspect", "transformer-engine")),
+    *sorted(DOCS.glob("ops/*.md")),
+]
 # A comment that starts with "python" makes the tensors that an example takes for granted.
 CODE = re.compile(r"^```python\n(.*?)^```$|^<!-- python\n(.*?)^-->$", re.DOTALL | re.MULTILINE)
 

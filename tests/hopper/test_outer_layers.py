@@ -11,6 +11,8 @@ from octavo.torch.ops.linear import hopper_outer as linear_sequence
 from octavo.torch.ops.moe import hopper_outer as moe_sequence
 from tests.support import BF16, FP16, FP32, assert_near, reference_backend
 
+pytestmark = pytest.mark.broad
+
 SIZES, TAIL = [131, 0, 20], 9
 
 

@@ -8,7 +8,7 @@ from octavo import Recipe
 from tests.support import FP32, assert_near, assert_same, step
 from tests.support.layers import Model, linear_inputs, mlp_inputs, model_step, moe_inputs
 
-pytestmark = pytest.mark.usefixtures("fresh_compiler")
+pytestmark = [pytest.mark.broad, pytest.mark.usefixtures("fresh_compiler")]
 
 
 def traced(function, **options):

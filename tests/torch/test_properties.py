@@ -15,7 +15,7 @@ from tests.support.layers import mlp_inputs, moe_inputs
 CASES = int(os.environ.get("OCTAVO_TEST_CASES", 20 if torch.cuda.is_available() else 5))
 FORMATS = ("fp8_block", "fp8_tile")
 
-pytestmark = [pytest.mark.parametrize("seed", range(CASES)), pytest.mark.usefixtures("dirty")]
+pytestmark = [pytest.mark.broad, pytest.mark.parametrize("seed", range(CASES)), pytest.mark.usefixtures("dirty")]
 
 
 class Draw(random.Random):

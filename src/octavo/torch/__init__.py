@@ -2,6 +2,7 @@
 
 from octavo.torch.conversion.api import convert
 from octavo.torch.conversion.plan import Decision, conversion_plan
+from octavo.torch.inspection import Measurement, Report, inspect, inspect_weights
 from octavo.torch.nn.attention import Attention
 from octavo.torch.nn.caching import cached_weights
 from octavo.torch.nn.linear import GroupedLinear, Linear
@@ -56,6 +57,7 @@ __all__ = [
     "LayerNormMLP",
     "Linear",
     "MMParams",
+    "Measurement",
     "MoE",
     "PagedKVCache",
     "Permutation",
@@ -63,6 +65,7 @@ __all__ = [
     "QuantizedMatrix",
     "Quantizer",
     "RMSNorm",
+    "Report",
     "Routing",
     "TransformerLayer",
     "activation",
@@ -80,6 +83,8 @@ __all__ = [
     "grouped_gemm",
     "grouped_linear",
     "grouped_mlp",
+    "inspect",
+    "inspect_weights",
     "l2_norm",
     "layer_norm",
     "linear",

@@ -12,6 +12,8 @@ from octavo.formats import FORMATS
 from tests.support import BF16, FLOATS, FP16, FP32, assert_same, views
 from tests.support.gemms import KINDS, Gemm, make, operand
 
+pytestmark = pytest.mark.broad
+
 E5M2_TENSOR, FP32_BLOCK = Format("e5m2", (None, None), "fp32"), Format("e4m3", (1, 128), "fp32")
 NV_TILE, MX_TILE = Format("e2m1", (16, 16), "two_level"), Format("e2m1", (32, 32), "e8m0")
 PAIRS = [

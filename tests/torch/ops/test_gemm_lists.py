@@ -14,6 +14,8 @@ from tests.support import BF16, E4M3, FLOATS, FP32, assert_same, views
 from tests.support.gemms import DEFAULT, KINDS, make, operand
 from tests.torch.test_gpu import capture, no_synchronisation
 
+pytestmark = pytest.mark.broad
+
 grouped = pytest.mark.parametrize("kind", KINDS[1:])
 PAIRS = [DEFAULT, *((name, name) for name in FORMATS), (BF16, BF16), (BF16, "nvfp4")]
 pairs = pytest.mark.parametrize("formats", PAIRS, ids=str)

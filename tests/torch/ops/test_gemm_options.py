@@ -12,6 +12,8 @@ from octavo.torch.ops.gemm.custom import CustomQuantized
 from tests.support import BF16, FLOATS, FP16, FP32, assert_same, assert_sum, oracle, views
 from tests.support.gemms import DEFAULT, KINDS, SIZES, Gemm, make, operand, values
 
+pytestmark = pytest.mark.broad
+
 kinds = pytest.mark.parametrize("kind", KINDS)
 grouped = pytest.mark.parametrize("kind", KINDS[1:])
 FAMILIES = [("fp8_tensor", "fp8_tensor"), ("mxfp8", "mxfp8"), ("nvfp4", "nvfp4"), (BF16, BF16)]

@@ -12,6 +12,8 @@ from tests.support import FP32, Target, assert_near, assert_same, step
 from tests.support.layers import linear_inputs, mlp_inputs, moe_inputs
 from tests.support.recipes import RECIPES, layer, options
 
+pytestmark = pytest.mark.broad
+
 ALL = RECIPES | {"none": None, "custom": Int8()}
 WEIGHTS = ("weight", "gate_up", "down")
 FUNCTIONS = {

@@ -13,6 +13,8 @@ from octavo.torch.codes import multipliers
 from tests.support import E4M3, FLOATS, FP32, assert_same, assert_sum, formats, oracle, reference_backend, views
 from tests.support.formats import stored
 
+pytestmark = pytest.mark.broad
+
 NAMED = [Format.named(name) for name in ("fp8_tensor", "fp8_row", "mxfp8", "mxfp4", "nvfp4")]
 CUSTOM = [Format("e2m1", (16, 16), "two_level"), Format("e5m2", (32, 32), "e8m0_floor"), Format(scale="fp32")]
 some_formats = pytest.mark.parametrize("format", NAMED + CUSTOM, ids=lambda format: format.key)

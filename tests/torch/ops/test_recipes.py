@@ -16,6 +16,8 @@ from tests.support import BF16, FP16, FP32, Target, assert_near, assert_same, as
 from tests.support.layers import Model, linear_inputs, mlp_inputs, model_step, moe_inputs
 from tests.support.recipes import HADAMARD, NAMES, RECIPES, layer, options, products
 
+pytestmark = pytest.mark.broad
+
 CPU = Target("reference", "cpu")
 recipes = pytest.mark.parametrize("recipe", RECIPES.values(), ids=RECIPES)
 named = pytest.mark.parametrize("recipe", [RECIPES[name] for name in NAMES], ids=NAMES)
