@@ -66,3 +66,12 @@ def test_callbacks_of_several_calls_and_shardings_stay_apart():
 
     inputs = {"x": values(8, 128), "first": values(128, 128), "second": values(128, 128).T}
     meshes.compare(function, inputs, None, mesh, {"first": "- m", "second": "m"}, 1e-2)
+
+
+def test_a_mesh_of_one_device(hopper_target):
+    """What one GPU can show: the kernels under `shard_map`, with a ring's layouts."""
+    function, plain, inputs, dy, specs = CASES["gather"]
+    mesh = jax.make_mesh((1, 1), ("d", "m"), devices=jax.devices(hopper_target.device)[:1])
+    expected = jax.jit(lambda inputs: jax.vjp(lambda inputs: plain(**inputs), inputs)[1](dy.astype(BF16))[0])(inputs)
+    results = meshes.step(function, inputs, dy, mesh, specs).results
+    meshes.assert_close({name: results[name] for name in inputs}, expected, 1e-2)
