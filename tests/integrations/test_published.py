@@ -117,6 +117,7 @@ def test_weights_load_bit_for_bit_and_lora_trains_through_them(tmp_path, integra
 
 @pytest.mark.parametrize("format", ["fp8_tile", "mxfp4", "nvfp4"])
 def test_packed_experts_run_on_the_kernels(tmp_path, kernel_target, monkeypatch, format):
+    monkeypatch.setenv("OCTAVO_BACKEND", "reference")  # The checkpoint is made on the CPU.
     module = small_model("gpt_oss" if format == "mxfp4" else "olmoe").model.layers[0].mlp.experts
     stored = module.state_dict()
     if format == "mxfp4":
@@ -127,6 +128,7 @@ def test_packed_experts_run_on_the_kernels(tmp_path, kernel_target, monkeypatch,
         stored = {f"{e}.{k}.weight": ot.quantize(w[e], format) for k, w in stacks.items() for e in range(4)}
     checkpoints.save(stored, tmp_path / "model.safetensors")
     checkpoints.load_into(module, tmp_path).to(kernel_target.device, torch.bfloat16)
+    monkeypatch.setenv("OCTAVO_BACKEND", kernel_target.backend)
     if format != "fp8_tile" and kernel_target.backend == "hopper":
         monkeypatch.delenv("OCTAVO_BACKEND")  # Another backend multiplies FP8 by FP4.
     got = experts_step(module, kernel_target.device)

@@ -70,7 +70,7 @@ def test_no_mma_stays_in_flight_while_its_registers_are_decoded_into(record):
     assert set(re.findall(r"pendings = (\d+)", build(90, launch)["ttgir"])) == {"0"}
 
 
-@pytest.mark.parametrize(("capability", "conversions"), [(89, set()), (120, {"e4m3x2.f32", "e5m2x2.f32"})], ids=str)
+@pytest.mark.parametrize(("capability", "conversions"), [(89, set()), (120, {"e4m3x2.f32", "e5m2x2.f32"})])
 def test_the_quantiser_rounds_once_and_divides_exactly(record, capability, conversions):
     launches = record(capability, lambda: ot.quantize(CPU.randn(8, 8), "fp8_tensor"))
     ptx = "".join(build(capability, launch)["ptx"] for launch in launches)
