@@ -1,10 +1,11 @@
 """Runs an op on whichever kinds of axes the mesh has."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 from jax._src.core import get_axis_env
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
@@ -68,17 +69,34 @@ def mapped(
         return body(operands, kept)
     inputs = [shard.spec(dims) for dims in op.operands]
     stacked = plan.partition_spec([shard.axes(*op.labels.sizes) + ring])
+    in_specs = [plan.partition_spec(spec) for spec in inputs], jax.tree.map(lambda _: stacked, kept)
     with jax.sharding.use_abstract_mesh(mesh):
-        results, private = jax.shard_map(
+        arguments = list(map(functools.partial(_resharded, mesh), operands, inputs)), kept
+        results, private = _shard_map(
             body,
-            in_specs=([plan.partition_spec(spec) for spec in inputs], stacked),
+            arguments,
+            in_specs,
             out_specs=([plan.partition_spec(spec) for spec in specs], stacked),
             # The default is every axis but those that an enclosing vmap runs along.
             axis_names={*mesh.explicit_axes, *ring} if mesh.auto_axes else set(),
-            check_vma=False,
-        )(list(map(functools.partial(_resharded, mesh), operands, inputs)), kept)
+        )
         results = list(map(functools.partial(_resharded, mesh), results, wanted))
     return partitioning.vary(results, partitioning.varying_axes(operands)), private
+
+
+def _shard_map(body: Callable[..., Any], arguments: Any, specs: Any, **options: Any) -> Any:
+    """Return `body(*arguments)` under `shard_map`. Empty arguments are made inside it, since they can crash XLA."""
+    mesh = jax.sharding.get_abstract_mesh()
+    mesh = AbstractMesh(mesh.axis_sizes, mesh.axis_names)
+
+    def own(x: Array, spec: PartitionSpec, given: Array | None) -> Array:
+        return jnp.zeros(NamedSharding(mesh, spec).shard_shape(x.shape), x.dtype) if given is None else given
+
+    def local(*given: Any) -> Any:
+        return body(*jax.tree.map(own, arguments, specs, given))
+
+    filled = jax.tree.map(lambda x: x if x.size else None, arguments)
+    return jax.shard_map(local, in_specs=specs, check_vma=False, **options)(*filled)
 
 
 def _explicit(mesh: AbstractMesh, spec: Spec) -> PartitionSpec:
