@@ -69,6 +69,14 @@ def test_noise_differs_between_shards(kind, format):
     assert len(np.unique(np.asarray(run.results["y"]).view(np.uint8).reshape(4, -1), axis=0)) == 4
 
 
+@pytest.mark.parametrize("format", ["fp8_tile", pytest.param("nvfp4", marks=pytest.mark.slow)])
+def test_dequantize_keeps_explicit_axes(format):
+    def function(x):
+        return oj.quantize(x, format, 0).dequantize()
+
+    compare(function, {"x": values(256, 256)}, None, meshes.mesh("explicit", 2, 2), {"x": "d m", "y": "d m"}, 0)
+
+
 # On a 2x2 mesh.
 SPLITS = {
     "column": ({"x": "d", "w": "- m", "bias": "m", "y": "d m"}, ""),

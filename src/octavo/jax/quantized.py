@@ -126,6 +126,14 @@ class Quantized:
             raise TypeError(f"dtype must be a floating-point dtype, got {dtype}")
         if self.group_sizes is not None and self.group_sizes.ndim > 1:
             return jax.vmap(lambda member: member.dequantize(dtype))(self)
+        sharding = jax.typeof(self.payload).sharding
+        if any(sharding.spec):
+            # Scales cannot be repeated along Explicit axes, so the compiler places them.
+            *spec, along = sharding.spec
+            spec, along = (spec, along) if self.rows is None else (spec[1:], None)
+            spec.insert(len(spec) + 1 + self.axis, along)
+            with jax.sharding.use_abstract_mesh(sharding.mesh):
+                return jax.jit(jax.sharding.auto_axes(lambda q: q.dequantize(dtype), out_sharding=jax.P(*spec)))(self)
         format = self.format
         values = codes.decode(codes.unpack(self.payload, format, self.length), format.element)
         scales = lax.stop_gradient(codes.multipliers(self.block_scales, format, self.outer_scales))
