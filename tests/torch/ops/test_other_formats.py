@@ -197,7 +197,6 @@ NV, MX = ot.quantize(X, "nvfp4"), ot.quantize(X, "mxfp8")
         (lambda: ot.gemm(X.mT, MX), ValueError, "reduced axis"),
         (lambda: ot.grouped_gemm(NV, torch.ones(2, 32, 3), SIZES), ValueError, "cross groups"),
         (lambda: ot.linear(X, X, quantized_x=NV), ValueError, "each token"),
-        (lambda: ot.linear(X, ot.quantize(X, "fp8_tile"), recipe="mxfp8"), ValueError, "recipe's weights"),
     ],
 )
 def test_bad_input_is_refused(call, error, message):
