@@ -9,6 +9,9 @@ from octavo.torch.ops.linear.delayed import DelayedState
 from octavo.torch.ops.linear.options import resolve
 from octavo.torch.ops.linear.wgrad import DeferredGradients
 
+# FSDP sets the second on each module whose parameters it takes over.
+_EXCLUSIVE = ("defer", "_is_fsdp_managed_module")
+
 
 class QuantizedModule(CachingModule):
     """A module that has a `DelayedState` for each weight while its recipe needs one.
@@ -23,6 +26,8 @@ class QuantizedModule(CachingModule):
     defer: DeferredGradients | None = None
 
     def __setattr__(self, name: str, value: Any) -> None:
+        if name in _EXCLUSIVE and all(self._has(each, name, value) for each in _EXCLUSIVE):
+            raise ValueError("defer cannot be used under FSDP, which reduces a weight's gradient before the queue runs")
         if name != "recipe":
             super().__setattr__(name, value)
             return
@@ -38,6 +43,10 @@ class QuantizedModule(CachingModule):
             else:
                 weight = getattr(self, self._STATES[state])
                 self.add_module(state, DelayedState(recipe, len(weight) if weight.ndim > 2 else 1, weight.device))
+
+    def _has(self, attribute: str, name: str, value: Any) -> bool:
+        """Whether `attribute` is on, once `name` has been set to `value`."""
+        return (value if attribute == name else getattr(self, attribute, None)) not in (None, False)
 
     def _state(self, name: str) -> Any:
         return self._modules.get(name)
