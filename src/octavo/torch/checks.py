@@ -62,6 +62,15 @@ def at_most(name: str, value: int, limit: int) -> None:
         raise ValueError(f"{name} must be at most {limit}, got {value}")
 
 
+def count(name: str, value: int, least: int = 0, most: int = MAX_DIMENSION) -> int:
+    """Check an int, which a compiler may have made symbolic, and return it."""
+    if not isinstance(value, (int, torch.SymInt)):
+        raise TypeError(f"{name} must be an int, got {type(value).__name__}")
+    if not least <= value <= most:
+        raise ValueError(f"{name} must be from {least} to {most}, got {value}")
+    return value
+
+
 def axis(value: int, ndim: int, format: Format) -> int:
     """Return the quantised axis, counted from the end."""
     if not isinstance(value, int):

@@ -18,11 +18,11 @@ def readable(group_sizes: Tensor) -> bool:
 
 def checked(group_sizes: Tensor) -> bool:
     """Whether bad sizes raise, and are not clamped."""
-    return readable(group_sizes) or _always_check()
+    return readable(group_sizes) or always_check()
 
 
 @torch.compiler.assume_constant_result
-def _always_check() -> bool:
+def always_check() -> bool:
     return os.environ.get("OCTAVO_CHECK", "").strip().lower() not in ("", "0", "false", "no", "off")
 
 

@@ -176,6 +176,11 @@ def assemble(
     return q
 
 
+def is_odd(format: Format, length: int) -> bool:
+    """Return `Quantized.odd` for `length` elements. The branch makes it a plain bool even if that is symbolic."""
+    return True if format.packed and length % 2 else False  # noqa: SIM210
+
+
 def restack(q: Quantized, change: Callable[[Tensor], Tensor]) -> Quantized:
     """Apply to each buffer of `q`, which has the plain layout, one change of the leading dimensions."""
     across = None if q.across is None else change(q.across)
@@ -207,9 +212,7 @@ def scales_by_line(q: Quantized) -> Tensor:
 def unblock(q: Quantized, rows: int) -> Quantized:
     """Return a copy in the plain layout of `q`, which has one group in a blocked layout of `rows`."""
     data = q.data.movedim(0, 1).flatten(1)[:, : cdiv(rows, 2) if q.format.packed else rows]
-    scales, odd = scales_by_line(q)[:, : cdiv(rows, q.format.block[1])], False
-    if q.format.packed and rows % 2:
-        odd = True
+    scales, odd = scales_by_line(q)[:, : cdiv(rows, q.format.block[1])], is_odd(q.format, rows)
     outer = None if q.tensor_scale is None else q.tensor_scale[0]
     plain = assemble(data, scales, None, None, q.format, -1, q.dtype, None, odd, outer)
     return plain if q.axis == -1 else plain.mT

@@ -53,11 +53,11 @@ def multiply(
     a: Operand, product: Product, flags: Tensor, sizes: Sequence[int], order: list[int], incoming: bool, timeout: float
 ) -> None:
     """Launch the GEMM. `octavo.hopper.flags.Chunks` describes the last five arguments."""
-    fp8 = hopper._is_fp8(a) and hopper._is_fp8(product.b)
+    fp8 = hopper.is_fp8(a) and hopper.is_fp8(product.b)
     if not (incoming or fp8) and any(size % 8 for size in sizes[:-1]):
         # Where M is the contiguous axis, TMA can start a chunk only on a multiple of 16 bytes.
         a = layouts.along(a, -1)
-    a, b = hopper._readable(a, product.b, None, False, False)
+    a, b = hopper.readable(a, product.b, None, False, False)
     saved = product.gelu_gradient if product.pre_activation is None else product.pre_activation
     chunks = flags, list(sizes), order, incoming, timeout
     bridge.launch(_multiply, a, b, product.bias, product.out, saved, *chunks, *product.options)
@@ -74,7 +74,7 @@ def _serves(a: Operand, sizes: Sequence[int], product: Product, incoming: bool) 
     # With a limit on SMs, a bare product is not left to cuBLAS.
     options = product.options._replace(max_sms=product.options.max_sms or 2)
     why = hopper.refusal(a, product.b, None, None, product.out, None, None, None, None, options)
-    if incoming and not (isinstance(a, Tensor) or (hopper._is_fp8(a) and hopper._is_fp8(product.b))):
+    if incoming and not (isinstance(a, Tensor) or (hopper.is_fp8(a) and hopper.is_fp8(product.b))):
         why = why or "these chunks must be decoded after they have come"
     if len(sizes) > signals.MAX_CHUNKS:
         why = f"there are more than {signals.MAX_CHUNKS} ranks"
@@ -97,9 +97,9 @@ def _multiply(
     timeout: float,
     *fields: Any,
 ) -> None:
-    options, fp8 = Options(*fields), hopper._is_fp8(a) and hopper._is_fp8(b)
+    options, fp8 = Options(*fields), hopper.is_fp8(a) and hopper.is_fp8(b)
     schedule = kernels.chunked(signals.Chunks(bridge.array(flags), sizes, order, incoming, timeout))
-    left, right = [hopper._operand(context, x, fp8, False) for x in (a, b)]
+    left, right = [hopper.as_operand(context, x, fp8, False) for x in (a, b)]
     kernels.multiply(
         context, schedule, left, right, bridge.array(out), options.fast_accumulation, bridge.optional(bias),
         alpha=options.alpha, beta=options.beta, gelu=options.gelu, pre_activation=bridge.optional(saved),

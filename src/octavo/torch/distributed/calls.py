@@ -81,7 +81,7 @@ class Request(NamedTuple):
             sizes = [rows for rows, _ in told]
         elif sizes is None:
             sizes = ctx.shard_sizes(self.a.shape[0])
-        if not groups._always_check():
+        if not groups.always_check():
             return self._check_locally(sizes, gathers)
         try:
             call = self._check_locally(sizes, gathers)
@@ -111,12 +111,12 @@ class Request(NamedTuple):
             raise ValueError(f"a must have {expected} rows, as sizes {list(sizes)} say, got {a.shape[0]}")
         algorithm = algorithms.choose(ctx, self.algo, device, self.comm_sm_count)
         shape = sizes[ctx.rank] if self.op == "gemm_reduce_scatter" else sum(sizes), b.shape[1]
-        options = api._options(
+        options = api.checked_options(
             k.alpha, k.beta, k.fast_accumulation, k.gelu, k.pre_activation, k.gelu_gradient, k.max_sms,
             k.batch_invariant,
         )  # fmt: skip
         options = options._replace(max_sms=min(filter(None, (k.max_sms, algorithm.max_sms)), default=None))
-        api._target(k.out_format, k.out_axis, k.out_factor, shape, None, device)
+        api.checked_target(k.out_format, k.out_axis, k.out_factor, shape, None, device)
         checks.dtype("out_dtype", k.out_dtype)
         checks.dtype("reduce_dtype", self.reduce_dtype)
         checks.optional("bias", k.bias, shape[1:], device)

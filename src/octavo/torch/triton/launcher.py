@@ -19,6 +19,7 @@ from octavo.formats import cdiv
 
 # As many as fit, with room to spare, in a kernel's 4 KB of arguments.
 _WORDS, _FEW_WORDS = 256, 32
+_MAX_GRID = 2**31 - 1
 _compiled: dict[tuple[Any, ...], Any] = {}
 
 
@@ -41,6 +42,8 @@ def address(tensor: Tensor | None) -> int:
 
 def launch(kernel: Any, device: torch.device, programs: int, *arguments: Any) -> None:
     """Run `programs` instances of `kernel` in PyTorch's current stream on `device`."""
+    if programs > _MAX_GRID:
+        raise ValueError(f"the input is too large: it needs {programs} thread blocks, and a launch has {_MAX_GRID}")
     key = kernel.fn, arguments[-1], device.index
     with torch.cuda.device(device):
         if key not in _compiled:

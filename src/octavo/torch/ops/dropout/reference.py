@@ -5,7 +5,7 @@ from torch import Tensor
 
 from octavo.formats import cdiv
 from octavo.torch.library import opaque
-from octavo.torch.ops.quantize.stochastic import _mix as mix
+from octavo.torch.ops.quantize.stochastic import mix
 
 # 2^32 over the golden ratio, whose multiples lie far apart.
 STEP = 0x61C88647

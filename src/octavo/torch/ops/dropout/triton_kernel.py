@@ -9,7 +9,7 @@ from torch import Tensor
 
 from octavo.formats import cdiv
 from octavo.torch.ops.dropout import reference
-from octavo.torch.ops.quantize.triton_rules import _mix as mix
+from octavo.torch.ops.quantize.triton_rules import mix
 from octavo.torch.triton import launcher, vectors
 from octavo.torch.triton.memory import pointer
 

@@ -18,7 +18,7 @@ from octavo.torch.quantized import Quantized
 _BACKENDS = {"hopper": hopper, "triton": triton, "reference": reference}
 
 
-class _Target(NamedTuple):
+class Target(NamedTuple):
     """How a result is to be quantised."""
 
     format: Format
@@ -72,8 +72,10 @@ def gemm(
     checks.optional("out", out, shape, a.device)
     if bias_gradient is not None:
         checks.dimensions("a", a.shape, "[M, K] with bias_gradient", 2, 2)
-    options = _options(alpha, beta, fast_accumulation, gelu, pre_activation, gelu_gradient, max_sms, batch_invariant)
-    target = _target(out_format, out_axis, out_factor, shape, None, a.device)
+    options = checked_options(
+        alpha, beta, fast_accumulation, gelu, pre_activation, gelu_gradient, max_sms, batch_invariant
+    )
+    target = checked_target(out_format, out_axis, out_factor, shape, None, a.device)
     buffers = pre_activation, gelu_gradient, bias_gradient
     return _run(a, b, None, bias, out, shape, out_dtype, buffers, None, None, options, target)
 
@@ -145,8 +147,10 @@ def grouped_gemm(
     else:
         checks.optional("out", results, shape, a.device)
     (alpha, alphas), (beta, betas) = _per_group("alpha", alpha, group_sizes), _per_group("beta", beta, group_sizes)
-    options = _options(alpha, beta, fast_accumulation, gelu, pre_activation, gelu_gradient, max_sms, batch_invariant)
-    target = _target(out_format, out_axis, out_factor, shape, None if stack is None else group_sizes, a.device)
+    options = checked_options(
+        alpha, beta, fast_accumulation, gelu, pre_activation, gelu_gradient, max_sms, batch_invariant
+    )
+    target = checked_target(out_format, out_axis, out_factor, shape, None if stack is None else group_sizes, a.device)
     buffers = pre_activation, gelu_gradient, bias_gradient
     return _run(a, right, group_sizes, bias, results, shape, out_dtype, buffers, alphas, betas, options, target)
 
@@ -159,7 +163,7 @@ def _per_group(name: str, factor: float | Tensor, group_sizes: Tensor) -> tuple[
     return 1.0, factor
 
 
-def _options(
+def checked_options(
     alpha: float,
     beta: float,
     fast_accumulation: bool,
@@ -187,14 +191,14 @@ def _options(
     return Options(float(alpha), float(beta), bool(fast_accumulation), mode, max_sms, bool(batch_invariant))
 
 
-def _target(
+def checked_target(
     format: str | Format | None,
     axis: int,
     factor: Tensor | None,
     shape: tuple[int, ...],
     group_sizes: Tensor | None,
     device: torch.device,
-) -> _Target | None:
+) -> Target | None:
     """Check now what `quantize` would refuse only after buffers have been written."""
     if format is None:
         if axis != -1 or factor is not None:
@@ -210,7 +214,7 @@ def _target(
         checks.tensor("out_factor", factor, (torch.float32,))
         each = shape[:-2] if group_sizes is None else group_sizes.shape
         checks.like("out_factor", factor, factor.shape if factor.numel() == 1 else each, device)
-    return _Target(format, axis, group_sizes, factor)
+    return Target(format, axis, group_sizes, factor)
 
 
 def _run(
@@ -225,7 +229,7 @@ def _run(
     alphas: Tensor | None,
     betas: Tensor | None,
     options: Options,
-    target: _Target | None,
+    target: Target | None,
 ) -> Any:
     (pre_activation, gelu_input, sums), device, given = buffers, a.device, out
     checks.dtype("out_dtype", out_dtype)

@@ -22,7 +22,7 @@ from octavo.torch.ops.quantize.decoded import decoded
 from octavo.torch.quantized import Quantized, restack
 
 
-def _is_fp8(x: Tensor | Quantized) -> bool:
+def is_fp8(x: Tensor | Quantized) -> bool:
     return isinstance(x, Quantized) and operands.is_native(x.format)
 
 
@@ -47,7 +47,7 @@ def refusal(
     right = b[0] if isinstance(b, list) else b
     if options.max_sms == 1:
         return "the Hopper GEMM runs on pairs of SMs"
-    if _is_fp8(a) and _is_fp8(right):
+    if is_fp8(a) and is_fp8(right):
         return None
     if _sixteen_bit_type(a) is None or _sixteen_bit_type(a) != _sixteen_bit_type(right):
         return "the Hopper GEMM needs two FP8 operands in blocks of 128 or more, or two that one 16-bit type holds"
@@ -88,7 +88,7 @@ def gemm(
     # The kernel for few rows has the plain epilogue alone, and sums in another order.
     few = alphas is None and betas is None and options.gelu == "none" and not options.batch_invariant
     few = few and isinstance(out, Tensor) and not isinstance(b, list) and few_rows.fits(a, b, group_sizes)
-    lines, (a, b) = a.shape[-2], _readable(a, b, group_sizes, ragged_k, few)
+    lines, (a, b) = a.shape[-2], readable(a, b, group_sizes, ragged_k, few)
     bridge.launch(_gemm, a, b, group_sizes, ragged_k, few, rows, lines, bias, out, saved, alphas, betas, *options)
     # Flattening copies where strides cannot express it.
     for whole, flat in copies:
@@ -102,7 +102,7 @@ def _flatten(x: Any, last: int) -> Any:
     return None if x is None else x.flatten(0, last)
 
 
-def _readable(a: Tensor | Quantized, b: Any, group_sizes: Tensor | None, ragged_k: bool, few: bool) -> tuple[Any, Any]:
+def readable(a: Tensor | Quantized, b: Any, group_sizes: Tensor | None, ragged_k: bool, few: bool) -> tuple[Any, Any]:
     """Return a and b.mT, both [lines, K] unless blocked, in layouts that the kernel can read together."""
     if ragged_k and group_sizes is not None:
         if isinstance(a, Tensor) and isinstance(b, Tensor):
@@ -114,14 +114,14 @@ def _readable(a: Tensor | Quantized, b: Any, group_sizes: Tensor | None, ragged_
         return layouts.along(a, -1), layouts.along(b.mT, -1)
     members = [member.mT for member in b] if isinstance(b, list) else [b.mT]
     # FP8 operands are copied by a kernel of the sequence, which is quicker at a transpose.
-    if not (_is_fp8(a) and _is_fp8(members[0])):
+    if not (is_fp8(a) and is_fp8(members[0])):
         a = layouts.along(a, layouts.innermost(a, -1) if group_sizes is None else -1)
         axis = layouts.innermost(members[0], -1)
         members = [layouts.along(member, axis) for member in members]
     return a, members if isinstance(b, list) else members[0]
 
 
-def _operand(context: Context, x: Tensor | Quantized, fp8: bool, blocked: bool) -> Operand:
+def as_operand(context: Context, x: Tensor | Quantized, fp8: bool, blocked: bool) -> Operand:
     if isinstance(x, Tensor):
         return operands.plain(bridge.stack(x, 4) if blocked else bridge.array(x))
     if fp8:
@@ -168,11 +168,11 @@ def _gemm(
         schedule = kernels.ragged_m(bridge.plan(context, group_sizes, rows, *carriers))
     if few:
         assert isinstance(b, Quantized) and isinstance(out, Tensor)
-        left = _operand(context, a, False, False)
+        left = as_operand(context, a, False, False)
         few_rows.multiply(context, left, b, schedule.groups, bias, out, options.alpha, options.beta, options.max_sms)
         return
-    fp8, blocked = _is_fp8(a) and _is_fp8(members[0]), ragged_k and bool(carriers)
-    left, *right = [_operand(context, x, fp8, blocked) for x in (a, *members)]
+    fp8, blocked = is_fp8(a) and is_fp8(members[0]), ragged_k and bool(carriers)
+    left, *right = [as_operand(context, x, fp8, blocked) for x in (a, *members)]
     kernels.multiply(
         context, schedule, left, right if isinstance(b, list) else right[0],
         [*map(bridge.array, out)] if isinstance(out, list) else bridge.array(out),

@@ -7,7 +7,7 @@ from torch import Tensor
 from octavo.formats import BLOCK, Format, cdiv
 from octavo.hopper.arrays import round_up
 from octavo.torch import bridge, codes, groups
-from octavo.torch.quantized import Quantized, assemble
+from octavo.torch.quantized import Quantized, assemble, is_odd
 
 
 def contiguous_along(x: Tensor, axis: int) -> bool:
@@ -51,7 +51,7 @@ def by_rows(q: Tensor | Quantized) -> Tensor | Quantized:
     data = q.data.view(torch.uint8)
     if format.packed:
         data = torch.stack([data & 15, data >> 4], -1).flatten(-2)
-    odd = format.packed and channels % 2 == 1
+    odd = is_odd(format, channels)
     data = codes.pack(F.pad(blocks.scatter(data.mT), (0, odd)), format)
     scales = q.scales if q.scales.dtype == torch.float32 else q.scales.view(torch.uint8)
     scales = scales.unflatten(1, (cdiv(channels, length), -1)).mT.repeat_interleave(length or BLOCK, 1)

@@ -44,10 +44,7 @@ class DelayedState(nn.Module):
         delayed = Recipe.named(recipe).delayed
         if delayed is None:
             raise ValueError(f"recipe must have delayed scaling, as 'fp8_delayed' has, got {recipe!r}")
-        if not isinstance(num_groups, int):
-            raise TypeError(f"num_groups must be an int, got {type(num_groups).__name__}")
-        if not 0 <= num_groups <= checks.MAX_GROUPS:
-            raise ValueError(f"num_groups must be from 0 to {checks.MAX_GROUPS}, got {num_groups}")
+        checks.count("num_groups", num_groups, most=checks.MAX_GROUPS)
         self.register_buffer("factors", torch.ones(3, num_groups, dtype=torch.float32, device=device))
         self.register_buffer("history", self.factors.new_zeros(3, num_groups, delayed.history))
         self.register_buffer("latest", self.factors.clone(), persistent=False)

@@ -13,7 +13,7 @@ from octavo.torch.library import opaque
 from octavo.torch.ops.gemm.api import gemm, grouped_gemm
 from octavo.torch.ops.gemm.custom import CustomQuantized
 from octavo.torch.ops.linear import hadamard
-from octavo.torch.quantized import Quantized, assemble
+from octavo.torch.quantized import Quantized, assemble, is_odd
 
 
 class DeferredGradients:
@@ -113,10 +113,7 @@ def operand(remaining: Iterator[Tensor], format: Format | None, rows: int, sizes
     scales, outer = next(remaining), next(remaining) if format.scale == "two_level" else None
     if sizes is not None:
         return assemble(data, scales, sizes, None, format, -2, torch.float32, rows, False, outer)
-    odd = False
-    if format.packed and rows % 2:
-        odd = True
-    return assemble(data, scales, None, None, format, -2, torch.float32, None, odd, outer)
+    return assemble(data, scales, None, None, format, -2, torch.float32, None, is_odd(format, rows), outer)
 
 
 def operands(remaining: Iterator[Tensor], recipe: Recipe, rows: int, sizes: Tensor | None) -> tuple[Any, Any]:

@@ -7,7 +7,7 @@ from octavo.formats import BLOCK, FP8_BLOCK, FP8_TILE, Format, cdiv
 from octavo.torch import backends, checks
 from octavo.torch.ops import arguments
 from octavo.torch.ops.quantize import hopper, reference, triton
-from octavo.torch.quantized import Quantized, assemble
+from octavo.torch.quantized import Quantized, assemble, is_odd
 
 _BACKENDS = {"hopper": hopper, "triton": triton, "reference": reference}
 
@@ -63,11 +63,9 @@ def quantize(
     matrices = x[None] if x.ndim == 1 else x if axis == -1 else x.movedim(axis, -1)
     data, scales, *extra = backend.quantize(matrices, format, group_sizes, bool(both_axes), factor, seed)
     across, extra = (extra[0], []) if both_axes else (None, extra)
-    length, odd = matrices.shape[-1], False
-    if format.packed and length % 2:
-        odd = True
+    length = matrices.shape[-1]
     data, scales, *outer = _oriented([data, scales, *extra], format, length, x.ndim, axis)
-    return assemble(data, scales, group_sizes, across, format, axis, x.dtype, None, odd, *outer)
+    return assemble(data, scales, group_sizes, across, format, axis, x.dtype, None, is_odd(format, length), *outer)
 
 
 def fold(q: Quantized, format: str | Format = "fp8_block") -> Quantized:

@@ -12,7 +12,7 @@ def _shifted(words: Tensor, bits: int) -> Tensor:
     return words >> bits & (1 << 32 - bits) - 1
 
 
-def _mix(words: Tensor) -> Tensor:
+def mix(words: Tensor) -> Tensor:
     """MurmurHash3's finaliser, on int32 that stands for unsigned words."""
     words = (words ^ _shifted(words, 16)) * (0x85EBCA6B - 2**32)
     words = (words ^ _shifted(words, 13)) * (0xC2B2AE35 - 2**32)
@@ -25,9 +25,9 @@ def noise(seed: Tensor, lines: Tensor, positions: Tensor) -> Tensor:
     A product of two odd keys costs a kernel one instruction, and is uniform and independent along each line and down
     each position.
     """
-    first = _mix(seed.int() ^ _SALT) ^ (seed >> 32).int()
-    second = _mix(first ^ _SALT)
-    return (_mix(first + lines.int()) | 1) * (_mix(second + positions.int()) | 1)
+    first = mix(seed.int() ^ _SALT) ^ (seed >> 32).int()
+    second = mix(first ^ _SALT)
+    return (mix(first + lines.int()) | 1) * (mix(second + positions.int()) | 1)
 
 
 def round_(values: Tensor, element: str, noise: Tensor) -> Tensor:

@@ -98,9 +98,9 @@ def clamp(rule: Rule, values: tl.tensor) -> tl.tensor:
 def dither(rule: Rule, values: tl.tensor, seed: tl.tensor, lines: tl.tensor, positions: tl.tensor) -> tl.tensor:
     """Round clamped `values` stochastically, by the int64 at the address `seed`."""
     word = tl.load(pointer(seed, tl.int64))
-    first = _mix(word.to(tl.uint32) ^ _SALT) ^ (word >> 32).to(tl.uint32)
-    second = _mix(first ^ _SALT)
-    noise = (_mix(first + lines.to(tl.uint32)) | 1)[:, None] * (_mix(second + positions.to(tl.uint32)) | 1)[None, :]
+    first = mix(word.to(tl.uint32) ^ _SALT) ^ (word >> 32).to(tl.uint32)
+    second = mix(first ^ _SALT)
+    noise = (mix(first + lines.to(tl.uint32)) | 1)[:, None] * (mix(second + positions.to(tl.uint32)) | 1)[None, :]
     dropped, normal = 23 - tl.cast(rule.mantissa_bits, tl.int32), tl.cast(rule.normal, tl.int32)
     bits = to_bits(values)
     size = bits & 0x7FFFFFFF
@@ -111,7 +111,7 @@ def dither(rule: Rule, values: tl.tensor, seed: tl.tensor, lines: tl.tensor, pos
 
 
 @triton.jit
-def _mix(words: tl.tensor) -> tl.tensor:
+def mix(words: tl.tensor) -> tl.tensor:
     words = (words ^ (words >> 16)) * 0x85EBCA6B
     words = (words ^ (words >> 13)) * 0xC2B2AE35
     return words ^ (words >> 16)

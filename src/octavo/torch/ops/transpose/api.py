@@ -6,7 +6,7 @@ from octavo.formats import FP8_BLOCK, cdiv
 from octavo.torch import backends, checks
 from octavo.torch.ops.quantize.api import quantize
 from octavo.torch.ops.transpose import hopper, reference, triton
-from octavo.torch.quantized import Quantized, assemble
+from octavo.torch.quantized import Quantized, assemble, is_odd
 
 _BACKENDS = {"hopper": hopper, "triton": triton, "reference": reference}
 
@@ -32,11 +32,8 @@ def transpose(q: Quantized) -> Quantized:
         e4m3 = format.element == "e4m3" and q.ndim < 4
         backend = backends.choose(q.device, empty) if e4m3 else backends.fused(q.device, empty)
         data = _BACKENDS[backend].transpose(q.data, format, q.shape[-1])
-        odd = False
-        if format.packed and rows % 2:
-            odd = True
         data = data[..., : cdiv(rows, 2) if format.packed else rows]
-        return assemble(data, q.scales.mT, None, None, format, -1, q.dtype, None, odd, q.tensor_scale)
+        return assemble(data, q.scales.mT, None, None, format, -1, q.dtype, None, is_odd(format, rows), q.tensor_scale)
 
     plain = format.key == FP8_BLOCK.key and q.ndim == 2 and q.group_sizes is None
     if plain and backends.choose(q.device, empty) == "hopper":
