@@ -23,6 +23,8 @@ import torch.distributed as dist
 # Ranks are forks of a server that has imported PyTorch, and so start at once.
 _PROCESSES = multiprocessing.get_context("forkserver")
 _PROCESSES.set_forkserver_preload(["torch", "pytest", "octavo.torch.distributed"])
+# In seconds. It is spent only on a hang, so it is far above what a loaded machine needs.
+PATIENCE = 300
 
 
 class RankError(Exception):
@@ -32,7 +34,7 @@ class RankError(Exception):
 class World:
     """`size` processes in one group, whose collectives give up after `timeout` seconds."""
 
-    def __init__(self, size, timeout=60, environment=None):
+    def __init__(self, size, timeout=PATIENCE, environment=None):
         self.size, self.folder, self.pipes, self.processes = size, tempfile.TemporaryDirectory(), [], []
         # The server is not given this process's path, and would import whichever Octavo is installed.
         with mock.patch.dict(os.environ, PYTHONPATH=os.pathsep.join(sys.path)):
@@ -49,7 +51,7 @@ class World:
     def alive(self):
         return bool(self.processes)
 
-    def run(self, function, *arguments, timeout=120, **keywords):
+    def run(self, function, *arguments, timeout=2 * PATIENCE, **keywords):
         """Return each rank's result. A failure ends the world, since its ranks may be out of step."""
         outcomes = self.outcomes(function, *arguments, timeout=timeout, patient=False, **keywords)
         failures = [f"rank {rank}: {x}" for rank, x in enumerate(outcomes) if isinstance(x, RankError)]
@@ -58,7 +60,7 @@ class World:
             raise RankError("\n".join(failures))
         return outcomes
 
-    def outcomes(self, function, *arguments, timeout=120, patient=True, **keywords):
+    def outcomes(self, function, *arguments, timeout=2 * PATIENCE, patient=True, **keywords):
         """Return each rank's result or `RankError`. Unless `patient`, the others get a second after one fails."""
         for pipe in self.pipes:
             pipe.send_bytes(pickle.dumps((function.__code__.co_filename, function.__name__, arguments, keywords)))

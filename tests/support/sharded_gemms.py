@@ -5,6 +5,7 @@ import torch.nn.functional as F
 
 import octavo.torch as ot
 import octavo.torch.distributed as od
+from octavo.torch.distributed.gemms import gather_and_multiply
 
 OPS = ("all_gather_gemm", "gemm_reduce_scatter", "gemm_all_reduce")
 
@@ -76,3 +77,13 @@ def check(ctx, op, algo, m, n, k, formats=(None, None), *, epilogue=None, device
     elif epilogue == "gradient":
         torch.testing.assert_close(keywords["bias_gradient"].double(), sums, rtol=1e-4, atol=1e-3)
     return result
+
+
+def check_kept_rows(ctx, algo, device="cpu"):
+    """The rows that a gather hands back are every rank's, even after the next call has used the buffers."""
+    x, w = [torch.randn(shape, device=device).bfloat16() for shape in ((ctx.size, 40, 256), (72, 256))]
+    a, b = ot.quantize(x[ctx.rank]), ot.quantize(w, "fp8_tile").mT
+    y, whole = gather_and_multiply(ctx, a, b, algo)
+    gather_and_multiply(ctx, ot.quantize(-x[ctx.rank]), b, algo)
+    assert torch.equal(whole.dequantize(), ot.quantize(x.flatten(0, 1)).dequantize())
+    assert torch.equal(y, od.all_gather_gemm(ctx, a, b, algo))

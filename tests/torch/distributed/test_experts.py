@@ -94,6 +94,8 @@ def options():
     model.recipe = plain.recipe = "fp8_block"
     with ot.cached_weights(model):
         compare(model, plain, x, (0, 0), 1e-5)
+    with torch.inference_mode(), ot.cached_weights(model):
+        close(model(mine(x, 0)), mine(plain(x), 0), 1e-5)
     model.main_grad = True
     for weight in model.experts.parameters():
         weight.main_grad = torch.zeros_like(weight)

@@ -8,7 +8,7 @@ from torch import nn
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 import octavo.torch as ot
-from octavo.torch.distributed.parallel import fp8_all_gather
+from octavo.torch.distributed.parallel import fp8_all_gather, load_full_state_dict
 from tests.support.parallel import compare, mesh, shaken
 
 pytestmark = pytest.mark.slow
@@ -78,6 +78,24 @@ def test_no_whole_weight_is_kept_and_fp8_halves_the_traffic(worlds):
     for fp8 in (False, True):
         for largest, gathered in worlds(2).run(kept, fp8):
             assert largest < 256 * 256 and gathered == 256 * 256 * (1 if fp8 else 2)
+
+
+def new_shards():
+    with torch.device("meta"):
+        model = sharded(ot.Linear(256, 131, bias=False))
+    assert fp8_all_gather(model) == ["weight"]
+    plain = ot.Linear(256, 131, bias=False)
+    load_full_state_dict(model.to_empty(device="cpu"), plain.state_dict())
+    for renew in (lambda: model.load_state_dict(copy.deepcopy(model.state_dict()), assign=True), model.cpu):
+        renew()
+        compare(model, plain, torch.randn(4, 256), (None, None), 1e-6, lambda module, x: module(x) * 1)
+        model.unshard()
+        assert torch.equal(model.weight, ot.quantize(plain.weight, "fp8_tile").dequantize())
+        model.reshard()
+
+
+def test_the_fp8_gather_outlasts_moving_and_loading_the_model(worlds):
+    worlds(2).run(new_shards)
 
 
 def caching():

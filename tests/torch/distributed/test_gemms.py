@@ -1,7 +1,7 @@
+import datetime
 import itertools
 import os
 import signal
-import time
 
 import pytest
 import torch
@@ -10,7 +10,7 @@ import torch.distributed as dist
 import octavo.torch as ot
 import octavo.torch.distributed as od
 from octavo import Format
-from tests.support.ranks import RankError, World
+from tests.support.ranks import PATIENCE, RankError, World
 from tests.support.sharded_gemms import OPS, check
 
 ON_GLOO = ("default", "split_p2p")
@@ -176,13 +176,17 @@ def test_ranks_that_disagree_all_raise_and_can_go_on(world):
 def lose_a_rank(op, algo, silently):
     with od.CommContext() as ctx:
         check(ctx, op, algo, 9, 9, 9)
-        dist.barrier()
+        # After a barrier, rank 1 could die while the others were still in it.
+        store = dist.distributed_c10d._get_default_store()
+        store.set(f"ready {ctx.rank}", "")
+        store.wait([f"ready {rank}" for rank in range(ctx.size)], datetime.timedelta(seconds=PATIENCE))
         if ctx.rank == 1:
             return None if silently else os.kill(os.getpid(), signal.SIGKILL)
-        start = time.monotonic()
+        # The limit is short only now that nothing is meant to succeed, so a slow machine cannot fail the test.
+        dist.distributed_c10d._set_pg_timeout(datetime.timedelta(seconds=1))
         with pytest.raises(RuntimeError):
             check(ctx, op, algo, 9, 9, 9, **({} if op == "gemm_all_reduce" else {"sizes": [3, 3, 3]}))
-        return time.monotonic() - start
+        return "raised"
 
 
 @pytest.mark.slow
@@ -191,8 +195,7 @@ def lose_a_rank(op, algo, silently):
     [(OPS[0], "split_p2p", False), (OPS[1], "default", False), (OPS[2], "split_p2p", False), (OPS[0], "default", True)],
 )
 def test_a_lost_rank_is_an_error_on_the_others(op, algo, silently):
-    with World(3, timeout=5) as world:
-        first, lost, last = world.outcomes(lose_a_rank, op, algo, silently, timeout=60)
+    with World(3) as world:
+        first, lost, last = world.outcomes(lose_a_rank, op, algo, silently, timeout=PATIENCE / 2)
     assert lost is None if silently else isinstance(lost, RankError)
-    assert first < 15
-    assert last < 15
+    assert [first, last] == ["raised"] * 2

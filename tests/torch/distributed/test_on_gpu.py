@@ -18,7 +18,7 @@ from octavo.torch.distributed import atomic, chunks
 from octavo.torch.distributed.schedules import Product
 from octavo.torch.ops.gemm.reference import Options
 from tests.support.ranks import RankError, World
-from tests.support.sharded_gemms import OPS, check
+from tests.support.sharded_gemms import OPS, check, check_kept_rows
 
 pytestmark = pytest.mark.gpu
 SHARING = {"TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES": "1"}
@@ -82,6 +82,7 @@ def each_op(algo):
             check(ctx, op, algo, 1001, 520, 512, BLOCKS, device="cuda")
             check(ctx, op, algo, 1, 520, 512, BLOCKS, device="cuda", comm_sm_count=8)
             check(ctx, op, algo, 600, 520, 512, device="cuda", epilogue="gelu")
+        check_kept_rows(ctx, algo, "cuda")
 
 
 @pytest.mark.parametrize("algo", ["default", *P2P])

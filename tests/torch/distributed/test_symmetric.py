@@ -6,10 +6,11 @@ import pytest
 import torch
 
 import octavo.torch.distributed as od
-from tests.support.sharded_gemms import OPS, check
+from octavo.torch.distributed import workspace
+from tests.support.ranks import PATIENCE
+from tests.support.sharded_gemms import OPS, check, check_kept_rows
 from tests.support.shared_memory import emulated_gpu
 
-pytestmark = pytest.mark.slow
 BLOCKS = "fp8_block", "fp8_tile"
 
 
@@ -18,8 +19,10 @@ def changing_sizes(algo):
         for m in (0, 2, 270, 13):
             for op in OPS:
                 check(ctx, op, algo, m, 21, 140, BLOCKS)
+        check_kept_rows(ctx, algo)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algo", od.ALGORITHMS[1:])
 def test_sizes_that_change_and_grow(world, algo):
     world.run(changing_sizes, algo)
@@ -39,6 +42,7 @@ def other_operands():
             check(ctx, OPS[1], "atomic_p2p", 40, 24, 140, dtype=torch.float32)
 
 
+@pytest.mark.slow
 def test_the_atomic_gemm_takes_other_operands_or_says_why_not(worlds):
     worlds(2).run(other_operands)
 
@@ -48,8 +52,16 @@ def without_a_switch():
         for op in OPS:
             with pytest.raises(RuntimeError, match="NVLink multicast"):
                 check(ctx, op, "split_multicast", 8, 8, 8)
-        assert ctx.timeout(torch.device("cpu")) == 60
+        assert ctx.timeout(torch.device("cpu")) == PATIENCE
 
 
+@pytest.mark.slow
 def test_ranks_without_a_switch_are_told(worlds):
     worlds(2).run(without_a_switch)
+
+
+@pytest.mark.parametrize("backend", ["CUDA", "NVSHMEM", "NCCL"])
+def test_only_the_backend_with_a_barrier_is_used(backend, monkeypatch):
+    monkeypatch.setattr(workspace.symmetric, "get_backend", lambda _: backend)
+    refusal = workspace.refusal(torch.device("cuda", 0), False)
+    assert refusal is None if backend == "CUDA" else f"not {backend}" in refusal

@@ -1,4 +1,5 @@
 import itertools
+import os
 from unittest import mock
 
 import pytest
@@ -13,6 +14,7 @@ from octavo import Recipe
 from octavo.torch.distributed.parallel import ColumnParallel, RowParallel, TensorParallel, travel
 from octavo.torch.ops.linear import wgrad
 from tests.support.parallel import close, compare, mine, shaken, styled
+from tests.support.shared_memory import emulated_gpu
 
 pytestmark = pytest.mark.slow
 # One rounding to FP8 may go the other way when a sum before it is taken in another order.
@@ -134,6 +136,26 @@ def test_operands_travel_quantised_and_dx_during_the_weight_gradient(worlds):
     assert worlds(2).run(events, RowParallel, (4, 128))[0] == ["reduce", "wait", gather, "wait", "wgrad"]
 
 
+def chunked_backward():
+    """Only `travel.gather` gathers all at once, with no GEMM beside it."""
+    x = torch.randn(24, 256) * 4.0 ** torch.randint(-2, 3, (24, 1))
+    for recipe in (None, "fp8_block", "fp8_delayed", "mxfp8"):
+        # Through symmetric memory, which a later call overwrites.
+        with emulated_gpu(), od.CommContext() as ctx, mock.patch.object(travel, "gather", side_effect=AssertionError):
+            plain = ot.Linear(256, 200, recipe=recipe)
+            model = styled(plain, RowParallel(sequence_dim=0, context=ctx, algo="split_p2p"))
+            for _ in range(2):
+                compare(model, plain, x, (-1, 0), 1e-5)
+    # Backward may come after the context has closed.
+    with od.CommContext() as ctx:
+        y = styled(plain, RowParallel(sequence_dim=0, context=ctx, algo="split_p2p"))(mine(x, -1).requires_grad_())
+    y.sum().backward()
+
+
+def test_a_row_layer_multiplies_dy_as_it_comes(worlds):
+    worlds(2).run(chunked_backward)
+
+
 def options():
     plain, x = shaken(ot.LayerNormMLP(64, 64, activation="swiglu", recipe=None)), torch.randn(8, 64)
     model = styled(plain, TensorParallel(sequence_dim=0))
@@ -189,3 +211,28 @@ def refusals():
 
 def test_refusals(worlds):
     worlds(3).run(refusals)
+
+
+def uneven_tokens():
+    os.environ["OCTAVO_CHECK"] = "1"
+    model = styled(ot.Linear(8, 8), ColumnParallel(sequence_dim=0))
+    with pytest.raises(ValueError, match=r"must agree.*tokens \[3\].*tokens \[4\]"):
+        model(torch.randn(3 + dist.get_rank(), 8))
+    return len(model(torch.randn(3, 8)))
+
+
+def test_ranks_with_unequal_tokens_all_raise_when_checked(worlds):
+    assert worlds(2).run(uneven_tokens) == [6, 6]
+
+
+def scales_apart():
+    model = styled(ot.Linear(8, 8, recipe="fp8_delayed"), ColumnParallel(sequence_dim=0))
+    model.scaling.process_group = dist.new_subgroups(1)[0]
+    with pytest.raises(ValueError, match=r"process_group must include the ranks \[0, 1\]"):
+        model(torch.randn(4, 8))
+    model.scaling.process_group = dist.new_group()
+    model(torch.randn(4, 8))
+
+
+def test_ranks_that_gather_tokens_must_share_their_delayed_scales(worlds):
+    worlds(2).run(scales_apart)

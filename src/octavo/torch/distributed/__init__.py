@@ -1,7 +1,8 @@
 """GEMMs fused with collectives, and parallel layers, on `torch.distributed`."""
 
+from octavo.torch.distributed.algorithms import ALGORITHMS
 from octavo.torch.distributed.context import CommContext
-from octavo.torch.distributed.gemms import ALGORITHMS, all_gather_gemm, gemm_all_reduce, gemm_reduce_scatter
+from octavo.torch.distributed.gemms import all_gather_gemm, gemm_all_reduce, gemm_reduce_scatter
 from octavo.torch.distributed.parallel import (
     ColumnParallel,
     ExpertParallel,

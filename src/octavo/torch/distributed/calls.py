@@ -92,7 +92,7 @@ class Request(NamedTuple):
         # A large group's sizes would not fit a message.
         shards = call.sizes if ctx.size <= 64 else zlib.crc32(str(call.sizes).encode())
         sums = "" if gathers or self.keywords.bias_gradient is None else ", with bias_gradient"
-        _same(ctx.exchange(f"{shared}, shards {shards}, algo {self.algo}{sums}", self.a.device))
+        agree(ctx, f"{shared}, shards {shards}, algo {self.algo}{sums}", self.a.device)
         return call
 
     def _operand(self) -> str:
@@ -135,6 +135,11 @@ class Request(NamedTuple):
             raise TypeError("reduce_dtype must be torch.bfloat16 or torch.float32 with multicast, got torch.float16")
         product = Product(b, out, options, k.bias, k.pre_activation, k.gelu_gradient)
         return Call(a, list(sizes), algorithm, product, k, reduce_dtype)
+
+
+def agree(ctx: CommContext, description: str, device: torch.device) -> None:
+    """Raise on every rank, unless all give the same description."""
+    _same(ctx.exchange(description, device))
 
 
 def _same(descriptions: list[Any]) -> None:

@@ -10,7 +10,7 @@ from torch import Tensor
 from octavo.formats import Format, cdiv
 from octavo.hopper.arrays import round_up
 from octavo.torch import codes
-from octavo.torch.quantized import Quantized, assemble
+from octavo.torch.quantized import Quantized, assemble, is_odd
 
 Operand = Tensor | Quantized
 # No cache line holds parts of two chunks, so reading one that has come cannot cache one that has not.
@@ -25,7 +25,7 @@ def along_k(a: Operand) -> Operand:
     """Return the same values with K as the quantised axis, which for tiles it need not have been."""
     if isinstance(a, Tensor) or a.axis == -1:
         return a
-    data, odd = a.data, a.format.packed and a.shape[1] % 2 == 1
+    data, odd = a.data, is_odd(a.format, a.shape[1])
     if a.format.packed:
         halves = torch.stack([data & 15, data >> 4], 1).flatten(0, 1)[: a.shape[0]]
         data = codes.pack(F.pad(halves, (0, int(odd))), a.format)
@@ -41,7 +41,7 @@ def split(a: Operand, sizes: Sequence[int]) -> list[Operand]:
     format, scales, height = q.format, q.scales, q.format.block[0]
     if height is not None and any(rows.start % height for rows in spans(sizes)):
         format = Format(format.element, (1, format.block[1]), format.scale)
-        scales, height = scales.view(_bits(scales)).repeat_interleave(height, 0).view(scales.dtype), 1
+        scales, height = raw(scales).repeat_interleave(height, 0).view(scales.dtype), 1
     parts: list[Operand] = []
     for rows in spans(sizes):
         own = scales if height is None else scales[rows.start // height : cdiv(rows.stop, height)]
@@ -49,8 +49,9 @@ def split(a: Operand, sizes: Sequence[int]) -> list[Operand]:
     return parts
 
 
-def _bits(x: Tensor) -> torch.dtype:
-    return torch.uint8 if x.itemsize == 1 else x.dtype
+def raw(x: Tensor) -> Tensor:
+    """View FP8 as bytes, which every transport and every indexing op takes."""
+    return x.view(torch.uint8) if x.itemsize == 1 else x
 
 
 class Packet:
@@ -85,7 +86,19 @@ class Packet:
     def write(self, slot: Tensor) -> None:
         """Copy `a` into `slot`."""
         for to, source in zip(_buffers(self.view(slot, self.a.shape[0])), _buffers(self.a), strict=True):
-            to.view(_bits(to)).copy_(source.view(_bits(source)))
+            raw(to).copy_(raw(source))
+
+    def join(self, slots: Tensor) -> Operand:
+        """Return a copy of the rows of full packets, which scale each row alone or have agreed on one scale."""
+        stack = self.view(slots, self.rows)
+        if isinstance(stack, Tensor):
+            return _joined(stack)
+        scales = stack.scales[0].clone() if stack.format.per_tensor else _joined(stack.scales)
+        return Quantized(_joined(stack.data), scales, stack.format, -1, stack.dtype, odd=stack.odd)
+
+
+def _joined(stack: Tensor) -> Tensor:
+    return raw(stack).clone(memory_format=torch.contiguous_format).flatten(0, 1).view(stack.dtype)
 
 
 def _matrices(slots: Tensor, at: int, dtype: torch.dtype, shape: tuple[int, int], strides: tuple[int, int]) -> Tensor:

@@ -10,16 +10,13 @@ from torch import Tensor
 
 from octavo.hopper.arrays import round_up
 from octavo.torch.distributed import chunks
-from octavo.torch.distributed.algorithms import ALGORITHMS
 from octavo.torch.distributed.calls import Call, Keywords, Request
-from octavo.torch.distributed.chunks import Packet
+from octavo.torch.distributed.chunks import Operand, Packet
 from octavo.torch.distributed.context import CommContext
 from octavo.torch.distributed.schedules import Product
 from octavo.torch.ops.bias_gradient.api import bias_gradient
 from octavo.torch.ops.gemm import reference
 from octavo.torch.quantized import Quantized
-
-__all__ = ["ALGORITHMS", "all_gather_gemm", "gemm_all_reduce", "gemm_reduce_scatter"]
 
 
 def all_gather_gemm(
@@ -45,14 +42,19 @@ def all_gather_gemm(
     """
     request = Request("all_gather_gemm", ctx, a, b, algo, sizes, comm_sm_count, None, Keywords(**keywords))
     with _running(request, stream) as call:
-        transport, packet = call.algorithm.transport(ctx, a.device), Packet(chunks.along_k(call.a), max(call.sizes))
-        slots = transport.slots(packet.size)
-        packet.write(slots[ctx.rank])
-        call.algorithm.gather(transport, packet, slots, call.sizes, call.product)
+        packet, slots = _gather(ctx, call)
         if call.keywords.bias_gradient is not None:
             for slot, size, rows in zip(slots, call.sizes, chunks.spans(call.sizes), strict=True):
                 bias_gradient(packet.view(slot, size).mT, out=call.keywords.bias_gradient[rows])
         return call.result()
+
+
+def gather_and_multiply(ctx: CommContext, a: Operand, b: Operand, algo: str, **keywords: Any) -> tuple[Tensor, Operand]:
+    """Return `all_gather_gemm` of equal shards, and all ranks' rows of `a`, as `Packet.join` gives them."""
+    request = Request("all_gather_gemm", ctx, a, b, algo, [a.shape[0]] * ctx.size, 0, None, Keywords(**keywords))
+    with _running(request, None) as call:
+        packet, slots = _gather(ctx, call)
+        return call.result(), packet.join(slots)
 
 
 def gemm_reduce_scatter(
@@ -125,6 +127,15 @@ def _running(request: Request, stream: torch.cuda.Stream | None) -> Iterator[Cal
         # Autocast would widen the sums.
         with torch.no_grad(), torch.autocast(call.a.device.type, enabled=False):
             yield call
+
+
+def _gather(ctx: CommContext, call: Call) -> tuple[Packet, Tensor]:
+    """Multiply every rank's rows. Return their packets' layout and bytes, which last until the context's next call."""
+    transport, packet = call.algorithm.transport(ctx, call.a.device), Packet(chunks.along_k(call.a), max(call.sizes))
+    slots = transport.slots(packet.size)
+    packet.write(slots[ctx.rank])
+    call.algorithm.gather(transport, packet, slots, call.sizes, call.product)
+    return packet, slots
 
 
 def _terms(ctx: CommContext, call: Call) -> Tensor:

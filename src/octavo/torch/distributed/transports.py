@@ -12,12 +12,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from octavo.torch.distributed import chunks
+from octavo.torch.distributed import chunks, collectives
 from octavo.torch.distributed.context import CommContext
 from octavo.torch.distributed.lane import Wait, no_wait
-
-# PyTorch 2.13 renamed it.
-_all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
 
 
 class Transport(abc.ABC):
@@ -68,7 +65,7 @@ class Collectives(Transport):
     """One collective of the process group for all chunks."""
 
     def gather(self, slots: Tensor, flags: Tensor | None = None) -> dict[int, Wait]:
-        _all_gather(slots.view(-1), slots[self.rank], self.ctx.group)
+        collectives.all_gather(slots.view(-1), slots[self.rank], self.ctx.group)
         return dict.fromkeys(self.ring(-1), no_wait)
 
     def send(self, rank: int, ready: Wait | None = None) -> None:

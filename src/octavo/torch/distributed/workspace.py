@@ -17,6 +17,9 @@ def refusal(device: torch.device, multicast: bool) -> str | None:
     if device.type != "cuda":
         lacking = "NVLink multicast" if multicast else "symmetric memory"
         return f"{lacking} needs NVIDIA GPUs, and this is a {device.type} device"
+    # In PyTorch 2.11, NVSHMEM's barrier returns at once, so chunks would be read before they came.
+    if (backend := symmetric.get_backend(device)) != "CUDA":
+        return f"PyTorch's symmetric memory must be on its backend CUDA, not {backend}"
     if multicast and not symmetric._SymmetricMemory.has_multicast_support(DeviceType.CUDA, device.index):
         return f"{torch.cuda.get_device_name(device)} has no NVLink multicast here, which needs an NVSwitch"
     return None

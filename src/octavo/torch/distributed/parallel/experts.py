@@ -14,6 +14,7 @@ from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 from octavo.formats import Format, cdiv
 from octavo.recipes import Recipe
 from octavo.torch import checks
+from octavo.torch.distributed import chunks
 from octavo.torch.distributed.parallel import shards, travel
 from octavo.torch.nn.moe import Experts
 from octavo.torch.ops import arguments
@@ -113,6 +114,11 @@ class ShardedExperts(Experts):
             view._buffers = {name: buffer._local_tensor for name, buffer in view._buffers.items()}
         return tuple(views) or None
 
+    def _weights_to_cache(self) -> dict[str, Tensor]:
+        # In inference mode, PyTorch can make no view of a DTensor that was made outside it.
+        with torch.inference_mode(False):
+            return super()._weights_to_cache()
+
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         unset = self.overflow.is_meta
         super()._apply(fn, recurse)
@@ -149,7 +155,7 @@ class _Route(NamedTuple):
 
     def send_rows(self, q: Quantized, order: Permutation) -> Quantized:
         tokens = order.sources // max(order.destinations.shape[1], 1)
-        data, scales = (self.send(take(travel.raw(part), tokens)).view(part.dtype) for part in (q.data, q.scales))
+        data, scales = (self.send(take(chunks.raw(part), tokens)).view(part.dtype) for part in (q.data, q.scales))
         return Quantized(data, scales, q.format, -1, q.dtype, odd=q.odd)
 
 

@@ -9,7 +9,6 @@ import math
 from typing import Any
 
 import torch
-import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
@@ -17,6 +16,7 @@ from torch.distributed.tensor import DTensor
 
 from octavo.formats import BLOCK, FP8_TILE, cdiv
 from octavo.recipes import Recipe
+from octavo.torch.distributed import collectives
 from octavo.torch.nn.base import QuantizedModule
 from octavo.torch.nn.caching import fsdp_groups
 from octavo.torch.ops.linear.options import resolve
@@ -26,8 +26,8 @@ from octavo.torch.ops.quantize.factors import scale_factor
 def fp8_all_gather(model: nn.Module) -> list[str]:
     """Make FSDP2 gather in FP8 each weight in `model` that is quantised to `fp8_tile`, and return their names.
 
-    Call it on every rank, after `fully_shard` and any `to_empty`, and before the first forward. Other weights, tied
-    ones, and those that are offloaded or not sharded along their first axis, travel as before.
+    Call it on every rank, after `fully_shard` and before the first forward. Other weights, tied ones, and
+    those that are offloaded or not sharded along their first axis, travel as before.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
@@ -40,17 +40,32 @@ def fp8_all_gather(model: nn.Module) -> list[str]:
             owner = each._module_info
             if not _tiled(owner.module) or owner.param_name not in owner.module._STATES.values():
                 continue
-            if each.all_gather_outputs or each.sharded_param.is_meta:
-                raise RuntimeError("call fp8_all_gather after the weights have memory, and before the first forward")
+            if each.all_gather_outputs:
+                raise RuntimeError("call fp8_all_gather before the first forward")
             if not (owner.shared_modules or each.offload_to_cpu or each.fsdp_placement.dim):
-                chosen.append((each.sharded_param, owner.module._weights_to_cache()[owner.param_name]))
-    for weight, view in chosen:
-        # Unlike a tensor subclass, these leave optimisers and checkpoints an ordinary tensor.
-        shard = weight._local_tensor
-        shard.fsdp_pre_all_gather = functools.partial(_quantize, shard, view.shape[-2] if view.ndim > 2 else None)
-        shard.fsdp_post_all_gather = _widen
-    ids = {id(weight) for weight, _ in chosen}
+                chosen.append((each, owner.module._weights_to_cache()[owner.param_name]))
+    for each, view in chosen:
+        _hook(each, view.shape[-2] if view.ndim > 2 else None)
+    ids = {id(each.sharded_param) for each, _ in chosen}
     return [name for name, weight in model.named_parameters() if id(weight) in ids]
+
+
+def _hook(managed: Any, height: int | None) -> None:
+    """Put FSDP's two hooks on a parameter's shard. Unlike a subclass, they leave optimisers an ordinary tensor."""
+    reset = managed.reset_sharded_param
+
+    def attach() -> None:
+        shard = managed.sharded_param._local_tensor
+        shard.fsdp_pre_all_gather = functools.partial(_quantize, managed, height)
+        shard.fsdp_post_all_gather = _widen
+
+    def reset_and_attach() -> None:
+        reset()
+        attach()
+
+    attach()
+    # FSDP calls this whenever the shard may be a new tensor: after `to`, `to_empty` or a load that assigns.
+    managed.reset_sharded_param = reset_and_attach
 
 
 def _tiled(module: nn.Module) -> bool:
@@ -60,11 +75,12 @@ def _tiled(module: nn.Module) -> bool:
 
 @torch.no_grad()
 def _quantize(
-    shard: Tensor, height: int | None, mesh: DeviceMesh, shape: torch.Size, _: Any, module: nn.Module, __: Any
+    managed: Any, height: int | None, mesh: DeviceMesh, shape: torch.Size, _: Any, module: nn.Module, __: Any
 ) -> tuple[tuple[Tensor], tuple[Tensor, torch.Size]]:
     """Return the padded shard as bytes, and each row's scales. Tiles restart every `height` rows, if it is given."""
     if not _tiled(module):
         raise RuntimeError(f"after fp8_all_gather, the recipe must keep its weights in fp8_tile, got {module.recipe!r}")
+    shard = managed.sharded_param._local_tensor
     padded, inner, width = cdiv(shape[0], mesh.size()), math.prod(shape[1:-1]), shape[-1]
     rows = torch.arange(shape[0] * inner, device=shard.device)
     height = max(len(rows) if height is None else height, 1)
@@ -75,12 +91,11 @@ def _quantize(
     mine = slice(first, first + len(shard) * inner)
     blocks = _blocks(shard.reshape(len(shard) * inner, width))
     largest = torch.linalg.vector_norm(blocks, math.inf, -1).float()
-    # A collective's maximum may drop a NaN, but never an infinity.
+    # On a GPU, a scatter's maximum may drop a NaN, but never an infinity.
     largest.nan_to_num_(math.inf, math.inf)
     amax = largest.new_zeros(len(rows) // height * cdiv(height), cdiv(width))
     amax.scatter_reduce_(0, tiles[mine, None].expand_as(largest), largest, "amax")
-    dist.all_reduce(amax, dist.ReduceOp.MAX, mesh.get_group())
-    scales = scale_factor(amax, FP8_TILE).reciprocal()[tiles, :, None]
+    scales = scale_factor(collectives.share_amax(amax, mesh.get_group()), FP8_TILE).reciprocal()[tiles, :, None]
 
     data = shard.new_zeros((padded * inner, width), dtype=torch.float8_e4m3fn)
     data[: len(blocks)] = (blocks / scales[mine]).flatten(1)[:, :width]

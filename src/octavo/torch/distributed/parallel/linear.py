@@ -4,12 +4,14 @@ from collections.abc import Mapping
 from typing import ClassVar, NamedTuple
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
 from octavo.formats import cdiv
 from octavo.recipes import UNQUANTIZED, Recipe
-from octavo.torch import checks
+from octavo.torch import checks, groups
+from octavo.torch.distributed.calls import agree
 from octavo.torch.distributed.context import CommContext
 from octavo.torch.distributed.parallel import shards
 from octavo.torch.distributed.parallel.products import Call, Product
@@ -52,8 +54,8 @@ class ShardedLinear(Linear):
         bias = shards.local(getattr(self, self.NAMES[1]), summed=dim is not None and not column)
         x = self._input(x, weight)
         state = self._state("scaling")
-        if state is not None and state.process_group is None:
-            state.process_group = group
+        if state is not None:
+            _share_scales(state, group, dim is not None)
         options = checked(name, weight, recipe, state, None, self.main_grad, self.defer)
         factors = None if state is None else delayed.snapshot(state)
         seed = draw_seed(None, x.device) if recipe.stochastic_rounding else None
@@ -75,6 +77,8 @@ class ShardedLinear(Linear):
         checks.tensor("input", x)
         if hasattr(x, "to_local"):
             raise TypeError("input must be this rank's plain tensor, got a DTensor")
+        if groups.always_check():
+            agree(CommContext(mesh.get_group()), f"tokens {list(x.shape[:-1])} in {x.dtype}", weight.device)
         checks.dimensions("input", x.shape, "[..., K]", 1)
         checks.like("input", x, (*x.shape[:-1], self.in_features if whole else weight.shape[1]), weight.device)
         if dim is not None:
@@ -99,6 +103,17 @@ class ShardedLinear(Linear):
             f"bias={getattr(self, self.NAMES[1]) is not None}, recipe={self.recipe!r}, "
             f"{'columns' if self.split.column else 'rows'} over {self.split.mesh.size()} ranks"
         )
+
+
+def _share_scales(state: delayed.DelayedState, group: dist.ProcessGroup, gathers: bool) -> None:
+    """Rows that are gathered in FP8 come without their scale, so each rank must have worked out the same one."""
+    own = state.process_group
+    if own is None:
+        state.process_group = group
+    elif gathers and own is not group:
+        given, needed = (dist.get_process_group_ranks(each) for each in (own, group))
+        if not set(given) >= set(needed):
+            raise ValueError(f"with sequence_dim, scaling.process_group must include the ranks {needed}, got {given}")
 
 
 class InterleavedLinear(ShardedLinear):

@@ -1,6 +1,5 @@
 """The three GEMMs of a tensor-parallel linear layer, with the collectives between them."""
 
-import math
 from typing import Any, NamedTuple
 
 import torch
@@ -9,8 +8,10 @@ from torch import Tensor
 
 from octavo.formats import Format
 from octavo.recipes import Recipe
+from octavo.torch.distributed import collectives
+from octavo.torch.distributed.chunks import Operand
 from octavo.torch.distributed.context import CommContext
-from octavo.torch.distributed.gemms import all_gather_gemm, gemm_all_reduce, gemm_reduce_scatter
+from octavo.torch.distributed.gemms import all_gather_gemm, gather_and_multiply, gemm_all_reduce, gemm_reduce_scatter
 from octavo.torch.distributed.parallel import travel
 from octavo.torch.ops import arguments
 from octavo.torch.ops.bias_gradient.api import bias_gradient
@@ -23,7 +24,6 @@ from octavo.torch.ops.transpose.api import transpose
 from octavo.torch.quantized import Quantized, put_together, take_apart
 
 _X, _WEIGHT, _DY = range(3)
-Operand = Tensor | Quantized
 
 
 class Call(NamedTuple):
@@ -76,10 +76,11 @@ class Call(NamedTuple):
             return self.operand(x, gemm, 0, tensor)
         if not format.per_tensor or format.scale != "fp32" or format.packed or self.seed is not None:
             return x
-        # A collective's maximum may drop a NaN, but never an infinity.
-        largest = amax(x).nan_to_num(math.inf, math.inf)
-        dist.all_reduce(largest, dist.ReduceOp.MAX, self.group)
-        return quantize(x, format, factor=scale_factor(largest, format))
+        return quantize(x, format, factor=scale_factor(collectives.share_amax(amax(x), self.group), format))
+
+    def is_final(self, sent: Operand, gemm: str) -> bool:
+        """Whether a GEMM can take each rank's rows as they come. A scale that spans the ranks needs them all first."""
+        return isinstance(sent, Quantized) or getattr(self.recipe, gemm) is None
 
     def to_keep(self, x: Tensor, sent: Operand) -> Operand:
         """Return the smallest form of x from which the weight gradient's operand can be made."""
@@ -125,24 +126,15 @@ class Product(torch.autograd.Function):
         weight, x = put_together(tensors[:5], first_rest), put_together(tensors[5:10], second_rest)
         amaxes, factors, seed = tensors[10:]
         call = call._replace(factors=factors, seed=seed)
-        whole: Any = dy
-        if call.sequence and call.column and call.trained:
-            x = travel.gather(x, call.group)
-        elif call.sequence and not call.column and (needs_x or call.trained):
-            whole = travel.gather(call.to_send(dy, _DY) if call.survives(_DY) or not call.trained else dy, call.group)
+        # It travels while the input's gradient is computed.
+        arrival = travel.gather(x, call.group) if call.trained and call.column and call.sequence else None
         dbias = bias_gradient(dy, out_dtype=bias_dtype) if needs_bias else None
-        right = call.operand(weight, "dgrad", 1, _WEIGHT, -2) if needs_x else None
-        whole = _arrived(whole)
-
-        dx: Any = None
-        if right is not None:
-            dx = _multiply(call, call.operand(whole, "dgrad", 0, _DY), right, None)
-            if call.column:
-                # It travels while the weight's gradient is computed.
-                dx = travel.reduce(dx, call.group, call.sequence)
+        dx, whole = _input_gradient(call, dy, weight if needs_x else None)
+        # It travels while the weight's gradient is computed.
+        summed = travel.reduce(dx, call.group, call.sequence) if call.column and dx is not None else None
         dweight = None
         if call.trained:
-            pair = call.columns(whole, _DY), call.columns(x(), _X) if callable(x) else x
+            pair = call.columns(whole, _DY), x if arrival is None else call.columns(arrival(), _X)
             if call.options.sink is None:
                 out = dy.new_empty(weight.shape, dtype=weight_dtype)
                 dweight = wgrad.multiply(*pair, None, out, 0.0, call.recipe.fast_accumulation)
@@ -150,11 +142,26 @@ class Product(torch.autograd.Function):
                 call.options.sink.take(*pair, None, call.recipe.fast_accumulation)
         if amaxes is not None:
             call.options.record(call.recipe, amaxes, amax(dy).flatten(), [])
-        return _arrived(dx), dweight, dbias, None, None
+        return dx if summed is None else summed(), dweight, dbias, None, None
 
 
-def _arrived(value: Any) -> Any:
-    return value() if callable(value) else value
+def _input_gradient(call: Call, dy: Tensor, weight: Operand | None) -> tuple[Tensor | None, Operand]:
+    """Return this rank's product for dx, if given the `weight`, and dy for all the tokens that the layer multiplied."""
+    arrival = None
+    if call.sequence and not call.column and (weight is not None or call.trained):
+        sent = call.to_send(dy, _DY) if call.survives(_DY) or not call.trained else dy
+        # Both gradients need all of dy, so only a GEMM that takes it in chunks can hide its journey.
+        chunked = call.algo != "default" and call.is_final(sent, "dgrad")
+        if chunked and weight is not None and call.context is not None and not call.context.closed:
+            return gather_and_multiply(call.context, sent, _for_dgrad(call, weight), call.algo, **_keywords(call, None))
+        arrival = travel.gather(sent, call.group)
+    right = None if weight is None else _for_dgrad(call, weight)
+    whole = dy if arrival is None else arrival()
+    return None if right is None else _multiply(call, call.operand(whole, "dgrad", 0, _DY), right, None), whole
+
+
+def _for_dgrad(call: Call, weight: Operand) -> Operand:
+    return call.operand(weight, "dgrad", 1, _WEIGHT, -2)
 
 
 def _multiply(call: Call, a: Operand, b: Operand, bias: Tensor | None) -> Tensor:
@@ -162,8 +169,7 @@ def _multiply(call: Call, a: Operand, b: Operand, bias: Tensor | None) -> Tensor
 
 
 def _gathered(call: Call, sent: Operand, right: Operand, bias: Tensor | None) -> Tensor:
-    # A scale that spans the ranks' tokens needs them all before any product.
-    if call.context is None or (isinstance(sent, Tensor) and call.recipe.fprop is not None):
+    if call.context is None or not call.is_final(sent, "fprop"):
         return _multiply(call, call.operand(travel.gather(sent, call.group)(), "fprop", 0, _X), right, bias)
     sizes = [sent.shape[0]] * call.group.size()
     y: Tensor = all_gather_gemm(call.context, sent, right, call.algo, sizes=sizes, **_keywords(call, bias))

@@ -1,5 +1,6 @@
 """Parameters as DTensors, and the plain tensors that the ops take in their place."""
 
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,18 +8,48 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Placement, distribute_tensor
+from torch.distributed.tensor import DTensor, Placement, Replicate, distribute_tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 from octavo.torch.nn.base import QuantizedModule
 from octavo.torch.ops import arguments
 
 eager = torch.compiler.disable(reason="Octavo's parallel layers order their own collectives")
+# What each plain parameter has become, for as long as another module still holds it.
+_SUCCESSORS = WeakIdKeyDictionary()
 
 
-def distributed(parameter: Tensor, mesh: DeviceMesh, placement: Placement, source: int | None) -> nn.Parameter:
-    """Return this rank's part of the values that rank `source` has, or with None, of its own."""
-    values = distribute_tensor(parameter.detach(), mesh, [placement], src_data_rank=source)
-    return nn.Parameter(values, parameter.requires_grad)
+def distributed(
+    parameter: Tensor, mesh: DeviceMesh, placement: Placement, source: int | None, parts: tuple[int, ...] | None = None
+) -> nn.Parameter:
+    """Return this rank's part of the values that rank `source` has, or with None, of its own. Tied weights stay tied.
+
+    With `parts`, the rows are interleaved first.
+    """
+    layout = mesh, placement, parts
+    if parameter in _SUCCESSORS:
+        earlier, successor = _SUCCESSORS[parameter]
+        if earlier == layout:
+            return successor
+        warnings.warn(f"a tied weight {list(parameter.shape)} is split in two ways, which unties it", stacklevel=1)
+    values = parameter.detach() if parts is None else interleave(parameter.detach(), parts)
+    successor = nn.Parameter(
+        distribute_tensor(values, mesh, [placement], src_data_rank=source), parameter.requires_grad
+    )
+    _SUCCESSORS[parameter] = layout, successor
+    return successor
+
+
+@torch.no_grad()
+def broadcast_buffers(module: nn.Module, mesh: DeviceMesh, source: int) -> None:
+    """Give every rank the values that rank `source` has in the buffers of a checkpoint, such as delayed scales."""
+    for owner in module.modules():
+        for name, buffer in owner.named_buffers(recurse=False):
+            if name not in owner._non_persistent_buffers_set and not buffer.is_meta and buffer.numel():
+                # As bytes, since each backend lacks some dtypes.
+                own = buffer.contiguous().view(-1).view(torch.uint8)
+                shared = distribute_tensor(own, mesh, [Replicate()], src_data_rank=source).to_local()
+                buffer.copy_(shared.view(buffer.dtype).view(buffer.shape).clone())
 
 
 def local(parameter: Any, summed: bool = False, scale: float = 1.0) -> Any:

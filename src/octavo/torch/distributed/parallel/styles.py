@@ -11,8 +11,8 @@ from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 from torch.distributed.tensor.parallel import ParallelStyle
 
 from octavo.activations import Activation
+from octavo.torch.distributed.algorithms import ALGORITHMS
 from octavo.torch.distributed.context import CommContext
-from octavo.torch.distributed.gemms import ALGORITHMS
 from octavo.torch.distributed.parallel import shards
 from octavo.torch.distributed.parallel.experts import ShardedExperts
 from octavo.torch.distributed.parallel.linear import InterleavedLinear, ShardedLinear, Split
@@ -24,6 +24,9 @@ from octavo.torch.nn.routed import MoE
 from octavo.torch.nn.transformer import TransformerLayer
 from octavo.torch.ops.attention.api import _slopes
 from octavo.torch.ops.permute.plan import check_count
+
+# The children of Octavo's modules that a style splits.
+_LINEARS = ("linear", "fc1", "fc2", "q", "kv", "qkv", "out")
 
 
 class _Style(ParallelStyle):
@@ -41,6 +44,9 @@ class _Style(ParallelStyle):
             if any(isinstance(parameter, DTensor) for parameter in part.parameters()):
                 raise ValueError(f"this {type(part).__name__} is distributed already; apply one style, before FSDP")
         self._check(module, device_mesh)
+        if self.src_data_rank is not None:
+            for part in self._parts(module):
+                shards.broadcast_buffers(part, device_mesh, self.src_data_rank)
         self._change(module, device_mesh)
         return module
 
@@ -54,27 +60,25 @@ class _Style(ParallelStyle):
         raise NotImplementedError
 
     def _place(self, module: nn.Module, names: Sequence[str], mesh: DeviceMesh, placement: Placement) -> list[str]:
-        """Make DTensors of those of these parameters that exist, and return their names."""
-        present = [name for name in names if getattr(module, name) is not None]
-        for name in present:
-            setattr(module, name, shards.distributed(getattr(module, name), mesh, placement, self.src_data_rank))
-        return present
+        """Make DTensors of those of these dotted names that are plain parameters, and return them."""
+        placed = []
+        for path in names:
+            parent, _dot, name = path.rpartition(".")
+            owner = module.get_submodule(parent)
+            if (parameter := getattr(owner, name)) is not None and not isinstance(parameter, DTensor):
+                setattr(owner, name, shards.distributed(parameter, mesh, placement, self.src_data_rank))
+                placed.append(path)
+        return placed
 
     def _replicate(self, module: nn.Module, mesh: DeviceMesh, summed: bool, scale: float = 1.0) -> None:
-        if isinstance(module, MoE):
-            # It reads these weights without calling their modules.
-            read = [name for name in ("router", "shared_gate") if getattr(module, name) is not None]
-            for name in read:
-                self._place(getattr(module, name), ["weight"], mesh, Replicate())
-            shards.LocalParameters(module, [f"{name}.weight" for name in read], summed, scale)
-            children = [child for name, child in module.named_children() if name not in read]
-        else:
-            if names := self._place(module, list(module._parameters), mesh, Replicate()):
-                shards.LocalParameters(module, names, summed, scale)
-            children = list(module.children())
-        for child in children:
-            if not isinstance(child, ShardedExperts):
-                self._replicate(child, mesh, summed, scale)
+        """Replicate every parameter that is still plain."""
+        for part in module.modules():
+            names = list(part._parameters)
+            if isinstance(part, MoE):
+                # It reads these weights without calling their modules.
+                names += [f"{name}.weight" for name in ("router", "shared_gate") if getattr(part, name) is not None]
+            if placed := self._place(part, names, mesh, Replicate()):
+                shards.LocalParameters(part, placed, summed, scale)
 
 
 class Replicated(_Style):
@@ -115,8 +119,7 @@ class ExpertParallel(_Style):
         experts.mesh, experts.capacity, experts.average = mesh, self.capacity, self.average
         flag = torch.zeros((), dtype=torch.bool, device=experts.down_proj.device)
         experts.register_buffer("overflow", flag, persistent=False)
-        if experts is not module:
-            self._replicate(module, mesh, True, 1 / mesh.size() if self.average else 1.0)
+        self._replicate(module, mesh, True, 1 / mesh.size() if self.average else 1.0)
 
 
 class _TensorStyle(_Style):
@@ -139,19 +142,19 @@ class _TensorStyle(_Style):
             if given != wanted:
                 raise ValueError(f"context must have the mesh's ranks, {wanted}, got {given}")
         for part in self._parts(module):
-            for layer in part.modules():
-                if isinstance(layer, Linear):
-                    _exactly(layer, Linear)
+            for layer in [part] if isinstance(part, Linear) else filter(None, map(part._modules.get, _LINEARS)):
+                _exactly(layer, Linear)
 
     def _column(self, layer: Any, mesh: DeviceMesh, dim: int | None, parts: Sequence[int] | None = None) -> None:
         kind = ShardedLinear if parts is None else InterleavedLinear
-        if parts is not None:
+        if parts is None:
+            self._place(layer, kind.NAMES, mesh, Shard(0))
+        else:
+            layer.parts = tuple(parts)
             for old, new in zip(ShardedLinear.NAMES, kind.NAMES, strict=True):
                 if (value := layer._parameters.pop(old)) is not None:
-                    value = nn.Parameter(shards.interleave(value.detach(), parts), value.requires_grad)
+                    value = shards.distributed(value, mesh, Shard(0), self.src_data_rank, layer.parts)
                 layer.register_parameter(new, value)
-            layer.parts = tuple(parts)
-        self._place(layer, kind.NAMES, mesh, Shard(0))
         layer.__class__, layer.split = kind, Split(mesh, True, dim, self.context, self.algo)
 
     def _row(self, layer: Any, mesh: DeviceMesh, dim: int | None, whole_input: bool = False) -> None:
@@ -212,8 +215,8 @@ class RowParallel(_TensorStyle):
 class TensorParallel(_TensorStyle):
     """Splits a `LayerNormMLP`, an `Attention` or a `TransformerLayer` into column layers and row layers.
 
-    A layer's experts are left alone if they have a style. Otherwise they get `ExpertParallel` under sequence
-    parallelism, and are replicated without it.
+    A layer's experts get `ExpertParallel` under sequence parallelism, and are replicated without it. If they have that
+    style already they keep it, and on the same mesh it needs `average=True` just when there is no `sequence_dim`.
 
     Args:
         sequence_dim: the axis along which input and output are split into equal parts.
@@ -225,7 +228,7 @@ class TensorParallel(_TensorStyle):
     def _parts(self, module: Any) -> list[nn.Module]:
         if not isinstance(module, TransformerLayer):
             return [module]
-        return [part for part in module.children() if not isinstance(getattr(part, "experts", None), ShardedExperts)]
+        return [part for part in module.children() if part is not module.moe or _sharded_experts(module) is None]
 
     def _check(self, module: Any, mesh: DeviceMesh) -> None:
         super()._check(module, mesh)
@@ -236,6 +239,12 @@ class TensorParallel(_TensorStyle):
                 _divides("a gated ffn_hidden_size", part.fc2.in_features, mesh)
             elif isinstance(part, MoE):
                 _exactly(part.experts, Experts)
+            elif any(isinstance(inner, Attention) for inner in part.modules()):
+                raise TypeError(f"a {type(part).__name__} hides the layer's Attention; apply the style before wrapping")
+        # Without sequence parallelism the ranks bring the same tokens, whose gradients must count once.
+        experts, same = _sharded_experts(module), self.sequence_dim is None
+        if experts is not None and experts.mesh == mesh and experts.average != same:
+            raise ValueError(f"with sequence_dim={self.sequence_dim}, the experts need ExpertParallel(average={same})")
 
     def _change(self, module: Any, mesh: DeviceMesh) -> None:
         for part in self._parts(module):
@@ -249,6 +258,9 @@ class TensorParallel(_TensorStyle):
                 style._change(part, mesh)
             else:
                 self._norm(part, mesh)
+        if _sharded_experts(module) is not None:
+            # If only the experts had a style, the router has none yet.
+            self._norm(module.moe, mesh)
 
     def _mlp(self, mlp: Any, mesh: DeviceMesh) -> None:
         # The order of the tokens in between does not matter, and along the first axis they need no copy.
@@ -281,9 +293,15 @@ class TensorParallel(_TensorStyle):
         attention.num_kv_heads //= ranks
 
 
+def _sharded_experts(layer: nn.Module) -> ShardedExperts | None:
+    experts = getattr(getattr(layer, "moe", None), "experts", None)
+    return experts if isinstance(experts, ShardedExperts) else None
+
+
 def _exactly(module: nn.Module, kind: type) -> None:
     if type(module) is not kind:
-        raise TypeError(f"a style would drop the methods of {type(module).__name__}; it needs a plain {kind.__name__}")
+        name = f"{type(module).__module__}.{type(module).__name__}"
+        raise TypeError(f"a style would drop the methods of {name}; it needs Octavo's plain {kind.__name__}")
 
 
 def _divides(name: str, size: int, mesh: DeviceMesh) -> None:

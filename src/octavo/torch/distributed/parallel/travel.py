@@ -9,11 +9,9 @@ from torch import Tensor
 
 from octavo.formats import Format
 from octavo.torch import codes
+from octavo.torch.distributed import collectives
+from octavo.torch.distributed.chunks import raw
 from octavo.torch.quantized import Quantized
-
-# PyTorch 2.13 warns of the names that 2.11 has.
-_ALL_GATHER = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
-_REDUCE_SCATTER = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
 
 
 def survives(rows: Format, columns: Format | None) -> bool:
@@ -47,7 +45,7 @@ def gather(x: Tensor | Quantized, group: dist.ProcessGroup) -> Callable[[], Any]
 
 def _gather(x: Tensor, group: dist.ProcessGroup) -> Callable[[], Tensor]:
     whole = x.new_empty(x.shape[0] * group.size(), x.shape[1])
-    return _result(whole, _ALL_GATHER(raw(whole), raw(x.contiguous()), group, async_op=True))
+    return _result(whole, collectives.all_gather(raw(whole), raw(x).contiguous(), group, async_op=True))
 
 
 def reduce(x: Tensor, group: dist.ProcessGroup, scatter: bool) -> Callable[[], Tensor]:
@@ -55,7 +53,7 @@ def reduce(x: Tensor, group: dist.ProcessGroup, scatter: bool) -> Callable[[], T
     if not scatter:
         return _result(x, dist.all_reduce(x, group=group, async_op=True))
     part = x.new_empty(x.shape[0] // group.size(), x.shape[1])
-    return _result(part, _REDUCE_SCATTER(part, x, group=group, async_op=True))
+    return _result(part, collectives.reduce_scatter(part, x, group=group, async_op=True))
 
 
 def _result(out: Tensor, work: Any) -> Callable[[], Tensor]:
@@ -64,8 +62,3 @@ def _result(out: Tensor, work: Any) -> Callable[[], Tensor]:
         return out
 
     return wait
-
-
-def raw(x: Tensor) -> Tensor:
-    """View FP8 as bytes, which every transport and every indexing op takes."""
-    return x.view(torch.uint8) if x.itemsize == 1 else x
