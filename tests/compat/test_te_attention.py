@@ -1,3 +1,5 @@
+from unittest import mock
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -110,3 +112,14 @@ def test_the_other_arrangements_of_a_layer(option):
     y = y + (norm(middle) if option.startswith("apply") else middle)
     torch.testing.assert_close(layer(x), norm(y) if option == "output_layernorm" else y)
     assert ("self_attention.qkv.query_weight" in layer.state_dict()) == (option == "output_layernorm")
+
+
+def test_checkpointed_attention_runs_again_in_backward_with_the_same_dropout():
+    def gradient(checkpointed):
+        torch.manual_seed(1)
+        with mock.patch.object(ot, "attention", wraps=ot.attention) as attention:
+            (dx,) = torch.autograd.grad(layer(x, checkpoint_core_attention=checkpointed).square().sum(), x)
+        return dx, attention.call_count
+
+    layer, x = te.TransformerLayer(16, 8, 2, device="cpu"), torch.randn(3, 2, 16, requires_grad=True)
+    torch.testing.assert_close(gradient(True), (gradient(False)[0], 2), rtol=0, atol=0)

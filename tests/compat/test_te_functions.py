@@ -1,4 +1,5 @@
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -144,6 +145,25 @@ def test_a_custom_recipe_trains_a_layer():
     w, rx, dy = rounded(layer.weight), rounded(x), rounded(dy)
     assert_close((y, x.grad, layer.weight.grad), (rx @ w.T, dy @ w, dy.T @ rx))
     assert roles == [te.QuantizerRole("linear", role, "fc") for role in ("input", "weight", "grad_output")]
+
+
+def test_a_factory_is_told_each_gemms_name():
+    layer, names = te.TransformerLayer(8, 8, 2, layer_type="decoder", name="block", device="cpu"), {}
+    with te.autocast(recipe=CustomRecipe(lambda role: names.setdefault(role.name, Halves()))):
+        layer(torch.randn(2, 1, 8), encoder_output=torch.randn(2, 1, 8))
+    assert [name.removeprefix("block.") for name in names] == [
+        *(f"self_attention.{name}" for name in ("layernorm_linear_qkv", "proj")),
+        *(f"inter_attention.{name}" for name in ("layernorm_linear_q", "linear_kv", "proj")),
+        *(f"layernorm_mlp.{name}" for name in ("fc1", "fc2")),
+    ]
+
+
+@pytest.mark.parametrize(("formats", "fast"), [(("fp8_tile", "fp8_block"), False), (("fp8_tensor",) * 2, True)])
+def test_block_scaled_sums_are_promoted_by_default(formats, fast):
+    w, x = (ot.quantize(torch.randn(4, 8), format) for format in formats)
+    with mock.patch.object(ot, "gemm", wraps=ot.gemm) as gemm:
+        general_gemm(w, x)
+    assert gemm.call_args.kwargs["fast_accumulation"] is fast
 
 
 @pytest.mark.parametrize(("kind", "rows"), [("mask", 6), ("mask", -1), ("index", -1), ("index", 4)])

@@ -1,11 +1,15 @@
 import copy
 import io
+import itertools
 import pickle
+import threading
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 import torch.nn.functional as F
 import torch.utils.checkpoint
+from safetensors.torch import load_file, save_file
 
 import octavo
 import octavo.compat.transformer_engine.pytorch as te
@@ -150,6 +154,67 @@ def test_delayed_scaling_resumes_from_a_checkpoint():
     assert not torch.equal(first["y"], second["y"])
     with pytest.raises(ValueError, match="cut short"):
         fresh.load_state_dict(state | {"_extra_state": state["_extra_state"][:-8]})
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+@pytest.mark.parametrize("through", ["dcp", "safetensors", "torch"])
+@pytest.mark.parametrize("recipe", [Float8BlockScaling(), DelayedScaling()], ids=["block", "delayed"])
+def test_plain_weights_load_and_a_trained_layer_resumes_exactly(tmp_path, recipe, through):
+    layer, fresh, x = te.Linear(64, 64, **CPU), te.Linear(64, 64, **CPU), torch.randn(8, 64)
+    layer.load_state_dict(torch.nn.Linear(64, 64).state_dict())
+    trained(layer, x, recipe)
+    if through == "dcp":
+        with te.autocast(recipe=recipe):
+            dcp.save(layer.state_dict(), checkpoint_id=tmp_path)
+            dcp.load(state := fresh.state_dict(), checkpoint_id=tmp_path)
+    elif through == "safetensors":
+        save_file(layer.state_dict(), tmp_path / "state")
+        state = load_file(tmp_path / "state")
+    else:
+        torch.save(layer.state_dict(), tmp_path / "state")
+        state = torch.load(tmp_path / "state", weights_only=True)
+    fresh.load_state_dict(state)
+    assert_same(trained(fresh, x, recipe), trained(layer, x, recipe))
+
+
+@pytest.mark.parametrize("options", [None, {}, {"single_grouped_weight": True}, {"delay_wgrad_compute": True}])
+def test_under_autocast_extra_state_has_its_size_before_the_first_step(options):
+    layer = te.LayerNormMLP(8, 8, **CPU) if options is None else te.GroupedLinear(2, 8, 8, **CPU, **options)
+    with te.autocast():
+        size = copy.deepcopy(layer).state_dict()["_extra_state"].shape
+    trained(layer, torch.randn(3, 8), DelayedScaling(), *([] if options is None else [[1, 2]]))
+    assert layer.state_dict()["_extra_state"].shape == size
+
+
+def test_grouped_weights_load_stacked_or_separate():
+    single = {"single_grouped_weight": True, "single_grouped_bias": True}
+    layers, x = [te.GroupedLinear(2, 8, 4, **CPU, **options) for options in ({}, single, {})], torch.randn(3, 8)
+    torch.nn.init.normal_(layers[0].bias1)
+    for source, layer in itertools.pairwise(layers):
+        layer.load_state_dict(source.state_dict())
+        assert_same(layer(x, [1, 2]), layers[0](x, [1, 2]))
+
+
+def test_reset_parameters_brings_a_module_off_the_meta_device():
+    layer = te.TransformerLayer(8, 8, 2, bias=False, softmax_type="learnable", device="meta")
+    assert all(parameter.is_meta for parameter in layer.parameters())
+    layer.apply(lambda module: getattr(module, "reset_parameters", list)())
+    assert layer.layernorm_mlp.layer_norm_weight.tolist() == [1] * 8
+    assert all(x.isfinite().all() for x in (*layer.parameters(), *layer.buffers()))
+
+
+def test_a_decorated_function_leaves_each_threads_recipe_as_it_was():
+    layer, x = te.Linear(32, 16, **CPU), torch.randn(4, 32)
+    plain, entered, leave = layer(x), threading.Event(), threading.Event()
+    decorated = te.autocast(recipe="mxfp8")(lambda body: body())
+    other = threading.Thread(target=decorated, args=[lambda: (entered.set(), leave.wait(60))])
+    with te.autocast(recipe="fp8_row"):
+        want = layer(x)
+        decorated(lambda: (other.start(), entered.wait(60)))
+        got = layer(x)
+        leave.set()
+        other.join()
+    assert_same([got, layer(x)], [want, plain])
 
 
 def test_extra_state_is_never_unpickled(tmp_path):

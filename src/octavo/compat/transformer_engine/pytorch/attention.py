@@ -1,8 +1,10 @@
 """The attention module."""
 
+import functools
 from typing import Any
 
 import torch
+import torch.utils.checkpoint
 from torch import Tensor, nn
 
 import octavo.torch as ot
@@ -51,11 +53,8 @@ class DotProductAttention(Module):
         super().__init__("cuda", None, name)
         self.num_attention_heads, self.num_gqa_groups = num_attention_heads, num_gqa_groups or num_attention_heads
         self.kv_channels = (kv_channels, kv_channels) if isinstance(kv_channels, int) else tuple(kv_channels)
-        self.attention_dropout, self.qkv_format, self.attn_mask_type = (
-            attention_dropout,
-            qkv_format,
-            masks.mask_type(attn_mask_type),
-        )
+        self.attention_dropout, self.qkv_format = attention_dropout, qkv_format
+        self.attn_mask_type = masks.mask_type(attn_mask_type)
         self.window_size, self.bottom_right_diagonal = window_size, bottom_right_diagonal
         self.softmax_scale, self.softmax_type = softmax_scale, softmax_type
         if softmax_type == "learnable":
@@ -124,7 +123,10 @@ class DotProductAttention(Module):
         options = masks.aligned(options, kind, window_size or self.window_size, corner, q, k)
         sinks = q.new_zeros(heads[0]) if self.softmax_type == "off-by-one" else self.softmax_offset
         dropout = self.attention_dropout if self.training else 0.0
-        return ot.attention(q, k, v, scale=self.softmax_scale, sinks=sinks, dropout=dropout, **options).flatten(-2)
+        attend = functools.partial(ot.attention, scale=self.softmax_scale, sinks=sinks, dropout=dropout, **options)
+        if checkpoint_core_attention:
+            attend = functools.partial(torch.utils.checkpoint.checkpoint, attend, use_reentrant=False)
+        return attend(q, k, v).flatten(-2)
 
     def _bias_options(self, kind: str, bias: Tensor | None, slopes: Tensor | None) -> dict[str, Any]:
         one_of("core_attention_bias_type", kind, "no_bias", "pre_scale_bias", "post_scale_bias", "alibi")

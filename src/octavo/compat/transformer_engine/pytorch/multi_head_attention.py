@@ -7,6 +7,7 @@ from torch import Tensor, nn
 import octavo.torch as ot
 from octavo.compat.transformer_engine._unsupported import one_of, refuse
 from octavo.compat.transformer_engine.pytorch.attention import DotProductAttention
+from octavo.compat.transformer_engine.pytorch.module.base import child_name
 from octavo.compat.transformer_engine.pytorch.module.linear import LayerNormLinear, Linear
 from octavo.compat.transformer_engine.pytorch.module.norms import LayerNorm, RMSNorm
 
@@ -37,13 +38,11 @@ class AttentionStep(nn.Module):
         interleaved: bool,
         qk_norm: tuple[str | None, float, bool],
         rotary_pos_interleaved: bool,
+        name: str | None,
     ) -> None:
         super().__init__()
-        self.cross, self.qkv_weight_interleaved, self.rotary_pos_interleaved = (
-            cross,
-            fused and interleaved,
-            rotary_pos_interleaved,
-        )
+        self.cross, self.rotary_pos_interleaved = cross, rotary_pos_interleaved
+        self.qkv_weight_interleaved = fused and interleaved
         (kind, eps, self.qk_norm_before_rope), size = qk_norm, core.kv_channels[0]
         if kind == "L2Normalization":
             refuse(f"qk_norm_type={kind!r}", "use 'RMSNorm', as octavo.torch.Attention(qk_norm=True) does")
@@ -54,16 +53,19 @@ class AttentionStep(nn.Module):
 
         def project(normed: bool, **sizes: int) -> nn.Module:
             options: dict[str, Any] = linear | {"parameters_split": None if fused else sizes}
+            shape, label = (hidden_size, sum(sizes.values())), "linear_" + "".join(part[0] for part in sizes)
             if norm is None or not normed:
-                return Linear(hidden_size, sum(sizes.values()), **options)
-            return LayerNormLinear(hidden_size, sum(sizes.values()), return_layernorm_output=True, **norm, **options)
+                return Linear(*shape, name=child_name(name, label), **options)
+            options["name"] = child_name(name, f"layernorm_{label}")
+            return LayerNormLinear(*shape, return_layernorm_output=True, **norm, **options)
 
         self._first = "layernorm_query" if cross else "qkv" if norm is None else "layernorm_qkv"
         if cross:
             self.layernorm_query, self.key_value = project(True, query=queries), project(False, key=keys, value=keys)
         else:
             self.add_module(self._first, project(True, query=queries, key=keys, value=keys))
-        self.core_attention, self.proj = core, Linear(queries, hidden_size, **output)
+        proj = Linear(queries, hidden_size, name=child_name(name, "proj"), **output)
+        self.core_attention, self.proj = core.to(proj.get_parameter("weight").device), proj
 
     def forward(
         self, x: Tensor, context: Tensor | None, first: bool | None, rotary: Any = None, **options: Any
@@ -93,11 +95,8 @@ class AttentionStep(nn.Module):
             x = norm(x)
         if turns is not None:
             # TransformerEngine's table [S, 1, 1, d] repeats each angle for both channels of its pair.
-            table, interleaved, layout = (
-                turns.flatten(1).float(),
-                self.rotary_pos_interleaved,
-                self.core_attention.qkv_format,
-            )
+            table, interleaved = turns.flatten(1).float(), self.rotary_pos_interleaved
+            layout = self.core_attention.qkv_format
             angles = table[:, ::2] if interleaved else table[:, : table.shape[1] // 2]
             if layout == "sbhd":
                 x = ot.rope(x.transpose(0, 1), angles, interleaved=interleaved).transpose(0, 1)

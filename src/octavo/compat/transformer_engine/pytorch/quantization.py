@@ -72,6 +72,11 @@ class autocast(contextlib.ContextDecorator):
         self._arguments = enabled, DelayedScaling() if recipe is None else recipe, amax_reduction_group
         self._blocks: list[contextlib.AbstractContextManager[None]] = []
 
+    def _recreate_cm(self) -> "autocast":
+        """Gives each call of a decorated function, which several threads may be in, a block of its own."""
+        enabled, recipe, group = self._arguments
+        return autocast(enabled, False, recipe, group)
+
     def __enter__(self) -> None:
         self._blocks.append(applied(_setting(*self._arguments)))
         self._blocks[-1].__enter__()

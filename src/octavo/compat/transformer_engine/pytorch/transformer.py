@@ -10,7 +10,7 @@ import octavo.torch as ot
 from octavo.compat.transformer_engine._unsupported import check, one_of
 from octavo.compat.transformer_engine.pytorch.attention import DotProductAttention
 from octavo.compat.transformer_engine.pytorch.masks import Mask, Window
-from octavo.compat.transformer_engine.pytorch.module.base import Device, Init
+from octavo.compat.transformer_engine.pytorch.module.base import Device, Init, child_name
 from octavo.compat.transformer_engine.pytorch.module.layernorm_mlp import LayerNormMLP
 from octavo.compat.transformer_engine.pytorch.multi_head_attention import NORMS, AttentionStep
 
@@ -83,12 +83,8 @@ class TransformerLayer(nn.Module):
         ):
             raise ValueError("parallel_attention_mlp needs an encoder whose norms come before its steps")
         super().__init__()
-        self.layer_type, self.layer_number, self.name, self.hidden_dropout = (
-            layer_type,
-            layer_number,
-            name,
-            hidden_dropout,
-        )
+        self.layer_type, self.layer_number, self.name = layer_type, layer_number, name
+        self.hidden_dropout = hidden_dropout
         self.apply_residual_connection_post_layernorm = apply_residual_connection_post_layernorm
         self.parallel_attention_mlp = parallel_attention_mlp
         made: dict[str, Any] = {"device": device, "params_dtype": params_dtype}
@@ -123,6 +119,7 @@ class TransformerLayer(nn.Module):
                 interleaved=qkv_weight_interleaved,
                 qk_norm=(qk_norm_type, qk_norm_eps, qk_norm_before_rope),
                 rotary_pos_interleaved=rotary_pos_interleaved,
+                name=child_name(name, "inter_attention" if cross else "self_attention"),
             )
 
         self.self_attention = attend(False, self_attn_mask_type, window_size, bottom_right_diagonal)
@@ -138,6 +135,7 @@ class TransformerLayer(nn.Module):
             activation_params=activation_params,
             output_layer_init_method=output_layer_init_method,
             return_layernorm_output=True,
+            name=child_name(name, "layernorm_mlp"),
             **norm,
             **linear,
         )
@@ -177,6 +175,7 @@ class TransformerLayer(nn.Module):
         if torch.is_autocast_enabled(x.device.type):
             x = x.to(torch.get_autocast_dtype(x.device.type))
         shared = {
+            "checkpoint_core_attention": checkpoint_core_attention,
             "core_attention_bias_type": core_attention_bias_type,
             "core_attention_bias": core_attention_bias,
             "alibi_slopes": alibi_slopes,
@@ -225,6 +224,5 @@ class TransformerLayer(nn.Module):
         return x if self.layernorm is None else self.layernorm(x)
 
     def _added(self, x: Tensor, y: Tensor, normed: Tensor) -> Tensor:
-        return (normed if self.apply_residual_connection_post_layernorm else x) + ot.dropout(
-            y, self.hidden_dropout, self.training
-        )
+        residual = normed if self.apply_residual_connection_post_layernorm else x
+        return residual + ot.dropout(y, self.hidden_dropout, self.training)

@@ -84,7 +84,7 @@ def general_gemm(
         alpha=alpha,
         beta=float(accumulate) if beta is None else beta,
         out_dtype=dtype,
-        fast_accumulation=not use_split_accumulator,
+        fast_accumulation=_is_fast(use_split_accumulator, A, B),
         gelu=gelu and not grad,
         pre_activation=pre_activation,
         gelu_gradient=gelu_in,
@@ -92,6 +92,12 @@ def general_gemm(
     )
     bias_gradient = ot.bias_gradient(B, out_dtype=dtype) if grad and bias is not None else None
     return product, bias_gradient, pre_activation, None
+
+
+def _is_fast(use_split_accumulator: bool, *operands: Any) -> bool:
+    """TransformerEngine promotes the sums of block-scaled operands, whatever the argument says."""
+    blocked = any(isinstance(q, ot.Quantized) and q.format.block[1] is not None for q in operands)
+    return not (use_split_accumulator or blocked)
 
 
 def _matrix(x: Any) -> Any:
@@ -187,7 +193,7 @@ def general_grouped_gemm_for_grouped_tensor(
         out=target,
         alpha=1.0 if alpha is None else alpha.expand(sizes.shape),
         beta=float(accumulate) if beta is None else beta.expand(sizes.shape),
-        fast_accumulation=not use_split_accumulator,
+        fast_accumulation=_is_fast(use_split_accumulator, left, *(right if isinstance(right, list) else [right])),
     )
     if bias_scale is not None:
         ot.grouped_gemm(bias_scale[:, None], biases[:, None], sizes, out=target, beta=1.0)

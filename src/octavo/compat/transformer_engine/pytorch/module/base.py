@@ -2,11 +2,12 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+import octavo
 import octavo.torch as ot
 from octavo.compat.transformer_engine._unsupported import one_of
 from octavo.compat.transformer_engine.common.recipe import CustomRecipe
@@ -19,14 +20,30 @@ Device = torch.device | str | None
 _NORMAL = functools.partial(nn.init.normal_, std=0.023)
 
 
+class Gemm(NamedTuple):
+    """One of a module's GEMMs: a parameter that it reads, its groups, and how a `CustomRecipe`'s factory knows it."""
+
+    weight: Tensor
+    groups: int = 1
+    module_type: str = "linear"
+    suffix: str = ""
+
+
+def _place(device: Device) -> torch.device:
+    device = torch.device("cuda" if device is None else device)
+    return torch.device("cpu") if device.type == "cuda" and not torch.cuda.is_available() else device
+
+
+def child_name(parent: str | None, child: str) -> str | None:
+    return None if parent is None else f"{parent}.{child}"
+
+
 class Module(nn.Module):
     """A module with TransformerEngine's `_extra_state` key. Without a GPU, "cuda" means the CPU."""
 
     def __init__(self, device: Device, dtype: torch.dtype | None, name: str | None = None) -> None:
         super().__init__()
-        device = torch.device("cuda" if device is None else device)
-        on_cpu = device.type == "cuda" and not torch.cuda.is_available()
-        self._made: dict[str, Any] = {"device": "cpu" if on_cpu else device, "dtype": dtype}
+        self._made: dict[str, Any] = {"device": _place(device), "dtype": dtype}
         self.name = name
         self._inits: dict[str, Init] = {}
         # A plain dict, so that the states add no keys. A slot is a GEMM's place in the module.
@@ -48,7 +65,12 @@ class Module(nn.Module):
             self._inits[name](getattr(self, name))
 
     def reset_parameters(self, defer_init: bool = False) -> None:
-        for name in () if defer_init else self._inits:
+        """Initialise the parameters again. Those on the meta device first go to the GPU."""
+        if defer_init:
+            return
+        if any(parameter.is_meta for parameter in self.parameters(recurse=False)):
+            self.to_empty(device=_place(None), recurse=False)
+        for name in self._inits:
             self._reset(name)
 
     def get_extra_state(self) -> Tensor:
@@ -77,8 +99,19 @@ class GemmModule(Module):
     def backward_dw(self) -> None:
         """Compute the weight gradients of the oldest backward that `delay_wgrad_compute` has held back."""
         if self._queue is not None:
-            weights = [getattr(self, name) for name in self._inits if "weight" in name and "norm" not in name]
-            self._queue.run(sum(weight.requires_grad for weight in weights))
+            self._queue.run(sum(gemm.weight.requires_grad for gemm in self._gemms().values()))
+
+    def get_extra_state(self) -> Tensor:
+        """Under delayed scaling it has its final size before any step, as torch.distributed.checkpoint needs."""
+        recipe = (quantization.current() or quantization.Setting()).recipe
+        if isinstance(recipe, octavo.Recipe) and recipe.delayed is not None:
+            for slot, gemm in self._gemms().items():
+                self._state(slot, recipe, gemm.groups, gemm.weight.device)
+        return super().get_extra_state()
+
+    def _gemms(self) -> dict[int, Gemm]:
+        """Return the GEMMs by slot."""
+        raise NotImplementedError
 
     def _add_norm(self, size: int, normalization: str, eps: float, zero_centered_gamma: bool) -> None:
         one_of("normalization", normalization, "LayerNorm", "RMSNorm")
@@ -121,21 +154,24 @@ class GemmModule(Module):
             self._latest = recipe
         if isinstance(recipe, CustomRecipe):
             if slot not in self._adapters or self._adapters[slot].factory is not recipe.qfactory:
-                kind = "grouped_linear" if hasattr(self, "num_gemms") else "linear"
-                self._adapters[slot] = Adapter(recipe.qfactory, kind, self.name or "")
+                gemm = self._gemms()[slot]
+                name = ".".join(filter(None, (self.name, gemm.suffix)))
+                self._adapters[slot] = Adapter(recipe.qfactory, gemm.module_type, name)
             return {"recipe": self._adapters[slot]}
         if recipe is None or recipe.delayed is None:
             return {"recipe": recipe}
-        if slot not in self._states:
-            with torch.inference_mode(False):
-                self._states[slot] = ot.DelayedState(recipe, len(weight) if weight.ndim == 3 else 1, weight.device)
-        state = self._states[slot]
-        if state.factors.device != weight.device or state.history.shape[2] != recipe.delayed.history:
-            with torch.inference_mode(False):
-                state.to(weight.device).resize(recipe.delayed.history)
+        state = self._state(slot, recipe, len(weight) if weight.ndim == 3 else 1, weight.device)
         if setting is not None:
             state.process_group = group
         return {"recipe": recipe, "state": state}
+
+    def _state(self, slot: int, recipe: Any, groups: int, device: torch.device) -> ot.DelayedState:
+        state = self._states.get(slot)
+        if state is None or state.factors.device != device or state.history.shape[2] != recipe.delayed.history:
+            with torch.inference_mode(False):
+                state = self._states[slot] = (state or ot.DelayedState(recipe, groups, device)).to(device)
+                state.resize(recipe.delayed.history)
+        return state
 
 
 def _prepare_main_grad(weight: Any, first: bool | None) -> None:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from octavo.compat.transformer_engine._unsupported import check, one_of, refuse
-from octavo.compat.transformer_engine.pytorch.module.base import Device, GemmModule, Init
+from octavo.compat.transformer_engine.pytorch.module.base import Device, Gemm, GemmModule, Init
 
 _STACK = -1  # The slot of all the groups at once.
 
@@ -83,13 +83,9 @@ class GroupedLinear(GemmModule):
         rows = inp.shape[:-1].numel()
         if not isinstance(m_splits, Tensor) and (sum(m_splits) != rows or min(m_splits, default=0) < 0):
             raise ValueError(f"m_splits must share out the {rows} rows of inp, got {list(m_splits)}")
-        weights, biases = (
-            self._members("weight", self.single_grouped_weight),
-            self._members("bias", self.single_grouped_bias),
-        )
+        weights, biases = self._members("weight"), self._members("bias")
         added = self.use_bias and not self.return_bias
-        if isinstance(weights, list) and (self.fuse_wgrad_accumulation or self._queue is not None):
-            # These gradients go straight to each weight, which a stacked copy would hide.
+        if self._one_by_one():
             parts = inp.flatten(0, -2).split([int(size) for size in m_splits])
             outputs = [
                 self._linear(g, x, weights[g], biases[g] if added else None, is_first_microbatch)
@@ -97,14 +93,34 @@ class GroupedLinear(GemmModule):
             ]
             y = torch.cat(outputs).view(*inp.shape[:-1], self.out_features)
         else:
-            sizes = torch.as_tensor(m_splits, device=inp.device)
-            y = self._linear(
-                _STACK, inp, _stacked(weights), _stacked(biases) if added else None, is_first_microbatch, sizes
-            )
+            sizes, bias = torch.as_tensor(m_splits, device=inp.device), _stacked(biases) if added else None
+            y = self._linear(_STACK, inp, _stacked(weights), bias, is_first_microbatch, sizes)
         return (y, [bias.to(y.dtype) for bias in biases]) if self.return_bias else y
 
-    def _members(self, kind: str, single: bool) -> Any:
-        return getattr(self, kind) if single else [getattr(self, f"{kind}{group}") for group in range(self.num_gemms)]
+    def _one_by_one(self) -> bool:
+        """Whether gradients go straight to separate weights, which a stacked copy would hide."""
+        return not self.single_grouped_weight and (self.fuse_wgrad_accumulation or self._queue is not None)
+
+    def _members(self, kind: str) -> Any:
+        if kind in self._inits:
+            return getattr(self, kind)
+        return [getattr(self, f"{kind}{group}") for group in range(self.num_gemms)]
+
+    def _gemms(self) -> dict[int, Gemm]:
+        weights = self._members("weight")
+        if self._one_by_one():
+            return {group: Gemm(weight, 1, "grouped_linear") for group, weight in enumerate(weights)}
+        return {_STACK: Gemm(weights if self.single_grouped_weight else weights[0], self.num_gemms, "grouped_linear")}
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *others: Any) -> None:
+        """Take weights and biases stacked or separate, whichever way this module holds them."""
+        for kind in ("weight", "bias"):
+            whole, parts = prefix + kind, [f"{prefix}{kind}{group}" for group in range(self.num_gemms)]
+            if kind in self._inits and whole not in state_dict and all(part in state_dict for part in parts):
+                state_dict[whole] = torch.stack([state_dict.pop(part) for part in parts])
+            elif f"{kind}0" in self._inits and parts[0] not in state_dict and whole in state_dict:
+                state_dict |= {f"{whole}{group}": part for group, part in enumerate(state_dict.pop(whole))}
+        super()._load_from_state_dict(state_dict, prefix, *others)
 
 
 def _stacked(members: Tensor | list[Tensor]) -> Tensor:

@@ -11,7 +11,7 @@ import octavo.torch as ot
 from octavo.activations import Activation
 from octavo.compat.transformer_engine._unsupported import check, one_of
 from octavo.compat.transformer_engine.pytorch import distributed
-from octavo.compat.transformer_engine.pytorch.module.base import Device, GemmModule, Init, results
+from octavo.compat.transformer_engine.pytorch.module.base import Device, Gemm, GemmModule, Init, results
 
 # Octavo's name for each of `activation_params`.
 _FIELDS = {"limit": "limit", "alpha": "alpha", "glu_linear_offset": "offset"}
@@ -62,11 +62,8 @@ class LayerNormMLP(GemmModule):
     ) -> None:
         check(locals())
         super().__init__(device, params_dtype, name, fuse_wgrad_accumulation, delay_wgrad_compute)
-        self.activation, self._function, self.checkpoint = (
-            activation,
-            _function(activation, activation_params or {}),
-            checkpoint,
-        )
+        self.activation, self.checkpoint = activation, checkpoint
+        self._function = _function(activation, activation_params or {})
         self.use_bias, self.return_bias, self.return_layernorm_output = bias, return_bias, return_layernorm_output
         rows = self._function.inputs * ffn_hidden_size
         self._add_norm(hidden_size, normalization, eps, zero_centered_gamma)
@@ -79,6 +76,9 @@ class LayerNormMLP(GemmModule):
         if self.checkpoint:
             return distributed.checkpoint(self._layers, inp, is_first_microbatch, use_reentrant=False)
         return self._layers(inp, is_first_microbatch)
+
+    def _gemms(self) -> dict[int, Gemm]:
+        return {0: Gemm(self.fc1_weight, suffix="fc1"), 1: Gemm(self.fc2_weight, suffix="fc2")}
 
     def _layers(self, x: Tensor, first: bool | None) -> Any:
         normed = self._norm(x)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from octavo.compat.transformer_engine._unsupported import check, one_of, refuse
-from octavo.compat.transformer_engine.pytorch.module.base import Device, GemmModule, Init, results
+from octavo.compat.transformer_engine.pytorch.module.base import Device, Gemm, GemmModule, Init, results
 
 Split = Sequence[str] | Mapping[str, int] | None
 
@@ -35,15 +35,16 @@ class _Projection(GemmModule):
         for name, size in zip(self.bias_names, sizes.values(), strict=True):
             self._bias(name, (size,), bias)
 
+    def _gemms(self) -> dict[int, Gemm]:
+        return {0: Gemm(getattr(self, self.weight_names[0]))}
+
     def _joined(self, names: list[str]) -> Tensor:
         parts = [getattr(self, name) for name in names]
         return parts[0] if len(parts) == 1 else torch.cat(parts)
 
     def _project(self, x: Tensor, first: bool | None, normed: Tensor | None = None) -> Any:
-        bias = self._joined(self.bias_names)
-        y = self._linear(
-            0, x, self._joined(self.weight_names), bias if self.use_bias and not self.return_bias else None, first
-        )
+        weight, bias = self._joined(self.weight_names), self._joined(self.bias_names)
+        y = self._linear(0, x, weight, bias if self.use_bias and not self.return_bias else None, first)
         return results(y, bias if self.return_bias else None, normed)
 
     def extra_repr(self) -> str:
