@@ -59,6 +59,17 @@ def test_routers_and_the_head_are_left_and_the_report_says_why(gpu):
     assert report[-1] == ("out", False, "it is the output head")
 
 
+def test_a_router_or_head_is_known_inside_a_wrapper(gpu):
+    def wrapped(name):
+        return nn.ModuleDict({name: nn.Linear(8, 8)})
+
+    gpu(None)
+    block = nn.ModuleDict({"gate": wrapped("wg"), "experts": wrapped("gate")})
+    net = nn.ModuleDict({"mlp": block, "lm_head": wrapped("base_layer")})
+    net["score"] = nn.ModuleDict({"modules_to_save": wrapped("default")})
+    assert converted(ot.convert(net)) == ["mlp.experts.gate"]
+
+
 def test_parameters_ties_hooks_optimisers_and_keys_survive():
     net, calls = model(), []
     parameters, keys, layer = list(net.parameters()), list(net.state_dict()), net.blocks[0].output

@@ -94,6 +94,23 @@ def test_layers_that_are_unused_or_get_no_gradient():
     assert not any(layer._forward_hooks for layer in model.values())
 
 
+def test_convolutions_are_not_taken_for_experts():
+    shapes = {"conv1d.weight": (8192, 1, 4), "conv1.weight": (384, 80, 3), "experts": (2, 8, 8)}
+    report = ot.inspect_weights({name: torch.randn(shape) for name, shape in shapes.items()}, "fp8_row")
+    assert [row.layer for row in report.rows] == ["experts"]
+    assert "convolution" in report.skipped["conv1d.weight"]
+
+
+def test_a_failed_plot_leaves_the_old_file(tmp_path):
+    report, path = Report([Measurement("a", "b", {"y": 0.5}, {}, {})]), tmp_path / "plot.unknown"
+    path.write_text("old")
+    with pytest.raises(ValueError, match="'unknown' is not supported"):
+        report.plot(path)
+    with pytest.raises(ValueError, match="TeX would read"):
+        report.plot(tmp_path / "plot.PGF")
+    assert [each.read_text() for each in tmp_path.iterdir()] == ["old"]
+
+
 def test_names_stay_text_and_nan_is_the_worst(tmp_path):
     names = ["[red]a[/b]", r"$\frac{$", "\x1b[2Jb"]
     shares = {"x": 0.0, "dy": 0.25}

@@ -2,10 +2,10 @@
 
 from typing import Any
 
-import torch
 from torch import nn
 
 from octavo.activations import ACTIVATIONS, Activation
+from octavo.torch.conversion.classes import origin
 
 # Each `act_fn` class, with our name for it alone and as a gate.
 _FUNCTIONS = {
@@ -26,7 +26,7 @@ def recognise(experts: Any) -> tuple[Activation | None, bool]:
         return _function(experts.act_fn, 0), False
     if "_apply_gate" in experts.__dict__:
         return None, False
-    gate = _origin(type(experts), "_apply_gate")
+    gate = origin(type(experts), "_apply_gate")
     if gate == _GPT_OSS_GATE:
         usual = ACTIVATIONS["clamped_swiglu"]
         if experts.alpha == usual.alpha and experts.limit == usual.limit:
@@ -40,13 +40,5 @@ def recognise(experts: Any) -> tuple[Activation | None, bool]:
 def _function(act_fn: object, gated: int) -> Activation | None:
     if not isinstance(act_fn, nn.Module) or act_fn._forward_hooks or act_fn._forward_pre_hooks:
         return None
-    names = _FUNCTIONS.get(_origin(type(act_fn), ""))
+    names = _FUNCTIONS.get(origin(type(act_fn)))
     return None if names is None else ACTIVATIONS[names[gated]]
-
-
-@torch.compiler.assume_constant_result
-def _origin(owner: type, method: str) -> str:
-    """Return where a class, or one of its methods, is defined. The compiler's own tracing gets these names wrong."""
-    definition = getattr(owner, method) if method else owner
-    # `functools.wraps` gives a wrapper the names of what it wraps.
-    return "" if hasattr(definition, "__wrapped__") else f"{definition.__module__}.{definition.__qualname__}"

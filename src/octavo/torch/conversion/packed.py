@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from octavo.torch.conversion import classes
-from octavo.torch.conversion.api import class_for
 from octavo.torch.conversion.experts import ConvertedExperts
+from octavo.torch.conversion.plan import class_for
 from octavo.torch.nn.base import QuantizedModule
 from octavo.torch.nn.linear import Linear
 from octavo.torch.quantized import Quantized, assemble
@@ -21,7 +21,7 @@ class Packed(QuantizedModule):
 
     # By weight: the dtype of each part, and the `Quantized`'s format, dtype and `odd`.
     _packed: dict[str, tuple[tuple[torch.dtype, ...], Any, torch.dtype, bool]]
-    # Frozen weights have no amax to follow, so the ops refuse a delayed recipe for want of a state.
+    # Frozen weights have no amax to follow.
     _STATES: ClassVar[Mapping[str, str]] = {}
 
     def __getattr__(self, name: str) -> Any:

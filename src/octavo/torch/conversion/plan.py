@@ -1,5 +1,6 @@
 """Which layers `convert` takes, and why it leaves the others."""
 
+import re
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -8,8 +9,10 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 from octavo.torch import checks
-from octavo.torch.conversion import classes, experts
+from octavo.torch.conversion import classes, conv1d, experts
 from octavo.torch.nn.base import QuantizedModule
+from octavo.torch.nn.linear import Linear
+from octavo.torch.nn.moe import Experts
 
 Filter = Callable[[str, nn.Module], bool]
 
@@ -19,6 +22,8 @@ _LEAST_WIDTH = 768
 _FP8_CAPABILITY = (8, 9)
 _HEADS = {"lm_head", "head", "output", "output_layer", "embed_out", "classifier", "score", "qa_outputs"}
 _GATES = {"gate", "wg", "shared_gate", "shared_expert_gate"}
+# What PEFT adds to the name of a layer that it wraps.
+_WRAPPED = re.compile(r"(\.(base_layer|original_module|modules_to_save\.[^.]+))+$")
 
 
 class Decision(NamedTuple):
@@ -51,18 +56,27 @@ def conversion_plan(model: nn.Module, filter: Filter | None = None) -> list[Deci
 
 def layers(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
     for name, module in model.named_modules():
-        if isinstance(module, nn.Linear | QuantizedModule) or experts.is_experts(module):
+        if isinstance(module, nn.Linear | QuantizedModule) or experts.is_experts(module) or conv1d.is_conv1d(module):
             yield name, module
+
+
+def weight_names(layer: nn.Module) -> tuple[str, ...]:
+    if experts.is_experts(layer):
+        return experts.weight_names(layer)
+    return ("gate_up_proj", "down_proj") if isinstance(layer, Experts) else ("weight",)
+
+
+def class_for(layer: Any) -> type:
+    if experts.is_experts(layer):
+        return experts.ConvertedExperts if layer.has_gate else experts.ConvertedUngatedExperts
+    return Linear if isinstance(layer, nn.Linear) else conv1d.ConvertedConv1D
 
 
 def obstacle(module: nn.Module) -> str | None:
     """Return why a layer cannot be converted, whatever a filter says."""
     if isinstance(module, QuantizedModule):
         return None
-    dense = isinstance(module, nn.Linear)
-    if classes.patched(module) or not (
-        type(module).forward is nn.Linear.forward if dense else experts.dispatches(module)
-    ):
+    if classes.patched(module) or not _has_usual_forward(module):
         return "it has a forward of its own"
     if isinstance(module, nn.modules.linear.NonDynamicallyQuantizableLinear):
         return "MultiheadAttention reads its weight and never calls it"
@@ -70,13 +84,20 @@ def obstacle(module: nn.Module) -> str | None:
         return "it is parametrised"
     if hasattr(module, "recipe"):
         return "it has an attribute named recipe"
-    for name in ("weight",) if dense else experts.weight_names(module):
+    for name in weight_names(module):
         weight: Any = getattr(module, name, None)
         if type(weight) not in (nn.Parameter, Tensor):
             return f"its {name} is a {type(weight).__name__}"
         if weight.dtype not in checks.FLOATS:
             return f"its {name} is {weight.dtype}"
     return None
+
+
+def _has_usual_forward(module: nn.Module) -> bool:
+    if experts.is_experts(module):
+        return experts.dispatches(module)
+    kind = type(module)
+    return kind.forward is nn.Linear.forward or classes.origin(kind, "forward") == f"{conv1d.CLASS}.forward"
 
 
 def sensitive(model: nn.Module) -> dict[str, str]:
@@ -86,12 +107,13 @@ def sensitive(model: nn.Module) -> dict[str, str]:
     heads = [m.get_output_embeddings() for m in modules.values() if hasattr(type(m), "get_output_embeddings")]
     roles = {}
     for name, module in layers(model):
-        *above, last = parts = name.split(".")
-        siblings = modules[".".join(above)]._modules
-        in_block = any(part.isdecimal() for part in above)
-        if any("router" in part for part in parts) or (last in _GATES and "experts" in siblings):
+        outer = _WRAPPED.sub("", name)
+        *above, last = parts = outer.split(".")
+        gate = any(p in _GATES and "experts" in modules[".".join(parts[:i])]._modules for i, p in enumerate(parts))
+        named_head = last in _HEADS and not any(part.isdecimal() for part in above)
+        if gate or any("router" in part for part in parts):
             roles[name] = "it is a router"
-        elif module in heads or id(module._parameters.get("weight")) in embeddings or (last in _HEADS and not in_block):
+        elif named_head or modules[outer] in heads or id(module._parameters.get("weight")) in embeddings:
             roles[name] = "it is the output head"
         elif any(part.startswith("lora_") for part in parts):
             roles[name] = "it is an adapter"
@@ -105,12 +127,19 @@ def _no_gain(module: nn.Module) -> str | None:
     device = next((p.device for p in module.parameters() if p.is_cuda), None)
     if torch.cuda.get_device_capability(device) < _FP8_CAPABILITY:
         return "this GPU has no FP8 tensor cores"
-    if isinstance(module, nn.Linear):
-        fan_in, fan_out = module.in_features, module.out_features
+    if sizes := _features(module):
+        fan_in, fan_out = sizes
         if fan_in * fan_out < _LEAST_WIDTH * (fan_in + fan_out):
             return f"{fan_in} -> {fan_out} is too small to gain"
     return None
 
 
 def _kind(module: nn.Module) -> str:
-    return f"linear {module.in_features} -> {module.out_features}" if isinstance(module, nn.Linear) else "experts"
+    return "linear {} -> {}".format(*sizes) if (sizes := _features(module)) else "experts"
+
+
+def _features(module: Any) -> tuple[int, int] | None:
+    """Return a dense layer's inputs and outputs."""
+    if isinstance(module, nn.Linear):
+        return module.in_features, module.out_features
+    return (module.nx, module.nf) if conv1d.is_conv1d(module) else None

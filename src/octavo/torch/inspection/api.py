@@ -67,8 +67,8 @@ def inspect(
 def _obstacle(layer: nn.Module) -> str | None:
     if reason := plan.obstacle(layer):
         return reason
-    weights = [getattr(layer, name, None) for name in layers.weight_names(layer)]
-    ordinary = all(type(weight) in (nn.Parameter, Tensor) and weight.dtype in checks.FLOATS for weight in weights)  # type: ignore[union-attr]
+    weights: list[Any] = [getattr(layer, name, None) for name in plan.weight_names(layer)]
+    ordinary = all(type(weight) in (nn.Parameter, Tensor) and weight.dtype in checks.FLOATS for weight in weights)
     return None if ordinary else "its weights are quantised already, or sharded"
 
 
@@ -103,15 +103,14 @@ def _record(model: nn.Module, batch: Any, loss: Callable[[Any], Tensor] | None, 
             hooks.enter_context(
                 layer.register_forward_hook(functools.partial(tap, made), with_kwargs=True, prepend=True)
             )
-        output = (
-            model(**batch)
-            if isinstance(batch, Mapping)
-            else model(*batch)
-            if isinstance(batch, tuple | list)
-            else model(batch)
-        )
-        result, gradient = _start_of_backward(output, loss)
+        result, gradient = _start_of_backward(_called(model, batch), loss)
         torch.autograd.grad(result, anchor, gradient, allow_unused=True)
+
+
+def _called(model: nn.Module, batch: Any) -> Any:
+    if isinstance(batch, Mapping):
+        return model(**batch)
+    return model(*batch) if isinstance(batch, tuple | list) else model(batch)
 
 
 @contextlib.contextmanager
@@ -144,9 +143,8 @@ def _start_of_backward(output: Any, loss: Callable[[Any], Tensor] | None) -> tup
     result = leaves[0]
     if result.numel() == 1:
         return result, None
-    return result, torch.randn(
-        result.shape, generator=torch.Generator(result.device).manual_seed(0), device=result.device
-    ).to(result.dtype)
+    generator = torch.Generator(result.device).manual_seed(0)
+    return result, torch.randn(result.shape, generator=generator, device=result.device).to(result.dtype)
 
 
 def _measure(name: str, layer: nn.Module, calls: list[_Call], recipes: dict[str, Any]) -> list[Measurement]:

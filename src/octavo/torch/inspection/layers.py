@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from octavo.torch.conversion import experts
+from octavo.torch.conversion import conv1d, experts, plan
 from octavo.torch.inspection.measure import Product
 from octavo.torch.nn.linear import GroupedLinear
 from octavo.torch.nn.moe import Experts
@@ -16,27 +16,19 @@ from octavo.torch.ops.permute.api import permute, unpermute
 from octavo.torch.ops.permute.plan import sort_tokens
 
 
-def weight_names(layer: nn.Module) -> Sequence[str]:
-    if isinstance(layer, nn.Linear | GroupedLinear):
-        return ("weight",)
-    return ("gate_up_proj", "down_proj") if isinstance(layer, Experts) else experts.weight_names(layer)
-
-
 def products(layer: Any, inputs: Sequence[Tensor], dy: Tensor | None) -> dict[str, Product]:
     """Return each GEMM by what it adds to the layer's name. `inputs` are the call's, in the order of its parameters."""
-    if isinstance(layer, nn.Linear):
-        return {"": Product(_rows(inputs[0]), layer.weight.detach(), None if dy is None else _rows(dy))}
+    if isinstance(layer, nn.Linear) or conv1d.is_conv1d(layer):
+        weight = layer.weight if isinstance(layer, nn.Linear) else layer.weight.mT
+        return {"": Product(_rows(inputs[0]), weight.detach(), None if dy is None else _rows(dy))}
     if isinstance(layer, GroupedLinear):
         return {"": Product(inputs[0], layer.weight.detach(), dy, inputs[1])}
-    (x, ids, weights), names, ours = inputs, weight_names(layer), isinstance(layer, Experts)
+    (x, ids, weights), names, ours = inputs, plan.weight_names(layer), isinstance(layer, Experts)
     first, second = ((getattr(layer, name) if ours else experts.weight(layer, name)).detach() for name in names)
     order = sort_tokens(ids, len(first))
     rows, sizes = permute(x, order), order.group_sizes
-    h = (
-        grouped_linear(rows, first, sizes, getattr(layer, f"{names[0]}_bias", None), recipe=None)
-        .detach()
-        .requires_grad_()
-    )
+    bias = getattr(layer, f"{names[0]}_bias", None)
+    h = grouped_linear(rows, first, sizes, bias, recipe=None).detach().requires_grad_()
     hidden = _activation(layer)(h)
     out = grouped_linear(hidden, second, sizes, recipe=None)
     y = unpermute(out, order, weights)

@@ -1,13 +1,13 @@
 """Measurements by layer and recipe, as a table, JSON and a plot."""
 
-import contextlib
 import json
 import math
-import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
+
+from octavo import drafts
 
 if TYPE_CHECKING:
     from rich.table import Table
@@ -78,16 +78,18 @@ class Report:
         rows = [asdict(row) for row in self.rows]
         for numbers in (row[kind] for row in rows for kind in ("error", *_SHARES)):
             numbers |= {name: None for name, value in numbers.items() if not math.isfinite(value)}
-        with _replacing(Path(path)) as draft:
-            draft.write_text(
-                json.dumps({"version": 1, "rows": rows, "skipped": self.skipped}, indent=1) + "\n", "utf-8"
-            )
+        document = {"version": 1, "rows": rows, "skipped": self.skipped}
+        with drafts.replacing(path) as draft:
+            draft.write_text(json.dumps(document, indent=1) + "\n", "utf-8")
 
     def plot(self, path: str | Path) -> None:
         """Draw every layer under every recipe, in the format that the path's suffix names, such as .png or .svg."""
         import matplotlib
         from matplotlib.figure import Figure
 
+        format = Path(path).suffix[1:].lower() or "png"
+        if format == "pgf":
+            raise ValueError("path cannot end in .pgf, for which TeX would read the layers' names; use .pdf")
         places = {layer: index for index, layer in enumerate(self._layers())}
         panels = [(f"{name} error", "error", [name]) for name in self._errors()]
         panels += [(kind, kind, ["x", "weight", "dy"]) for kind in _SHARES]
@@ -118,8 +120,8 @@ class Report:
                 axes[0].set_ylabel("layer")
             axes[0].set_ylim(len(places) - 0.5, -0.5)
             figure.legend(axes[0].lines, map(printable, self._recipes()), loc="outside upper center", ncols=7)
-            with _replacing(Path(path)) as draft:
-                figure.savefig(draft, format=draft.suffix[1:] or "png", dpi=120)
+            with drafts.replacing(path) as draft:
+                figure.savefig(draft, format=format, dpi=120)
 
     def __repr__(self) -> str:
         from rich.console import Console
@@ -160,15 +162,8 @@ def tracked(items: Sequence[Item], progress: bool) -> Iterator[Item]:
     from rich.progress import track
 
     console = Console(stderr=True)
-    return iter(
-        track(
-            items,
-            "Inspecting",
-            console=console,
-            transient=True,
-            disable=not (console.is_terminal or console.is_jupyter),
-        )
-    )
+    shown = console.is_terminal or console.is_jupyter
+    return iter(track(items, "Inspecting", console=console, transient=True, disable=not shown))
 
 
 def _rank(value: float) -> float:
@@ -184,10 +179,3 @@ def _largest(shares: dict[str, float]) -> str:
     name = max(shares, key=lambda name: _rank(shares[name]), default="")
     text = _percent(shares.get(name))
     return text if len(shares) < 2 or text == _percent(0) else f"{name.replace('weight', 'w')} {text}"
-
-
-@contextlib.contextmanager
-def _replacing(path: Path) -> Iterator[Path]:
-    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-        yield Path(folder, path.name)
-        Path(folder, path.name).replace(path)

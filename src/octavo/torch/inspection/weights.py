@@ -13,6 +13,9 @@ from octavo.torch.inspection import measure
 from octavo.torch.inspection.report import Report, tracked
 from octavo.torch.quantized import Quantized
 
+# The convolutions of Mamba, Qwen3-Next and Whisper are no wider.
+_KERNEL_WIDTH = 4
+
 
 def inspect_weights(
     tensors: Mapping[str, Tensor | Quantized],
@@ -51,9 +54,12 @@ def _naturally(name: str) -> list[str]:
 def _obstacle(name: str, x: Tensor | Quantized) -> str | None:
     if x.ndim not in (2, 3) or not x.shape.numel() or name.endswith("bias"):
         return "not a weight matrix or a stack of them"
-    return (
-        None if x.dtype in checks.FLOATS else f"{x.dtype}, where BF16, FP16, FP32 or a known quantised format is needed"
-    )
+    # Measured as thousands of tiny matrices, one such tensor would take minutes.
+    if x.ndim == 3 and (min(x.shape[1:]) <= _KERNEL_WIDTH or x.shape[0] > checks.MAX_GROUPS):
+        return "shaped like a convolution's kernel, and not like experts"
+    if x.dtype not in checks.FLOATS:
+        return f"{x.dtype}, where BF16, FP16, FP32 or a known quantised format is needed"
+    return None
 
 
 def _matrices(x: Tensor | Quantized, device: torch.device | str | None) -> Iterator[Tensor]:
