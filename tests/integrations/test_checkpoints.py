@@ -11,7 +11,8 @@ from torch.utils import _pytree
 import octavo.torch as ot
 from octavo.formats import FORMATS
 from octavo.integrations import checkpoints
-from octavo.integrations.checkpoints import CheckpointError, api
+from octavo.integrations.checkpoints import CheckpointError, files
+from tests.support import assert_same
 
 INDEX = "model.safetensors.index.json"
 
@@ -68,11 +69,30 @@ def test_a_failed_save_leaves_the_old_file(tmp_path, monkeypatch):
     checkpoints.save({"x": torch.ones(3)}, path)
     with pytest.raises(ValueError, match="'g' was quantised with group_sizes"):
         checkpoints.save({"g": ot.quantize(torch.ones(4, 4), "fp8_block", 0, torch.tensor([4]))}, path)
-    monkeypatch.setattr(api, "save_file", full_disk)
+    with pytest.raises(ValueError, match="'__metadata__' is safetensors' own"):
+        checkpoints.save({"__metadata__": torch.ones(1)}, path)
+    with pytest.raises(TypeError, match="cannot hold torch.complex128"):
+        checkpoints.save({"x": torch.ones(1, dtype=torch.complex128)}, path)
+    monkeypatch.setattr(files, "save_file", full_disk)
     with pytest.raises(OSError, match="No space"):
         checkpoints.save({"x": torch.zeros(3)}, path)
     assert list(tmp_path.iterdir()) == [path]
     assert checkpoints.load(path)["x"].tolist() == [1, 1, 1]
+
+
+def test_saving_again_keeps_a_private_file_private(tmp_path):
+    (path := tmp_path / "q.safetensors").touch(0o600)
+    checkpoints.save({"x": torch.ones(3)}, path)
+    assert path.stat().st_mode & 0o777 == 0o600
+
+
+def test_one_file_comes_before_old_shards_and_hidden_twins_do_not_count(folder):
+    checkpoints.save({"x": torch.ones(1)}, folder / "model.safetensors")
+    assert list(checkpoints.load(folder)) == ["x"]
+    (other := folder / "other").mkdir()
+    (folder / "model.safetensors").rename(other / "weights.safetensors")
+    (other / "._weights.safetensors").write_bytes(b"Mac OS X")
+    assert list(checkpoints.load(other)) == ["x"]
 
 
 def test_an_index_saved_on_windows_reads_the_same(folder):
@@ -89,6 +109,24 @@ def scales(folder, tensors):
     save_file(tensors, folder / "b.safetensors")
 
 
+def header(folder, text, length=None):
+    (folder / "a.safetensors").write_bytes((length or len(text)).to_bytes(8, "little") + text.encode())
+
+
+def index(folder, places):
+    (folder / INDEX).write_text(json.dumps({"weight_map": places}))
+
+
+def sparse(path):
+    with path.open("wb") as file:
+        file.truncate(files.MAX_JSON_BYTES + 1)
+
+
+def too_wide(folder):
+    index(folder, {"w": "a.safetensors"})
+    header(folder, json.dumps({"w": {"dtype": "U8", "shape": [0, 2**63], "data_offsets": [0, 0]}}))
+
+
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
@@ -103,16 +141,37 @@ def scales(folder, tensors):
             lambda f: scales(f, {"0.weight_scale_inv": torch.ones(1, 2)}),
             r"b.safetensors: tensor '0.weight_scale_inv' must have shape \[2, 2\], got \[1, 2\]",
         ),
-        (
-            lambda f: (f / INDEX).write_text('{"weight_map": {"w": "sub/a.safetensors"}}'),
-            "'w' must be in .* same folder",
-        ),
+        (lambda f: index(f, {"w": "sub/a.safetensors"}), "'w' must be in .* same folder"),
+        (lambda f: index(f, {"0.bias": f"../{f.name}/a.safetensors"}), "'0.bias' must be in .* same folder"),
+        (lambda f: index(f, {"0.bias": str(f / "a.safetensors")}), "'0.bias' must be in .* same folder"),
+        (lambda f: torch.save({}, f / "a.safetensors"), "a.safetensors: .* pickles are never read"),
+        (lambda f: (f / INDEX).write_text("[" * 10**5), "index.json is not valid JSON"),
+        (lambda f: header(f, '{"w":' + "[" * 10**5), "a.safetensors: .*header"),
+        (too_wide, "a.safetensors: tensor 'w' has a dtype or a shape"),
+        (lambda f: header(f, "{}", 10**8 + 1), "a.safetensors: has a header of 100,000,001 bytes, and the limit"),
+        (lambda f: sparse(f / INDEX), "index.json has 100,000,001 bytes, and the limit is 100,000,000"),
+        (lambda f: sparse(f / "config.json"), "config.json has 100,000,001 bytes, and the limit"),
+        (lambda f: index(f, {n: str(n) for n in range(10_001)}), "has 10,001 shards, and the limit is 10,000"),
     ],
 )
 def test_damage_is_named(folder, damage, message):
     damage(folder)
     with pytest.raises(CheckpointError, match=message):
         checkpoints.load(folder)
+
+
+def test_one_tensor_past_the_limit_is_neither_read_nor_written(folder, monkeypatch):
+    monkeypatch.setattr(files, "MAX_TENSORS", 3)
+    tensors = files.read(folder).tensors
+    monkeypatch.setattr(files, "MAX_TENSORS", 2)
+    assert len(checkpoints.load(folder / "a.safetensors")) == 2
+    with pytest.raises(CheckpointError, match="index.json has 3 tensors, and the limit is 2"):
+        checkpoints.load(folder)
+    with pytest.raises(ValueError, match="may have 2 tensors, got 3"):
+        checkpoints.save(tensors, folder / "c.safetensors")
+    monkeypatch.setattr(files, "MAX_TENSORS", 1)
+    with pytest.raises(CheckpointError, match="a.safetensors has 2 tensors, and the limit is 1"):
+        checkpoints.load(folder / "a.safetensors")
 
 
 def test_a_packed_layer_keeps_its_scales_through_casts_and_passes_gradients(folder, target):
@@ -157,3 +216,46 @@ def test_a_checkpoint_that_does_not_fit_changes_nothing(folder, layers, file, me
     with pytest.raises(CheckpointError, match=message):
         checkpoints.load_into(model, folder / file)
     assert bits(dict(model.state_dict())) == before
+
+
+def test_tied_weights_must_be_stored_once_or_alike(tmp_path):
+    model, path = nn.Sequential(nn.Embedding(2, 3), nn.Linear(3, 2, bias=False)), tmp_path / "tied.safetensors"
+    model[1].weight = model[0].weight
+    for value, names in enumerate([["1.weight"], ["0.weight", "1.weight"]]):
+        checkpoints.save(dict.fromkeys(names, torch.full((2, 3), float(value))), path)
+        assert checkpoints.load_into(model, path)[0].weight.unique().tolist() == [value]
+    checkpoints.save({"0.weight": torch.zeros(2, 3), "1.weight": torch.ones(2, 3)}, path)
+    with pytest.raises(CheckpointError, match="'1.weight' differs from '0.weight', and the model ties"):
+        checkpoints.load_into(model, path)
+
+
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+@pytest.mark.parametrize("recipe", [None, "fp8_delayed"])
+def test_delayed_scaling_takes_the_stored_state_or_starts_afresh(tmp_path, recipe, device):
+    source, x = ot.Linear(8, 8, recipe=recipe), torch.randn(4, 8)
+    layer = ot.Linear(8, 8, recipe="fp8_delayed", device=device)
+    for each in [source] if device == "meta" else [source, layer]:
+        each(100 * x).sum().backward()
+    checkpoints.save(source.state_dict(), tmp_path / "model.safetensors")
+    source.recipe = "fp8_delayed"
+    assert_same(checkpoints.load_into(layer, tmp_path)(x), source(x))
+
+
+def test_extra_state_is_never_handed_to_a_module(tmp_path):
+    class Stateful(nn.Linear):
+        def get_extra_state(self):
+            return torch.zeros(2)
+
+    layer, path = Stateful(2, 2), tmp_path / "model.safetensors"
+    checkpoints.save(layer.state_dict() | {"_extra_state": torch.empty(0)}, path)
+    assert_same(checkpoints.load_into(Stateful(2, 2), path).weight, layer.weight)
+    checkpoints.save(layer.state_dict(), path)
+    with pytest.raises(CheckpointError, match="'_extra_state' has no place"):
+        checkpoints.load_into(layer, path)
+
+
+def test_packed_layers_refuse_delayed_scaling_before_any_layer_changes(folder):
+    model = nn.Sequential(nn.Linear(4, 4), checkpoints.load_into(nn.Sequential(nn.Linear(200, 130)), folder))
+    with pytest.raises(ValueError, match="weights of '1.0' are packed"):
+        ot.convert(model, "fp8_delayed", lambda *_: True)
+    assert type(model[0]) is nn.Linear

@@ -130,7 +130,9 @@ def test_packed_experts_run_on_the_kernels(tmp_path, kernel_target, monkeypatch,
     checkpoints.load_into(module, tmp_path).to(kernel_target.device, torch.bfloat16)
     monkeypatch.setenv("OCTAVO_BACKEND", kernel_target.backend)
     if format != "fp8_tile" and kernel_target.backend == "hopper":
-        monkeypatch.delenv("OCTAVO_BACKEND")  # Another backend multiplies FP8 by FP4.
+        monkeypatch.delenv("OCTAVO_BACKEND")  # Triton multiplies FP8 by FP4, between Hopper's passes.
+        if kernel_target.device == "cpu":
+            importlib.import_module("tests.support.interpreter").install(monkeypatch)
     got = experts_step(module, kernel_target.device)
     monkeypatch.setenv("OCTAVO_BACKEND", "reference")
     assert max(map(error, got, experts_step(module, kernel_target.device))) < 0.03
@@ -159,6 +161,82 @@ def test_transformers_loads_an_export(tmp_path, integration, family):
     assert all(torch.equal(first[name].float(), second[name].float()) for name in first)
     with pytest.raises(FileExistsError):
         integration.export_fp8(model, tmp_path / "a")
+
+
+def other_model(family, **sizes):
+    from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM
+
+    auto_class = AutoModelForSeq2SeqLM if family == "t5" else AutoModelForCausalLM
+    return auto_class.from_config(AutoConfig.for_model(family, vocab_size=64, **sizes)), auto_class
+
+
+LLAMA4 = {"hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 1, "num_local_experts": 2}
+HEADS = {"num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 64}
+
+
+@pytest.mark.parametrize(
+    ("family", "sizes"),
+    [("t5", {"d_model": 128, "d_ff": 128, "num_layers": 1, "num_heads": 2}), ("llama4_text", LLAMA4 | HEADS)],
+    ids=["kept in fp32", "experts of another kind"],
+)
+def test_an_export_fills_exactly_the_fp8_modules_of_transformers(tmp_path, integration, monkeypatch, family, sizes):
+    from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQuantizer
+
+    # Without a GPU it would dequantise, whatever the configuration lists.
+    monkeypatch.setattr(FineGrainedFP8HfQuantizer, "validate_environment", lambda *_, **__: None)
+    model, auto_class = other_model(family, **sizes)
+    integration.export_fp8(model, tmp_path)
+    theirs, info = auto_class.from_pretrained(tmp_path, output_loading_info=True)
+    assert not any(info.values())
+    assert any(parameter.dtype == torch.float8_e4m3fn for parameter in theirs.parameters())
+
+
+def test_a_failed_export_leaves_nothing(tmp_path, integration, monkeypatch):
+    written = []
+
+    def full_disk(tensors, path, metadata):
+        written.append(path)
+        if len(written) == 2:
+            raise OSError("No space left on device")
+
+    monkeypatch.setattr(checkpoints.files, "save_file", full_disk)
+    with pytest.raises(OSError, match="No space"):
+        integration.export_fp8(small_model("olmoe"), tmp_path / "model", shard_bytes=10**5)
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_head_that_differs_from_its_embedding_is_untied(tmp_path, integration):
+    model = small_model("olmoe")
+    model.save_pretrained(tmp_path)
+    model.config.tie_word_embeddings = True
+    model.config.save_pretrained(tmp_path)
+    loaded = integration.from_pretrained(tmp_path, dtype=torch.float32)
+    torch.testing.assert_close(loaded.state_dict(), model.state_dict(), rtol=0, atol=0)
+
+
+def test_infinities_prefixes_and_old_buffers_are_read_as_transformers_does(tmp_path, integration):
+    model, _ = other_model("mamba2", hidden_size=16, num_heads=2, head_dim=16, n_groups=1, num_hidden_layers=1)
+    model.config.save_pretrained(tmp_path)
+    tensors = {name.removeprefix("backbone."): x for name, x in model.state_dict().items()}
+    save_file(tensors | {"position_ids": torch.arange(4)}, tmp_path / "model.safetensors")
+    loaded = integration.from_pretrained(tmp_path, dtype=torch.float32)
+    assert loaded.config.time_step_limit[1] == float("inf")
+    torch.testing.assert_close(loaded.state_dict(), model.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"num_hidden_layers": 10**9}, "has 1,000,000,000 layers"),
+        ({"hidden_size": "128"}, "hidden_size"),
+        ({"model_type": "unheard_of"}, "model_type 'unheard_of'"),
+    ],
+)
+def test_a_wrong_configuration_is_named_before_a_model_is_built(tmp_path, integration, change, message):
+    save_file({"a": torch.ones(1)}, tmp_path / "model.safetensors")
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "olmoe"} | change))
+    with pytest.raises(checkpoints.CheckpointError, match=f"config.json.*{message}"):
+        integration.from_pretrained(tmp_path)
 
 
 def test_a_missing_expert_is_named(tmp_path, integration):

@@ -6,6 +6,7 @@ import torch
 
 import octavo.torch as ot
 from octavo.torch.conversion import gates
+from tests.support import assert_same
 from tests.support.pretrained import (
     FAMILIES,
     error,
@@ -144,6 +145,25 @@ def test_peft_before_or_after_converting(first):
     model = adapted(ot.convert(model, None, base_layers)) if first else ot.convert(adapted(model), None, base_layers)
     torch.testing.assert_close(step(model), want, rtol=1e-3, atol=1e-4)
     assert 1e-3 < error(step(ot.convert(model, filter=base_layers))["logits"], want["logits"]) < 0.4
+
+
+def test_gpt2s_conv1d_is_a_linear_layer():
+    from transformers.pytorch_utils import Conv1D
+
+    layer, x, dy = Conv1D(24, 160), torch.randn(2, 3, 160), torch.randn(2, 3, 24)
+    twin = ot.Linear(160, 24)
+    twin.load_state_dict({"weight": layer.weight.T, "bias": torch.nn.init.normal_(layer.bias)})
+    ours, plain = (ot.inspect(each, x, "mxfp8").rows[0].error for each in (layer, twin))
+    assert ours == pytest.approx(plain)
+    report = []
+    assert isinstance(ot.convert(layer, filter=lambda *_: True, report=report.append), Conv1D)
+    assert report == [("", True, "linear 160 -> 24")]
+    with ot.cached_weights(layer):
+        outputs = [each(x) for each in (layer, twin)]
+    torch.autograd.backward(outputs, [dy, dy])
+    assert_same([outputs[0], layer(x), layer.weight.grad.T], [outputs[1], outputs[1], twin.weight.grad])
+    own = type("Own", (Conv1D,), {"forward": lambda self, x: x})(8, 8)
+    assert ot.conversion_plan(own) == [("", False, "it has a forward of its own")]
 
 
 def test_a_layer_that_accelerate_has_hooked():

@@ -60,12 +60,12 @@ def step(model):
     return {"logits": output.logits} | {name: p.grad for name, p in model.named_parameters() if p.requires_grad}
 
 
-def experts_step(module, device):
-    """Return the output and every gradient of a module of four experts, in BF16."""
+def experts_step(module, device, dtype=torch.bfloat16):
+    """Return the output and every gradient of a module of four experts, on values that BF16 holds."""
     torch.manual_seed(2)
-    x, dy, weights = (torch.randn(24, width).to(device, torch.bfloat16).requires_grad_() for width in (128, 128, 2))
+    x, dy, weights = (torch.randn(24, n).bfloat16().to(device, dtype).requires_grad_() for n in (128, 128, 2))
     y = module(x, torch.rand(24, 5).argsort()[:, :2].to(device), weights)
-    return y, *torch.autograd.grad(y, [x, weights, *module.parameters()], dy)
+    return y, *torch.autograd.grad(y, [x, weights, *(p for p in module.parameters() if p.requires_grad)], dy)
 
 
 def error(got, want):

@@ -1,16 +1,13 @@
 """`load` and `save`."""
 
-import os
-import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import save_file
 from torch import Tensor
 from torch.utils import _pytree
 
+from octavo import drafts
 from octavo.integrations.checkpoints import files, native, published
 from octavo.integrations.checkpoints.files import Contents, PathLike
 from octavo.torch.quantized import Quantized
@@ -40,20 +37,7 @@ def save(tensors: Mapping[str, Tensor | Quantized], path: PathLike) -> None:
     if not target.parent.is_dir() or (target.exists() and not target.is_file()):
         raise ValueError(f"path must be a regular file in a folder that exists, got {str(path)!r}")
     stored, metadata = native.encode(tensors)
-    with tempfile.TemporaryDirectory(dir=target.parent) as folder:
-        draft = Path(folder, target.name)
-        write(stored, draft, metadata)
-        draft.replace(target)
-
-
-def write(tensors: dict[str, Tensor], path: Path, metadata: dict[str, str]) -> None:
-    """Return only when the file is on the disk, so that a rename cannot overtake it."""
-    path.touch()
-    usual = path.stat().st_mode
-    try:
-        save_file(tensors, path, metadata)
-    except SafetensorError as error:
-        raise OSError(f"cannot write {path.name}: {error}") from error
-    path.chmod(usual)  # safetensors leaves a file that only its owner can read.
-    with path.open("r+b") as file:
-        os.fsync(file.fileno())
+    if len(stored) > files.MAX_TENSORS:
+        raise ValueError(f"a checkpoint may have {files.MAX_TENSORS:,} tensors, got {len(stored):,}")
+    with drafts.replacing(target) as draft:
+        files.write(stored, draft, metadata)

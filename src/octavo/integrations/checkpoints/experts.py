@@ -12,13 +12,14 @@ from torch.utils import _pytree
 from octavo.torch.quantized import Quantized
 
 Value = Tensor | Quantized
-MATRIX = re.compile(r"(?P<owner>.*\.)?(?P<expert>\d+)\.(?P<role>gate_proj|up_proj|down_proj|w1|w2|w3)\.weight")
+Stacks = dict[str, list[list[str]]]
+# Makes the exception for a name and its problem.
+Error = Callable[[str, str], Exception]
+MATRIX = re.compile(r"(?P<owner>.*\.)?(?P<expert>\d{1,9})\.(?P<role>gate_proj|up_proj|down_proj|w1|w2|w3)\.weight")
 ROLES = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
 
 
-def stacks(
-    values: dict[str, Value], wanted: Container[str], error: Callable[[str, str], Exception]
-) -> dict[str, list[list[str]]]:
+def stacks(values: dict[str, Value], wanted: Container[str], error: Error) -> Stacks:
     """Return, for each stack in `wanted` that `values` has in pieces, the names of each expert's one or two."""
     found: dict[str, dict[tuple[int, str], str]] = defaultdict(dict)
     for name in values:
@@ -30,6 +31,8 @@ def stacks(
     result = {}
     for stack, pieces in found.items():
         owner, _, last = stack.rpartition(".")
+        if stack in values:
+            raise error(stack, "is there both as a stack and expert by expert")
         roles = ("gate_proj", "up_proj") if last == "gate_up_proj" else (last,)
         first = next(iter(pieces.values()))
         for place in ((expert, role) for expert in range(max(pieces)[0] + 1) for role in roles):

@@ -1,18 +1,22 @@
-"""Finding and reading a checkpoint's files."""
+"""Finding, reading and writing a checkpoint's files."""
 
 import json
 import os
 from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
 from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
 from torch import Tensor
 
 PathLike = str | os.PathLike[str]
 INDEX = "model.safetensors.index.json"
 # safetensors' own limit on a header. The index of a trillion parameters is a seventh of it.
 MAX_JSON_BYTES = 100_000_000
+# A trillion parameters in NVFP4 are about 300,000 tensors in some hundred shards. Each shard takes a memory map.
+MAX_TENSORS, MAX_SHARDS = 1_000_000, 10_000
 
 
 class CheckpointError(ValueError):
@@ -41,26 +45,50 @@ def read(path: PathLike) -> Contents:
         try:
             with safe_open(shard, "pt") as file:
                 held = set(file.keys())
+                _at_most(shard, len(held), MAX_TENSORS, "tensors")
                 if absent := [name for name in names if name not in held]:
                     raise CheckpointError(f"{shard}: tensor {absent[0]!r} is missing, though {path.name} lists it")
                 contents.metadata[shard] = file.metadata() or {}
                 for name in names or sorted(held):
-                    contents.tensors[name], contents.files[name] = file.get_tensor(name), shard
+                    contents.files[name] = shard
+                    try:
+                        contents.tensors[name] = file.get_tensor(name)
+                    except (SafetensorError, TypeError) as error:
+                        raise contents.error(name, "has a dtype or a shape that PyTorch cannot hold") from error
         except SafetensorError as error:
             raise CheckpointError(f"{shard}: {_damage(shard) or error}") from error
     return contents
 
 
+def write(tensors: dict[str, Tensor], path: Path, metadata: dict[str, str]) -> None:
+    """Return only when the file is on the disk, so that a rename cannot overtake it."""
+    path.touch()
+    usual = path.stat().st_mode
+    try:
+        save_file(tensors, path, metadata)
+    except SafetensorError as error:
+        raise OSError(f"cannot write {path.name}: {error}") from error
+    except KeyError as error:
+        raise TypeError(f"safetensors cannot hold {error}") from error
+    path.chmod(usual)  # safetensors leaves a file that only its owner can read.
+    with path.open("r+b") as file:
+        os.fsync(file.fileno())
+
+
 def read_json(path: Path) -> dict[str, Any]:
-    if path.stat().st_size > MAX_JSON_BYTES:
-        raise CheckpointError(f"{path} is larger than the limit of {MAX_JSON_BYTES:,} bytes")
+    _at_most(path, path.stat().st_size, MAX_JSON_BYTES, "bytes")
     try:
         document = json.loads(path.read_bytes())
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise CheckpointError(f"{path} is not valid JSON: {error}") from error
     if not isinstance(document, dict):
         raise CheckpointError(f"{path} must hold a JSON object, got {type(document).__name__}")
     return document
+
+
+def _at_most(path: Path, count: int, limit: int, things: str) -> None:
+    if count > limit:
+        raise CheckpointError(f"{path} has {count:,} {things}, and the limit is {limit:,}")
 
 
 def _locate(path: Path) -> Path:
@@ -68,9 +96,9 @@ def _locate(path: Path) -> Path:
         return path
     if not path.is_dir():
         raise FileNotFoundError(f"no checkpoint at {path}")
-    for suffix in (".safetensors.index.json", ".safetensors"):
-        found = sorted(each for each in path.iterdir() if each.name.lower().endswith(suffix))
-        found = [each for each in found if each.name.lower() == f"model{suffix}"] or found
+    # The order is transformers'. macOS leaves a hidden twin beside each file that it copies.
+    for pattern in ("model.safetensors", INDEX, "[!.]*.safetensors.index.json", "[!.]*.safetensors"):
+        found = sorted(each for each in path.iterdir() if fnmatchcase(each.name.lower(), pattern) and each.is_file())
         if len(found) == 1 and "-of-" not in found[0].name:
             return found[0]
         if found:
@@ -82,15 +110,17 @@ def _shards(index: Path) -> dict[Path, list[str]]:
     places = read_json(index).get("weight_map")
     if not isinstance(places, dict) or not places:
         raise CheckpointError(f"{index} has no weight_map")
-    shards: dict[Path, list[str]] = {}
+    _at_most(index, len(places), MAX_TENSORS, "tensors")
+    shards: dict[str, list[str]] = {}
     for name, file in places.items():
-        if not isinstance(file, str) or Path(file).name != file:
+        if not isinstance(file, str) or (file not in shards and Path(file).name != file):
             raise CheckpointError(f"{index}: tensor {name!r} must be in a file of the same folder, got {file!r}")
-        shards.setdefault(index.parent / file, []).append(name)
-    for shard, names in shards.items():
-        if not shard.is_file():
+        shards.setdefault(file, []).append(name)
+    _at_most(index, len(shards), MAX_SHARDS, "shards")
+    for file, names in shards.items():
+        if not (shard := index.parent / file).is_file():
             raise CheckpointError(f"{shard} is missing; {index.name} says that it holds tensor {names[0]!r}")
-    return shards
+    return {index.parent / file: names for file, names in shards.items()}
 
 
 def _damage(path: Path) -> str | None:
@@ -99,13 +129,15 @@ def _damage(path: Path) -> str | None:
     with path.open("rb") as file:
         length = int.from_bytes(file.read(8), "little")
         if length > MAX_JSON_BYTES:
-            return "is not a safetensors file; if it is a Git LFS pointer, fetch the real one"
+            if file.read(1) == b"{":
+                return f"has a header of {length:,} bytes, and the limit is {MAX_JSON_BYTES:,}"
+            return "is not a safetensors file; pickles are never read, and a Git LFS pointer needs `git lfs pull`"
         if size < 8 + length:
             return f"is truncated inside its header, at {size:,} bytes"
         try:
             header = json.loads(file.read(length))
             ends = [(8 + length + v["data_offsets"][1], name) for name, v in header.items() if name != "__metadata__"]
-        except (ValueError, TypeError, LookupError, AttributeError):
+        except (ValueError, TypeError, LookupError, AttributeError, RecursionError):
             return None
     lost = sorted(entry for entry in ends if entry[0] > size)
     return f"is truncated at {size:,} of {lost[-1][0]:,} bytes, inside tensor {lost[0][1]!r}" if lost else None

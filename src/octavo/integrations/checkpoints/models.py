@@ -9,17 +9,20 @@ from torch import Tensor, nn
 from octavo.integrations.checkpoints import experts, files
 from octavo.integrations.checkpoints.api import decode
 from octavo.integrations.checkpoints.experts import Value
-from octavo.integrations.checkpoints.files import CheckpointError, PathLike
+from octavo.integrations.checkpoints.files import CheckpointError, Contents, PathLike
 from octavo.recipes import Recipe
 from octavo.torch.conversion import packed, plan
 from octavo.torch.conversion.api import Model
-from octavo.torch.conversion.experts import is_experts, weight_names
+from octavo.torch.conversion.experts import is_experts
 from octavo.torch.nn.linear import Linear
 from octavo.torch.ops.linear.delayed import DelayedState
 from octavo.torch.quantized import Quantized
 
 # Calibrated scales of activations and of the KV cache. Recipes find their own.
 _UNUSED = (".input_scale", ".input_global_scale", ".activation_scale", ".k_scale", ".v_scale")
+_EXTRA = "_extra_state"
+
+Rename = Callable[[str], str | None]
 
 
 def load_into(
@@ -28,7 +31,7 @@ def load_into(
     *,
     recipe: str | Recipe | None = "fp8_block",
     device: torch.device | str | None = None,
-    rename: Callable[[str], str | None] | None = None,
+    rename: Rename | None = None,
 ) -> Model:
     """Load a checkpoint strictly, and return the model. Nothing is changed unless every tensor fits.
 
@@ -39,44 +42,99 @@ def load_into(
         device: where tensors on the meta device go, by default the CPU. The others stay where they are.
         rename: gives the model's name for each of the checkpoint's, or None to skip it.
     """
+    fill(model, files.read(path), recipe, torch.device("cpu" if device is None else device), rename)
+    return model
+
+
+def fill(
+    model: nn.Module,
+    contents: Contents,
+    recipe: str | Recipe | None,
+    device: torch.device,
+    rename: Rename | None,
+    untie: Callable[[dict[str, Value]], None] | None = None,
+) -> None:
+    """`load_into`, for files that have been read. `untie` may first change the model to suit the values, by name."""
     if recipe is not None and Recipe.named(recipe).delayed is not None:
         raise ValueError("recipe cannot have delayed scaling, since the weights are frozen")
     if any(packed.packed_weights(model)):
         raise ValueError("model has packed weights already; load into a new one")
-    contents, targets = files.read(path), model.state_dict(keep_vars=True)
-    values: dict[str, Value] = {}
-    stored: dict[str, str] = {}
-    for key, value in decode(contents).items():
-        name = key if rename is None else rename(key)
-        if name in values:
-            raise contents.error(key, f"and {stored[name]!r} both have the name {name!r} in the model")
-        if name is not None and (name in targets or not name.endswith(_UNUSED)):
-            values[name], stored[name] = value, key
+    values, stored = _renamed(contents, rename, _targets(model))
+    if untie is not None:
+        untie(values)
 
     def error(name: str, problem: str) -> CheckpointError:
         return contents.error(stored.get(name, name), problem)
 
-    stacks = experts.stacks(values, targets, error)
-    sources = {name: [[values.pop(key) for key in keys] for keys in stack] for name, stack in stacks.items()}
-    for name in (*values, *sources):
+    stacks = experts.stacks(values, _targets(model), error)
+    _check(model, values, stacks, error)
+    # Scales that were learnt on other weights mean nothing.
+    for state in model.modules():
+        if isinstance(state, DelayedState):
+            (state.to_empty(device=device) if state.factors.is_meta else state).reset_parameters()
+    targets = _targets(model)
+    for name, stack in stacks.items():
+        value = experts.join([[values.pop(key) for key in keys] for keys in stack])
+        _place(model, name, targets[name], value, recipe, device)
+    for name, value in values.items():
+        _place(model, name, targets[name], value, recipe, device)
+
+
+def _targets(model: nn.Module) -> dict[str, Tensor]:
+    """Extra state is left out, since the module that reads it may unpickle it."""
+    return {name: x for name, x in model.state_dict(keep_vars=True).items() if not name.endswith(_EXTRA)}
+
+
+def _renamed(
+    contents: Contents, rename: Rename | None, targets: dict[str, Tensor]
+) -> tuple[dict[str, Value], dict[str, str]]:
+    """Return the values by their names in the model, and the name that each has in the checkpoint."""
+    values: dict[str, Value] = {}
+    stored: dict[str, str] = {}
+    for key, value in decode(contents).items():
+        name = key if rename is None else rename(key)
+        if name is None or (name.endswith(_EXTRA) and not value.shape.numel()):
+            continue
+        if name in values:
+            raise contents.error(key, f"and {stored[name]!r} both have the name {name!r} in the model")
+        if name in targets or not name.endswith(_UNUSED):
+            values[name], stored[name] = value, key
+    return values, stored
+
+
+def _check(model: nn.Module, values: dict[str, Value], stacks: experts.Stacks, error: experts.Error) -> None:
+    """Raise unless each of the values has a place that it fits, and every place is filled."""
+    targets = _targets(model)
+    for name, stack in stacks.items():
+        first = values[stack[0][0]]
+        if first.ndim != 2:
+            raise error(stack[0][0], f"is one expert's, and must be a matrix, got shape {list(first.shape)}")
+        shape = len(stack), len(stack[0]) * first.shape[0], first.shape[1]
+        if problem := _misfit(model, name, targets[name], first, shape, True):
+            raise error(stack[0][0], problem)
+    pieces = {key for stack in stacks.values() for keys in stack for key in keys}
+    # By the id of a tensor, which tied names share: the name that fills it.
+    filled = {id(targets[name]): name for name in stacks}
+    for name, value in values.items():
+        if name in pieces:
+            continue
         if name not in targets:
             raise error(name, "has no place in the model")
-        value = values[name] if name in values else sources[name][0][0]
-        shape = tuple(value.shape)
-        if name in sources:
-            shape = (len(sources[name]), len(sources[name][0]) * shape[0], *shape[1:])
-        if problem := _misfit(model, name, targets[name], value, shape, name in sources):
-            raise error(stacks[name][0][0] if name in stacks else name, problem)
-    filled = {id(targets[name]) for name in (*values, *sources) if not isinstance(values.get(name), Quantized)}
+        if problem := _misfit(model, name, targets[name], value, tuple(value.shape), False):
+            raise error(name, problem)
+        if isinstance(value, Tensor):
+            other = filled.setdefault(id(targets[name]), name)
+            if other != name and not same(value, values.get(other)):
+                raise error(name, f"differs from {other!r}, and the model ties the two")
     for name, target in targets.items():
-        absent = name not in values and name not in sources and id(target) not in filled
+        absent = name not in values and id(target) not in filled
         if absent and not isinstance(model.get_submodule(name.rpartition(".")[0]), DelayedState):
             raise error(name, "is missing")
 
-    for name in (*values, *sources):
-        value = values.pop(name) if name in values else experts.join(sources.pop(name))
-        _place(model, name, targets[name], value, recipe, torch.device(device or "cpu"))
-    return model
+
+def same(first: object, second: object) -> bool:
+    """Whether two of a checkpoint's values can be one parameter."""
+    return isinstance(first, Tensor) and isinstance(second, Tensor) and torch.equal(first, second.to(first.dtype))
 
 
 def _misfit(model: nn.Module, name: str, target: Tensor, value: Value, shape: tuple[int, ...], joined: bool) -> str:
@@ -87,8 +145,8 @@ def _misfit(model: nn.Module, name: str, target: Tensor, value: Value, shape: tu
     if joined and (transposed or not getattr(layer, "is_concatenated", True)):
         return "is one expert's, but the model's stack is transposed or interleaved"
     if isinstance(value, Quantized):
-        names = weight_names(layer) if is_experts(layer) else ("weight",) if isinstance(layer, nn.Linear) else ()
-        obstacle = plan.obstacle(layer) if attribute in names else "it is no linear layer or transformers' experts"
+        weight = (is_experts(layer) or isinstance(layer, nn.Linear)) and attribute in plan.weight_names(layer)
+        obstacle = plan.obstacle(layer) if weight else "it is no nn.Linear or transformers' experts"
         if isinstance(layer, Linear) and type(layer).forward is not Linear.forward:
             obstacle = "it has a forward of its own"
         if obstacle:

@@ -26,6 +26,8 @@ def encode(values: Mapping[str, Tensor | Quantized]) -> tuple[dict[str, Tensor],
         if not isinstance(name, str) or not isinstance(value, Tensor | Quantized):
             raise TypeError(f"tensors must map names to a Tensor or a Quantized, got {name!r}: {type(value).__name__}")
         if isinstance(value, Tensor):
+            if name == "__metadata__":
+                raise ValueError("the name '__metadata__' is safetensors' own")
             parts = {name: value}
         else:
             entries[name] = _describe(name, value)
@@ -61,7 +63,7 @@ def gather(contents: Contents) -> Iterator[tuple[str, Quantized]]:
             document = json.loads(metadata[_KEY])
             version = document["version"]
             entries = dict(document["quantized"]) if version == VERSION else None
-        except (ValueError, TypeError, KeyError) as error:
+        except (ValueError, TypeError, KeyError, RecursionError) as error:
             raise CheckpointError(f"{path}: its {_KEY!r} metadata is damaged: {error!r}") from error
         if entries is None:
             raise CheckpointError(f"{path} has format version {version!r}, and this Octavo reads {VERSION}; upgrade it")

@@ -2,7 +2,6 @@
 
 import copy
 import json
-import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -12,13 +11,14 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import PrefixChange, revert_weight_conversion
+from transformers.quantizers.quantizers_utils import should_convert_module
 
+from octavo import drafts
 from octavo.formats import BLOCK, FP8_TILE
-from octavo.integrations.checkpoints.api import write
 from octavo.integrations.checkpoints.experts import MATRIX, ROLES
-from octavo.integrations.checkpoints.files import INDEX, PathLike
-from octavo.torch.conversion import packed, plan
-from octavo.torch.conversion.experts import is_experts, weight_names
+from octavo.integrations.checkpoints.files import INDEX, PathLike, write
+from octavo.torch.conversion import classes, packed, plan
+from octavo.torch.conversion.experts import is_experts
 from octavo.torch.ops.linear.delayed import DelayedState
 from octavo.torch.ops.quantize.api import quantize
 from octavo.torch.quantized import Quantized
@@ -35,6 +35,8 @@ def export_fp8(model: Any, folder: PathLike, filter: plan.Filter | None = None, 
         raise TypeError(f"model must be a transformers model with its adapters merged, got {type(model).__name__}")
     if getattr(model, "is_quantized", False):
         raise ValueError("model was quantised by transformers, whose own save_pretrained writes it")
+    if not isinstance(shard_bytes, int):
+        raise TypeError(f"shard_bytes must be an int, got {shard_bytes!r}")
     target = Path(folder).resolve()
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise FileExistsError(f"{folder} exists; give a new or empty folder")
@@ -45,28 +47,21 @@ def export_fp8(model: Any, folder: PathLike, filter: plan.Filter | None = None, 
         if (name not in roles if filter is None else filter(name, layer)) and _fits(saver, name, layer)
     }
     if not chosen:
-        raise ValueError(f"no chosen layer can be block FP8, for which both sizes must be multiples of {BLOCK}")
+        raise ValueError(f"no chosen layer is an nn.Linear or experts whose sizes are multiples of {BLOCK}")
     config = copy.deepcopy(model.config)
     config.architectures, config.dtype = [type(model).__name__], model.dtype
     config.quantization_config = {
         "quant_method": "fp8",
         "activation_scheme": "dynamic",
         "weight_block_size": [BLOCK, BLOCK],
-        # transformers matches these as prefixes, and so would take `gate_proj` for `gate`.
-        "modules_to_not_convert": [
-            f"{name}$" if any(other.startswith(name) for other in chosen) else name
-            for name, _ in plan.layers(model)
-            if name not in chosen
-        ],
+        "modules_to_not_convert": _left_alone(model, chosen),
     }
     target.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=target.parent) as scratch:
-        draft = Path(scratch, target.name)
+    with drafts.replacing(target) as draft:
         config.save_pretrained(draft)
         if model.can_generate():
             model.generation_config.save_pretrained(draft)
         _write_shards(_tensors(saver, chosen), draft, shard_bytes)
-        draft.replace(target)
 
 
 def _saver(model: Any) -> Any:
@@ -76,8 +71,16 @@ def _saver(model: Any) -> Any:
     return saver
 
 
-def _names(layer: nn.Module) -> tuple[str, ...]:
-    return weight_names(layer) if is_experts(layer) else ("weight",)
+def _left_alone(model: nn.Module, chosen: dict[str, Any]) -> list[str]:
+    """Return a pattern for each module that transformers would otherwise expect in FP8."""
+    layers = dict(plan.layers(model))
+    names = [name for name, _ in model.named_modules() if name in layers or name.endswith(".experts")]
+    # A bare name also matches as a prefix or a suffix, which would take `gate_proj` for `gate`.
+    return [
+        f"{name}$" if any(other.startswith(name) or other.endswith(name) for other in chosen) else name
+        for name in names
+        if name not in chosen
+    ]
 
 
 def _stored_names(saver: Any, name: str, shape: tuple[int, ...]) -> dict[str, Tensor]:
@@ -87,9 +90,13 @@ def _stored_names(saver: Any, name: str, shape: tuple[int, ...]) -> dict[str, Te
 
 def _fits(saver: Any, prefix: str, layer: Any) -> bool:
     """Whether transformers reads it back. Its dequantiser infers the block's size, so no block may be cut."""
-    if plan.obstacle(layer) or (is_experts(layer) and (layer.has_bias or layer.is_transposed)):
+    if is_experts(layer):
+        swapped = prefix.endswith(".experts") and not (layer.has_bias or layer.is_transposed)
+    else:
+        swapped = classes.original(layer) is nn.Linear
+    if not swapped or plan.obstacle(layer) or not should_convert_module(prefix, saver._keep_in_fp32_modules):
         return False
-    for name in _names(layer):
+    for name in plan.weight_names(layer):
         stored = _stored_names(saver, f"{prefix}.{name}", getattr(layer, name).shape)
         if not all(map(MATRIX.fullmatch, stored)) if is_experts(layer) else len(stored) != 1:
             return False
@@ -110,7 +117,7 @@ def _tensors(saver: Any, chosen: dict[str, Any]) -> Named:
         if prefix not in chosen:
             yield from revert_weight_conversion(saver, {f"{prefix}.{name}": packed.values(layer, name)}).items()
     for prefix, layer in chosen.items():
-        for name in _names(layer):
+        for name in plan.weight_names(layer):
             state.pop(f"{prefix}.{name}", None)
             yield from _quantised(saver, f"{prefix}.{name}", getattr(layer, name))
     tied = {name for name, source in saver.all_tied_weights_keys.items() if state.get(name) is state.get(source)}

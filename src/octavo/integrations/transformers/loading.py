@@ -1,22 +1,25 @@
 """Building a transformers model around a quantised checkpoint."""
 
 import re
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from accelerate import init_empty_weights
-from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
+from huggingface_hub.errors import StrictDataclassError
+from torch import nn
+from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM, GenerationConfig, PreTrainedConfig
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 
-from octavo.integrations.checkpoints import experts
+from octavo.integrations.checkpoints import experts, files, models
 from octavo.integrations.checkpoints.files import CheckpointError, PathLike, read_json
-from octavo.integrations.checkpoints.models import load_into
 from octavo.recipes import Recipe
 from octavo.torch.conversion.packed import packed_weights
+
+# Buffers that older releases of transformers saved.
+_RECOMPUTED = (r"rotary_emb\.inv_freq$", r"(^|\.)position_ids$")
 
 
 def from_pretrained(
@@ -38,13 +41,10 @@ def from_pretrained(
     folder = Path(folder)
     if not (folder / "config.json").is_file():
         raise FileNotFoundError(f"{folder} has no config.json; huggingface_hub.snapshot_download fetches a model")
-    settings = read_json(folder / "config.json")
-    # Otherwise transformers would take the model for one of its own quantised ones, which it will not train.
-    _check_scheme(folder, settings.pop("quantization_config", None) or {})
-    if not isinstance(settings.get("model_type"), str):
-        raise CheckpointError(f"{folder / 'config.json'} has no model_type")
-    config = AutoConfig.for_model(**settings)
-    config.name_or_path = str(folder)
+    contents = files.read(folder)
+    config = _config(folder / "config.json", len(contents.tensors))
+    generation = folder / "generation_config.json"
+    generation_config = GenerationConfig.from_dict(read_json(generation)) if generation.is_file() else None
     with init_empty_weights(include_buffers=False):
         model = auto_class.from_config(config, dtype=dtype, trust_remote_code=False, **options)
     model.tie_weights()
@@ -52,27 +52,50 @@ def from_pretrained(
         for name, tensor in model.state_dict(keep_vars=True).items():
             if re.search(pattern.replace("*", ".*"), name):
                 tensor.data = tensor.data.to(kept)
-    load_into(model, folder, recipe=recipe, device=device, rename=_renamer(model, folder))
-    if (folder / "generation_config.json").is_file():
-        model.generation_config = GenerationConfig.from_dict(read_json(folder / "generation_config.json"))
+    models.fill(model, contents, recipe, torch.device(device), _renamer(model, folder), partial(_untie, model))
+    if generation_config is not None:
+        model.generation_config = generation_config
     model.save_pretrained = partial(_save_unless_packed, model)
     return model.to(device).eval()
 
 
-def _check_scheme(folder: Path, settings: Any) -> None:
-    """Refuse rotations, which change what a stored weight means and need leave no tensor to show it."""
-    if not isinstance(settings, dict) or settings.get("transform_config"):
-        raise CheckpointError(f"{folder / 'config.json'}: quantization_config must be an object with no transforms")
+def _config(path: Path, tensors: int) -> Any:
+    """Return it without `quantization_config`, by which transformers would know a model that it will not train."""
+    settings = PreTrainedConfig._decode_special_floats(read_json(path))
+    scheme = settings.pop("quantization_config", None) or {}
+    # A rotation changes what a stored weight means, and need leave no tensor to show it.
+    if not isinstance(scheme, dict) or scheme.get("transform_config"):
+        raise CheckpointError(f"{path}: quantization_config must be an object with no transforms")
+    if not isinstance(family := settings.get("model_type"), str) or family not in CONFIG_MAPPING:
+        raise CheckpointError(f"{path} has model_type {family!r}, which this transformers does not know")
+    # Building a layer takes time, even on the meta device.
+    if isinstance(layers := settings.get("num_hidden_layers"), int) and layers > tensors:
+        raise CheckpointError(f"{path} has {layers:,} layers, and the checkpoint only {tensors:,} tensors")
+    try:
+        config = AutoConfig.for_model(**settings)
+    except (StrictDataclassError, TypeError, ValueError) as error:
+        raise CheckpointError(f"{path}: {error}") from error
+    config.name_or_path = str(path.parent)
+    return config
 
 
-def _renamer(model: Any, folder: Path) -> Callable[[str], str | None]:
+def _untie(model: Any, values: dict[str, experts.Value]) -> None:
+    """As in transformers, two weights that are stored with different values overrule the configuration."""
+    for name, source in list(model.all_tied_weights_keys.items()):
+        if name in values and source in values and not models.same(values[name], values[source]):
+            owner, _, attribute = name.rpartition(".")
+            setattr(model.get_submodule(owner), attribute, nn.Parameter(torch.empty_like(model.get_parameter(name))))
+            del model.all_tied_weights_keys[name]
+
+
+def _renamer(model: Any, folder: Path) -> models.Rename:
     transforms = get_model_conversion_mapping(model)
     renamings = [each for each in transforms if isinstance(each, WeightRenaming)]
     converters = [each for each in transforms if isinstance(each, WeightConverter)]
-    ignored, names = model._keys_to_ignore_on_load_unexpected or (), model.state_dict()
+    ignored, names = (*_RECOMPUTED, *(model._keys_to_ignore_on_load_unexpected or ())), model.state_dict()
 
     def rename(key: str) -> str | None:
-        name: str = rename_source_key(key, renamings, [])[0]
+        name: str = rename_source_key(key, renamings, [], model.base_model_prefix, names)[0]
         name = key if name not in names and key in names else name
         if name not in names and any(re.search(pattern, name) for pattern in ignored):
             return None
