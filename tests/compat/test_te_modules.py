@@ -106,6 +106,7 @@ def test_recipes_stand_for_octavos():
         (lambda: te.Linear(4, 4, **CPU)(torch.ones(4), fp8_output=True), "fp8_output.*octavo.torch.quantize"),
         (lambda: te.DotProductAttention(1, 4)(inference_params=object()), "inference_params.*KVCache"),
         (lambda: te.GroupedLinear(2, 4, 4, **CPU)(torch.ones(5, 4), [1, 2]), "share out the 5 rows"),
+        (lambda: te.TransformerLayer(4, 4, 4, 3), "num_gqa_groups must divide the 4 heads"),
         (lambda: te.autocast(calibrating=True), "Float8CurrentScaling"),
         (lambda: te.checkpoint(abs, 1, get_rng_state_tracker=dict), "default generator"),
         (lambda: DelayedScaling(fp8_dpa=True), "never quantised"),

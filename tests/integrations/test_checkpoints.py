@@ -101,6 +101,13 @@ def test_an_index_saved_on_windows_reads_the_same(folder):
     assert bits(checkpoints.load(folder)) == want
 
 
+def test_a_configuration_in_capitals_with_decimal_points_gives_the_blocks(tmp_path):
+    stored = {"w": torch.ones(64, 128).to(torch.float8_e4m3fn), "w_scale_inv": torch.tensor([[2.0, 3.0]])}
+    save_file(stored, tmp_path / "MODEL.safetensors")
+    (tmp_path / "Config.JSON").write_text('{"quantization_config": {"weight_block_size": [64.0, 64.0]}}')
+    assert checkpoints.load(tmp_path)["w"].dequantize()[0, 63:65].tolist() == [2, 3]
+
+
 def cut(path, size):
     path.write_bytes(path.read_bytes()[:size])
 

@@ -10,6 +10,7 @@ from safetensors.torch import load_file, save_file
 import octavo.torch as ot
 from octavo.integrations import checkpoints
 from octavo.torch.conversion.packed import packed_weights
+from tests.support import reference_backend
 from tests.support.pretrained import error, everything_but_the_head, experts_step, small_model, step, train
 
 pytestmark = pytest.mark.slow
@@ -138,6 +139,21 @@ def test_packed_experts_run_on_the_kernels(tmp_path, kernel_target, monkeypatch,
     assert max(map(error, got, experts_step(module, kernel_target.device))) < 0.03
 
 
+def test_adapters_get_their_gradients_through_a_packed_model_on_the_kernels(tmp_path, integration, kernel_target):
+    from peft import LoraConfig, get_peft_model
+
+    with reference_backend():
+        # Every token takes every expert, so that rounding cannot change the routing.
+        integration.export_fp8(small_model("qwen3_moe", num_experts_per_tok=4), tmp_path)
+    model = integration.from_pretrained(tmp_path, device=kernel_target.device)
+    model = get_peft_model(model, LoraConfig(target_modules=["v_proj"], init_lora_weights=False))
+    got = step(model)
+    with reference_backend():
+        want = step(model)
+    assert len(want) == 3
+    assert max(error(got[name], want[name]) for name in want) < 0.06
+
+
 @pytest.mark.parametrize("family", ["qwen3_moe", "mixtral", "deepseek_v3", "gpt_oss"])
 def test_transformers_loads_an_export(tmp_path, integration, family):
     from transformers import AutoModelForCausalLM, FineGrainedFP8Config
@@ -229,12 +245,13 @@ def test_infinities_prefixes_and_old_buffers_are_read_as_transformers_does(tmp_p
     [
         ({"num_hidden_layers": 10**9}, "has 1,000,000,000 layers"),
         ({"hidden_size": "128"}, "hidden_size"),
+        ({"hidden_act": "SILU"}, "does not know 'SILU'"),
         ({"model_type": "unheard_of"}, "model_type 'unheard_of'"),
     ],
 )
-def test_a_wrong_configuration_is_named_before_a_model_is_built(tmp_path, integration, change, message):
+def test_a_wrong_configuration_is_named(tmp_path, integration, change, message):
     save_file({"a": torch.ones(1)}, tmp_path / "model.safetensors")
-    (tmp_path / "config.json").write_text(json.dumps({"model_type": "olmoe"} | change))
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "olmoe", "num_hidden_layers": 1} | change))
     with pytest.raises(checkpoints.CheckpointError, match=f"config.json.*{message}"):
         integration.from_pretrained(tmp_path)
 

@@ -86,6 +86,13 @@ def read_json(path: Path) -> dict[str, Any]:
     return document
 
 
+def find(folder: Path, pattern: str) -> list[Path]:
+    """Return the files that match in any letter case, or the one that is named exactly so."""
+    if (folder / pattern).is_file():
+        return [folder / pattern]
+    return sorted(each for each in folder.iterdir() if fnmatchcase(each.name.lower(), pattern) and each.is_file())
+
+
 def _at_most(path: Path, count: int, limit: int, things: str) -> None:
     if count > limit:
         raise CheckpointError(f"{path} has {count:,} {things}, and the limit is {limit:,}")
@@ -98,7 +105,7 @@ def _locate(path: Path) -> Path:
         raise FileNotFoundError(f"no checkpoint at {path}")
     # The order is transformers'. macOS leaves a hidden twin beside each file that it copies.
     for pattern in ("model.safetensors", INDEX, "[!.]*.safetensors.index.json", "[!.]*.safetensors"):
-        found = sorted(each for each in path.iterdir() if fnmatchcase(each.name.lower(), pattern) and each.is_file())
+        found = find(path, pattern)
         if len(found) == 1 and "-of-" not in found[0].name:
             return found[0]
         if found:

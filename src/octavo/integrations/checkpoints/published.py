@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from octavo.formats import BLOCK, FORMATS, Format, cdiv
-from octavo.integrations.checkpoints.files import CheckpointError, Contents, read_json
+from octavo.integrations.checkpoints.files import CheckpointError, Contents, find, read_json
 from octavo.torch.quantized import Quantized
 
 _E4M3, _BYTE = (torch.float8_e4m3fn,), (torch.uint8,)
@@ -23,7 +23,7 @@ def gather(contents: Contents) -> Iterator[tuple[str, Quantized]]:
         if key not in contents.tensors:
             continue
         if key.endswith("_scale_inv"):
-            name, tiles = key.removesuffix("_scale_inv"), tiles or _tiles(contents.path.parent / "config.json")
+            name, tiles = key.removesuffix("_scale_inv"), tiles or _tiles(contents.path.parent)
             yield name, _block_fp8(contents, name, tiles)
         elif key.endswith("_blocks") and contents.tensors[key].dtype == torch.uint8:
             name = key.removesuffix("_blocks")
@@ -36,12 +36,15 @@ def gather(contents: Contents) -> Iterator[tuple[str, Quantized]]:
             yield name, _nvfp4(contents, name, f"{name}_packed", key)
 
 
-def _tiles(config: Path) -> Format:
-    document = read_json(config) if config.is_file() else {}
+def _tiles(folder: Path) -> Format:
+    config = next(iter(find(folder, "config.json")), None)
+    document = {} if config is None else read_json(config)
     settings = document.get("quantization_config") or {}
     block: Any = settings.get("weight_block_size", [BLOCK, BLOCK]) if isinstance(settings, dict) else settings
     try:
-        return Format("e4m3", (None, None) if block is None else tuple(block), "fp32")
+        # JSON has one kind of number, so 128 may come as 128.0.
+        sizes: Any = tuple(int(n) if isinstance(n, float) and n.is_integer() else n for n in block or (None, None))
+        return Format("e4m3", sizes, "fp32")
     except (TypeError, ValueError) as error:
         raise CheckpointError(f"{config}: weight_block_size is not supported: {error}") from error
 

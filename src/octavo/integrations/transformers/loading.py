@@ -1,6 +1,7 @@
 """Building a transformers model around a quantised checkpoint."""
 
 import re
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,7 @@ import torch
 from accelerate import init_empty_weights
 from huggingface_hub.errors import StrictDataclassError
 from torch import nn
-from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM, GenerationConfig, PreTrainedConfig
+from transformers import CONFIG_MAPPING, AutoModelForCausalLM, GenerationConfig, PreTrainedConfig
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 
@@ -39,22 +40,23 @@ def from_pretrained(
         options: for `auto_class.from_config`, such as `attn_implementation`.
     """
     folder = Path(folder)
-    if not (folder / "config.json").is_file():
+    if not folder.is_dir() or not (found := files.find(folder, "config.json")):
         raise FileNotFoundError(f"{folder} has no config.json; huggingface_hub.snapshot_download fetches a model")
     contents = files.read(folder)
-    config = _config(folder / "config.json", len(contents.tensors))
-    generation = folder / "generation_config.json"
-    generation_config = GenerationConfig.from_dict(read_json(generation)) if generation.is_file() else None
-    with init_empty_weights(include_buffers=False):
-        model = auto_class.from_config(config, dtype=dtype, trust_remote_code=False, **options)
+    config = _config(found[0], len(contents.tensors))
+    try:
+        with init_empty_weights(include_buffers=False):
+            model = auto_class.from_config(config, dtype=dtype, trust_remote_code=False, **options)
+    except KeyError as error:  # How transformers refuses the name of an activation, say.
+        raise CheckpointError(f"{found[0]}: transformers does not know {error}") from error
+    for path in files.find(folder, "generation_config.json")[:1]:
+        model.generation_config = _parsed(path, GenerationConfig.from_dict, read_json(path))
     model.tie_weights()
     for pattern, kept in model._get_dtype_plan(dtype).items():
         for name, tensor in model.state_dict(keep_vars=True).items():
             if re.search(pattern.replace("*", ".*"), name):
                 tensor.data = tensor.data.to(kept)
     models.fill(model, contents, recipe, torch.device(device), _renamer(model, folder), partial(_untie, model))
-    if generation_config is not None:
-        model.generation_config = generation_config
     model.save_pretrained = partial(_save_unless_packed, model)
     return model.to(device).eval()
 
@@ -71,12 +73,16 @@ def _config(path: Path, tensors: int) -> Any:
     # Building a layer takes time, even on the meta device.
     if isinstance(layers := settings.get("num_hidden_layers"), int) and layers > tensors:
         raise CheckpointError(f"{path} has {layers:,} layers, and the checkpoint only {tensors:,} tensors")
-    try:
-        config = AutoConfig.for_model(**settings)
-    except (StrictDataclassError, TypeError, ValueError) as error:
-        raise CheckpointError(f"{path}: {error}") from error
+    config = _parsed(path, CONFIG_MAPPING[family].from_dict, settings)
     config.name_or_path = str(path.parent)
     return config
+
+
+def _parsed(path: Path, parse: Callable[[dict[str, Any]], Any], settings: dict[str, Any]) -> Any:
+    try:
+        return parse(settings)
+    except (StrictDataclassError, TypeError, ValueError) as error:
+        raise CheckpointError(f"{path}: {error}") from error
 
 
 def _untie(model: Any, values: dict[str, experts.Value]) -> None:

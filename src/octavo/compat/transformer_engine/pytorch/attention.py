@@ -50,6 +50,8 @@ class DotProductAttention(Module):
         one_of("qkv_format", qkv_format, "sbhd", "bshd", "thd")
         one_of("attention_type", attention_type, "self", "cross")
         one_of("softmax_type", softmax_type, "vanilla", "off-by-one", "learnable")
+        if num_attention_heads % (num_gqa_groups or 1):
+            raise ValueError(f"num_gqa_groups must divide the {num_attention_heads} heads, got {num_gqa_groups}")
         super().__init__("cuda", None, name)
         self.num_attention_heads, self.num_gqa_groups = num_attention_heads, num_gqa_groups or num_attention_heads
         self.kv_channels = (kv_channels, kv_channels) if isinstance(kv_channels, int) else tuple(kv_channels)
