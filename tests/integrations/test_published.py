@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 
 import octavo.torch as ot
 from octavo.integrations import checkpoints
-from octavo.torch.conversion.packed import packed_weights
+from octavo.torch.conversion.packed import Packed, packed_weights
 from tests.support import reference_backend
 from tests.support.pretrained import error, everything_but_the_head, experts_step, small_model, step, train
 
@@ -149,9 +149,10 @@ def test_adapters_get_their_gradients_through_a_packed_model_on_the_kernels(tmp_
     model = get_peft_model(model, LoraConfig(target_modules=["v_proj"], init_lora_weights=False))
     got = step(model)
     with reference_backend():
-        want = step(model)
+        want = step(ot.convert(model, None, lambda _, module: isinstance(module, Packed)))
     assert len(want) == 3
-    assert max(error(got[name], want[name]) for name in want) < 0.06
+    # Rounding the activations and gradients to FP8 gives errors of up to a tenth.
+    assert 1e-3 < max(error(got[name], want[name]) for name in want) < 0.2
 
 
 @pytest.mark.parametrize("family", ["qwen3_moe", "mixtral", "deepseek_v3", "gpt_oss"])

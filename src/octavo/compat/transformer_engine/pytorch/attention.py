@@ -127,7 +127,7 @@ class DotProductAttention(Module):
         dropout = self.attention_dropout if self.training else 0.0
         attend = functools.partial(ot.attention, scale=self.softmax_scale, sinks=sinks, dropout=dropout, **options)
         if checkpoint_core_attention:
-            attend = functools.partial(torch.utils.checkpoint.checkpoint, attend, use_reentrant=False)
+            return torch.utils.checkpoint.checkpoint(attend, q, k, v, use_reentrant=False).flatten(-2)
         return attend(q, k, v).flatten(-2)
 
     def _bias_options(self, kind: str, bias: Tensor | None, slopes: Tensor | None) -> dict[str, Any]:

@@ -53,11 +53,11 @@ class AttentionStep(nn.Module):
 
         def project(normed: bool, **sizes: int) -> nn.Module:
             options: dict[str, Any] = linear | {"parameters_split": None if fused else sizes}
-            shape, label = (hidden_size, sum(sizes.values())), "linear_" + "".join(part[0] for part in sizes)
+            outputs, label = sum(sizes.values()), "linear_" + "".join(part[0] for part in sizes)
             if norm is None or not normed:
-                return Linear(*shape, name=child_name(name, label), **options)
+                return Linear(hidden_size, outputs, name=child_name(name, label), **options)
             options["name"] = child_name(name, f"layernorm_{label}")
-            return LayerNormLinear(*shape, return_layernorm_output=True, **norm, **options)
+            return LayerNormLinear(hidden_size, outputs, return_layernorm_output=True, **norm, **options)
 
         self._first = "layernorm_query" if cross else "qkv" if norm is None else "layernorm_qkv"
         if cross:
