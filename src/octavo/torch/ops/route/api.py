@@ -7,9 +7,8 @@ import torch
 from torch import Tensor
 
 from octavo.torch import backends, checks
-from octavo.torch.library import opaque
 from octavo.torch.ops import arguments
-from octavo.torch.ops.route import reference
+from octavo.torch.ops.route import reference, triton
 from octavo.torch.ops.route.reference import SCORES, Rule
 
 
@@ -50,7 +49,7 @@ def route(
     elif rows.requires_grad and torch.is_grad_enabled():
         ids, weights = _Route.apply(rows, bias, *rule)
     else:
-        ids, weights = _forward(rows, bias, rule)
+        ids, weights, _ = triton.route(rows, bias, rule)
     if logits.ndim == 2:
         return ids, weights
     return ids.view(*logits.shape[:-1], k), weights.view(*logits.shape[:-1], k)
@@ -98,9 +97,9 @@ def _count(name: str, value: int, most: int) -> None:
 class _Route(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, logits: Tensor, bias: Tensor | None, *options: Any) -> tuple[Tensor, Tensor]:
-        ctx.options = options
-        ids, weights = _forward(logits, bias, Rule(*options))
-        ctx.save_for_backward(logits, ids)
+        ctx.options, ctx.experts, rule = options, logits.shape[1], Rule(*options)
+        ids, weights, chosen = triton.route(logits, bias, rule)
+        ctx.save_for_backward(ids, chosen, logits if rule.dense else None)
         # The ids would otherwise get a tensor of zeros in every backward.
         ctx.set_materialize_grads(False)
         return ids, weights
@@ -112,25 +111,4 @@ class _Route(torch.autograd.Function):
 
 @arguments.first_order
 def _gradient(ctx: Any, dweights: Tensor) -> Tensor:
-    logits, ids = ctx.saved_tensors
-    return _backward(logits, ids, dweights, Rule(*ctx.options))
-
-
-def _results(logits: Tensor, bias: Tensor | None, rule: Rule) -> list[Tensor]:
-    return [logits.new_empty((logits.shape[0], rule.k), dtype=dtype) for dtype in (torch.int64, torch.float32)]
-
-
-@opaque(_results)
-def _forward(logits: Tensor, bias: Tensor | None, rule: Rule) -> list[Tensor]:
-    from octavo.torch.ops.route import triton_kernels
-
-    ids, weights = _results(logits, bias, rule)
-    triton_kernels.forward(logits, bias, rule, ids, weights)
-    return [ids, weights]
-
-
-@opaque(lambda logits, *_: logits.new_empty(logits.shape))
-def _backward(logits: Tensor, ids: Tensor, dweights: Tensor, rule: Rule) -> Tensor:
-    from octavo.torch.ops.route import triton_kernels
-
-    return triton_kernels.backward(logits, ids, dweights, rule)
+    return triton.backward(dweights, *ctx.saved_tensors, ctx.experts, Rule(*ctx.options))

@@ -26,6 +26,11 @@ class Rule(NamedTuple):
         """How many of a group's best scores add up to its own."""
         return max(self.k // self.top_groups, 1)
 
+    @property
+    def dense(self) -> bool:
+        """Whether the weights depend on the logits that are not chosen."""
+        return self.score == "softmax" and not self.normalize
+
 
 def route(logits: Tensor, bias: Tensor | None, rule: Rule) -> tuple[Tensor, Tensor]:
     """[T, E] -> ids and weights [T, k]."""
