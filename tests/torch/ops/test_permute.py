@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from octavo.torch.ops.permute import reference
+from octavo.torch.ops.permute import reference, triton
 from octavo.torch.ops.permute.api import permute, unpermute
 from octavo.torch.ops.permute.chunks import pad_groups, sort_chunks, unpad_groups
 from octavo.torch.ops.permute.plan import sort_tokens
@@ -145,12 +145,11 @@ def test_sorting_chunks(op_target, dirty):
 
 @pytest.mark.parametrize("count", [3, 256, 300])
 def test_the_maps_kernel_clamps_sizes_as_the_reference_does(triton_target, dirty, count):
-    from octavo.torch.ops.permute.chunks import _maps
-
     sizes = torch.randint(-1, 5, (count, 2), device=triton_target.device)[:, 0]
     for order, align, rows in ((None, 3, 2 * count), (None, 2, count), (torch.randperm(count).to(sizes), 1, count)):
         assert_same(
-            _maps(sizes, order, align, rows, 2 * count), reference.chunk_maps(sizes, order, align, rows, 2 * count)
+            triton.chunk_maps(sizes, order, align, rows, 2 * count),
+            reference.chunk_maps(sizes, order, align, rows, 2 * count),
         )
 
 

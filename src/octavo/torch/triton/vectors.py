@@ -21,6 +21,11 @@ def width(elements: int, *tensors: Tensor) -> int:
     return elements
 
 
+def packed(x: Tensor) -> Tensor:
+    """Return x, or a copy unless it is contiguous and aligned to 16 bytes."""
+    return x if x.is_contiguous() and x.data_ptr() % 16 == 0 else x.clone(memory_format=torch.contiguous_format)
+
+
 @triton.jit
 def base(address: tl.tensor, DTYPE: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
     """Return the pointer to a tensor for which `width` gave WIDTH."""

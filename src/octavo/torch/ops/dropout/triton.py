@@ -1,6 +1,5 @@
 """Dropout on the Triton kernel. `reference` documents each function."""
 
-import torch
 from torch import Tensor
 
 from octavo.torch.library import opaque
@@ -12,7 +11,7 @@ def forward(x: Tensor, p: float, seed: Tensor) -> list[Tensor]:
     from octavo.torch.ops.dropout import triton_kernel
 
     y, mask = results(x)
-    triton_kernel.drop(_flat(x), y, mask, p, seed)
+    triton_kernel.drop(x, y, mask, p, seed)
     return [y, mask]
 
 
@@ -21,9 +20,5 @@ def backward(dy: Tensor, p: float, mask: Tensor) -> Tensor:
     from octavo.torch.ops.dropout import triton_kernel
 
     dx = dy.new_empty(dy.shape)
-    triton_kernel.drop(_flat(dy), dx, mask.contiguous(), p, None)
+    triton_kernel.drop(dy, dx, mask, p, None)
     return dx
-
-
-def _flat(x: Tensor) -> Tensor:
-    return x if x.is_contiguous() and not x.data_ptr() % 16 else x.clone(memory_format=torch.contiguous_format)

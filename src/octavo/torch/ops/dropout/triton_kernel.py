@@ -26,8 +26,8 @@ class Variant:
 
 
 def drop(x: Tensor, y: Tensor, mask: Tensor, p: float, seed: Tensor | None) -> None:
-    """With a seed, draw the mask and write it; without, read it. x and y are contiguous and aligned."""
-    variant = Variant(vectors.DTYPES[x.dtype], seed is not None)
+    """With a seed, draw the mask and write it; without, read it. y is contiguous and aligned."""
+    x, mask, variant = vectors.packed(x), mask.contiguous(), Variant(vectors.DTYPES[x.dtype], seed is not None)
     addresses = map(launcher.address, (x, y, mask, seed))
     numbers = x.numel(), reference.threshold(p), reference.gain(p)
     launcher.launch(dropout, x.device, cdiv(len(mask), variant.bytes), *addresses, *numbers, variant)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from octavo.torch import backends, checks, outputs
 from octavo.torch.library import opaque
-from octavo.torch.ops.multi_tensor import reference
+from octavo.torch.ops.multi_tensor import reference, triton
 from octavo.torch.ops.multi_tensor.reference import Update
 
 
@@ -78,25 +78,19 @@ def _tensors(name: str, values: Iterable[Tensor]) -> list[Tensor]:
     return result
 
 
-def _kernels() -> Any:
-    from octavo.torch.ops.multi_tensor import triton_launch
-
-    return triton_launch
-
-
 @opaque(lambda *_: None, mutates=("out", "found_inf"))
 def _scale(
     tensors: list[Tensor], out: list[Tensor], factor: Tensor | None, constant: float, found_inf: Tensor, backend: str
 ) -> None:
     rows = list(zip(tensors, out, strict=True))
-    for x, result in _kernels().scale(rows, factor, constant, found_inf) if backend == "triton" else rows:
+    for x, result in triton.scale(rows, factor, constant, found_inf) if backend == "triton" else rows:
         reference.scale(x, result, constant if factor is None else factor.view(()), found_inf)
 
 
 @opaque(lambda tensors, each, _: tensors[0].new_empty((len(tensors),) if each else (), dtype=torch.float32))
 def _norms(tensors: list[Tensor], per_tensor: bool, backend: str) -> Tensor:
     if backend == "triton":
-        return _kernels().norms(tensors, per_tensor)  # type: ignore[no-any-return]
+        return triton.norm(tensors, per_tensor)
     norms = torch.stack([reference.norm(x) for x in tensors])
     return norms if per_tensor else torch.linalg.vector_norm(norms)
 
@@ -121,6 +115,6 @@ def update(
     state: Any = [column or [None] * len(params) for column in (masters, firsts, seconds, steps)]
     rows = list(zip(params, grads, *state, strict=True))
     if backend == "triton":
-        rows = _kernels().update(rows, lr, grad_scale, found_inf, settings)
+        rows = triton.update(rows, lr, grad_scale, found_inf, settings)
     for param, grad, master, first, second, step in rows:
         reference.update(param, grad, master, first, second, step, lr, grad_scale, found_inf, settings)

@@ -6,10 +6,11 @@ import torch
 from torch import Tensor
 
 from octavo.torch import backends, checks
-from octavo.torch.library import opaque
 from octavo.torch.ops import arguments
-from octavo.torch.ops.permute import reference
+from octavo.torch.ops.permute import reference, triton
 from octavo.torch.ops.permute.plan import Permutation
+
+BACKENDS = {"triton": triton, "reference": reference}
 
 
 def permute(x: Tensor, permutation: Permutation) -> Tensor:
@@ -19,7 +20,7 @@ def permute(x: Tensor, permutation: Permutation) -> Tensor:
     backend = backends.fused(x.device, checks.any_empty(x, destinations, sources))
     if x.requires_grad and torch.is_grad_enabled():
         return _Permute.apply(x, destinations, sources, backend)  # type: ignore[no-any-return]
-    return _dispatch(x, destinations, sources, None, None, True, backend)[0]
+    return BACKENDS[backend].dispatch(x, destinations, sources, None, None, True)[0]
 
 
 def unpermute(rows: Tensor, permutation: Permutation, weights: Tensor | None = None) -> Tensor:
@@ -30,7 +31,7 @@ def unpermute(rows: Tensor, permutation: Permutation, weights: Tensor | None = N
     weights = None if weights is None else weights.float()
     backend = backends.fused(rows.device, checks.any_empty(rows, destinations))
     if arguments.grads(rows, weights) is None:
-        return _combine(rows, destinations, weights, backend)
+        return BACKENDS[backend].combine(rows, destinations, weights)
     return _Unpermute.apply(rows, weights, destinations, sources, backend)  # type: ignore[no-any-return]
 
 
@@ -41,6 +42,7 @@ def _check(values: Tensor, name: str, layout: str, permutation: Permutation) -> 
         raise TypeError(f"permutation must be a Permutation from sort_tokens, got {type(permutation).__name__}")
     _, destinations, sources = permutation
     checks.tensor("permutation.destinations", destinations, (torch.int64,))
+    checks.dimensions("permutation.destinations", destinations.shape, "[T, k] or [T, E]", 2, 2)
     checks.tensor("permutation.sources", sources, (torch.int64,))
     checks.like("permutation.sources", sources, (sources.numel(),), destinations.device)
     return destinations, sources
@@ -51,12 +53,12 @@ class _Permute(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, destinations: Tensor, sources: Tensor, backend: str) -> Tensor:
         ctx.backend = backend
         ctx.save_for_backward(destinations)
-        return _dispatch(x, destinations, sources, None, None, True, backend)[0]
+        return BACKENDS[backend].dispatch(x, destinations, sources, None, None, True)[0]
 
     @staticmethod
     @arguments.first_order
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        return _combine(dy, ctx.saved_tensors[0], None, ctx.backend), None, None, None
+        return BACKENDS[ctx.backend].combine(dy, ctx.saved_tensors[0], None), None, None, None
 
 
 class _Unpermute(torch.autograd.Function):
@@ -66,47 +68,11 @@ class _Unpermute(torch.autograd.Function):
     ) -> Tensor:
         ctx.backend, ctx.moved = backend, rows.requires_grad
         ctx.save_for_backward(destinations, sources, weights, rows if ctx.needs_input_grad[1] else None)
-        return _combine(rows, destinations, weights, backend)
+        return BACKENDS[backend].combine(rows, destinations, weights)
 
     @staticmethod
     @arguments.first_order
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         destinations, sources, weights, rows = ctx.saved_tensors
-        results = _dispatch(dy, destinations, sources, weights, rows, ctx.moved, ctx.backend)
+        results = BACKENDS[ctx.backend].dispatch(dy, destinations, sources, weights, rows, ctx.moved)
         return results[0] if ctx.moved else None, None if rows is None else results[-1], None, None, None
-
-
-def _dispatched(
-    x: Tensor, destinations: Tensor, sources: Tensor, weights: Tensor | None, rows: Tensor | None, moved: bool, _: str
-) -> list[Tensor]:
-    results = [x.new_empty(sources.shape[0], x.shape[1])] if moved else []
-    return results if rows is None else [*results, destinations.new_empty(destinations.shape, dtype=torch.float32)]
-
-
-@opaque(_dispatched)
-def _dispatch(
-    x: Tensor,
-    destinations: Tensor,
-    sources: Tensor,
-    weights: Tensor | None,
-    rows: Tensor | None,
-    moved: bool,
-    backend: str,
-) -> list[Tensor]:
-    """Return x's weighted copies if `moved`, then its products with `rows` if there are any."""
-    if backend == "triton":
-        from octavo.torch.ops.permute import triton_kernels
-
-        return triton_kernels.dispatch(x, destinations, sources, weights, rows, moved)
-    # Autograd forbids writing to a view that a custom function returns.
-    results = [reference.dispatch(x, destinations, sources, weights).detach()] if moved else []
-    return results if rows is None else [*results, reference.dots(x, rows, destinations, sources)]
-
-
-@opaque(lambda rows, destinations, *_: rows.new_empty(destinations.shape[0], rows.shape[1]))
-def _combine(rows: Tensor, destinations: Tensor, weights: Tensor | None, backend: str) -> Tensor:
-    if backend == "triton":
-        from octavo.torch.ops.permute import triton_kernels
-
-        return triton_kernels.combine(rows, destinations, weights)
-    return reference.combine(rows, destinations, weights)

@@ -6,8 +6,7 @@ from torch import Tensor
 from octavo.torch import backends, checks, groups
 from octavo.torch.library import opaque
 from octavo.torch.ops import arguments
-from octavo.torch.ops.permute import reference
-from octavo.torch.ops.permute.api import permute, unpermute
+from octavo.torch.ops.permute.api import BACKENDS, permute, unpermute
 from octavo.torch.ops.permute.plan import Permutation, check_count, padded_rows
 
 
@@ -55,22 +54,6 @@ def _checked_order(order: Tensor) -> Tensor:
 
 
 def _plan(sizes: Tensor, order: Tensor | None, align: int, rows: int, new_rows: int) -> Permutation:
-    if backends.fused(sizes.device, checks.any_empty(sizes)) == "triton":
-        destinations, sources, new_sizes = _maps(sizes, order, align, rows, new_rows)
-    else:
-        destinations, sources, new_sizes = reference.chunk_maps(sizes, order, align, rows, new_rows)
+    backend = BACKENDS[backends.fused(sizes.device, checks.any_empty(sizes))]
+    destinations, sources, new_sizes = backend.chunk_maps(sizes, order, align, rows, new_rows)
     return Permutation(new_sizes, destinations, sources)
-
-
-def _empty_maps(sizes: Tensor, order: Tensor | None, align: int, rows: int, new_rows: int) -> list[Tensor]:
-    maps = [sizes.new_empty(shape, dtype=torch.int64) for shape in ((rows, 1), (new_rows,))]
-    return [*maps, sizes.new_empty(sizes.shape)]
-
-
-@opaque(_empty_maps)
-def _maps(sizes: Tensor, order: Tensor | None, align: int, rows: int, new_rows: int) -> list[Tensor]:
-    from octavo.torch.ops.permute import triton_chunks
-
-    results = _empty_maps(sizes, order, align, rows, new_rows)
-    triton_chunks.write_maps(sizes, order, align, *results)
-    return results

@@ -5,19 +5,37 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from octavo.torch import groups
+from octavo.torch.library import opaque
 
 
-def dispatch(x: Tensor, destinations: Tensor, sources: Tensor, weights: Tensor | None) -> Tensor:
-    """[T, H] -> [R, H]: each row is its slot's token, times the slot's weight."""
-    rows = take(x, sources // max(destinations.shape[1], 1))
-    return rows if weights is None else (rows * take(weights.flatten(), sources)[:, None]).to(x.dtype)
+def allocate_dispatch(
+    x: Tensor, destinations: Tensor, sources: Tensor, weights: Tensor | None, rows: Tensor | None, moved: bool
+) -> list[Tensor]:
+    results = [x.new_empty(sources.shape[0], x.shape[1])] if moved else []
+    return results if rows is None else [*results, destinations.new_empty(destinations.shape, dtype=torch.float32)]
 
 
-def dots(x: Tensor, rows: Tensor, destinations: Tensor, sources: Tensor) -> Tensor:
-    """Return for each slot the fp32 product of its token in x [T, H] with its row in `rows` [R, H]."""
-    return take((dispatch(x, destinations, sources, None).float() * rows).sum(1), destinations)
+def allocate_combine(rows: Tensor, destinations: Tensor, weights: Tensor | None) -> Tensor:
+    return rows.new_empty(destinations.shape[0], rows.shape[1])
 
 
+@opaque(allocate_dispatch)
+def dispatch(
+    x: Tensor, destinations: Tensor, sources: Tensor, weights: Tensor | None, rows: Tensor | None, moved: bool
+) -> list[Tensor]:
+    """Return if `moved` the copies [R, H] of x [T, H], in which each row is its slot's token times the slot's weight.
+
+    Then, given `rows` [R, H], return for each slot the fp32 product of its token with its row.
+    """
+    copies, results = take(x, sources // max(destinations.shape[1], 1)), []
+    if moved:
+        weighted = copies if weights is None else (copies * take(weights.flatten(), sources)[:, None]).to(x.dtype)
+        # Autograd forbids writing to a view that a custom function returns.
+        results.append(weighted.detach())
+    return results if rows is None else [*results, take((copies.float() * rows).sum(1), destinations)]
+
+
+@opaque(allocate_combine)
 def combine(rows: Tensor, destinations: Tensor, weights: Tensor | None) -> Tensor:
     """[R, H] -> [T, H]: the fp32 sum of each token's weighted rows, in slot order."""
     if not rows.numel() or not destinations.numel():

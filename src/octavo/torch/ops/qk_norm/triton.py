@@ -5,7 +5,6 @@
 
 import math
 
-import torch
 from torch import Tensor
 
 from octavo.torch.library import opaque
@@ -23,16 +22,12 @@ def _gradients(parts: list[Tensor], qkv: Tensor, weights: Tensor, *_: object) ->
     return [qkv.new_empty(qkv.shape), weights.new_empty(programs, *weights.shape)]
 
 
-def _dense(x: Tensor) -> Tensor:
-    return x if x.is_contiguous() and x.data_ptr() % 16 == 0 else x.clone(memory_format=torch.contiguous_format)
-
-
 @opaque(_parts)
 def forward(qkv: Tensor, weights: Tensor, turns: Tensor, heads: int, kv_heads: int, eps: float) -> list[Tensor]:
     from octavo.torch.ops.qk_norm import triton_kernel
 
     parts = _parts(qkv, weights, turns, heads, kv_heads, eps)
-    triton_kernel.forward(_dense(qkv), parts, _dense(weights), _dense(turns), eps)
+    triton_kernel.forward(qkv, parts, weights, turns, eps)
     return parts
 
 
@@ -42,5 +37,5 @@ def backward(parts: list[Tensor], qkv: Tensor, weights: Tensor, turns: Tensor, e
     from octavo.torch.ops.qk_norm import triton_kernel
 
     dqkv, sums = _gradients(parts, qkv, weights)
-    triton_kernel.backward(_dense(qkv), [*map(_dense, parts)], _dense(weights), _dense(turns), eps, dqkv, sums, TOKENS)
+    triton_kernel.backward(qkv, parts, weights, turns, eps, dqkv, sums, TOKENS)
     return [dqkv, sums]

@@ -4,17 +4,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from octavo.torch.triton import launcher
+from octavo.torch.triton import launcher, vectors
 from octavo.torch.triton.memory import pointer
 
 # The elements of a step. With 32 warps on an SM, 64 KB of 16-bit data are in flight.
 _STEP = 1024
-_DTYPES = {torch.bfloat16: tl.bfloat16, torch.float16: tl.float16, torch.float32: tl.float32}
 
 
 @dataclass(frozen=True)
@@ -49,17 +47,19 @@ def _arguments(qkv: Tensor, parts: Sequence[Tensor], weights: Tensor, turns: Ten
     places = tuple(Part(launcher.address(part), sum(counts[:i]), counts[i]) for i, part in enumerate(parts))
     addresses = launcher.address(weights), launcher.address(turns)
     pairs = triton.next_power_of_2(size // 2)
-    variant = Variant(_DTYPES[qkv.dtype], size, pairs, _STEP // (2 * pairs))
+    variant = Variant(vectors.DTYPES[qkv.dtype], size, pairs, _STEP // (2 * pairs))
     return places, Shared(launcher.address(qkv), heads, *addresses, turns.numel() // size, eps), variant
 
 
 def forward(qkv: Tensor, parts: Sequence[Tensor], weights: Tensor, turns: Tensor, eps: float) -> None:
+    qkv, weights, turns = map(vectors.packed, (qkv, weights, turns))
     launcher.launch(split_qkv, qkv.device, qkv.shape[:-2].numel(), *_arguments(qkv, parts, weights, turns, eps))
 
 
 def backward(
     qkv: Tensor, parts: Sequence[Tensor], weights: Tensor, turns: Tensor, eps: float, dx: Tensor, sums: Tensor, run: int
 ) -> None:
+    qkv, weights, turns, *parts = map(vectors.packed, (qkv, weights, turns, *parts))
     own = launcher.address(dx), launcher.address(sums), qkv.shape[:-2].numel(), run
     launcher.launch(join_qkv, qkv.device, len(sums), *own, *_arguments(qkv, parts, weights, turns, eps))
 

@@ -29,8 +29,11 @@ class Scale:
 
 @dataclass(frozen=True)
 class Squares:
+    """Unless zero, `listed` tensors come in a tuple, in place of the table's address."""
+
     source: Any
     vector: int
+    listed: int
     warps: int = 2
     stages: int = 1
 
@@ -108,8 +111,11 @@ def _scale(
 
 @triton.jit
 def squares(table: tl.tensor, count: tl.tensor, partial: tl.tensor, V: tl.constexpr) -> None:
-    entry, start, size, whole = _locate(table, count, 2)
-    source = tl.load(entry)
+    if V.listed > 0:
+        source, start, size, whole = _select(table, V.listed)
+    else:
+        entry, start, size, whole = _locate(table, count, 2)
+        source = tl.load(entry)
     if whole:
         chunk = _at(source, start, V.source, V.vector) + tl.arange(0, CHUNK)
         values = tl.load(chunk, eviction_policy="evict_first").to(tl.float32)
@@ -125,15 +131,19 @@ def squares(table: tl.tensor, count: tl.tensor, partial: tl.tensor, V: tl.conste
 
 
 @triton.jit
-def roots(table: tl.tensor, count: tl.tensor, partial: tl.tensor, span: tl.tensor, V: tl.constexpr) -> None:
-    """Add up the partial sums of `span` tensors, and write the root to the second address of the first."""
+def roots(table: tl.tensor, count: tl.tensor, partial: tl.tensor, V: tl.constexpr) -> None:
+    """Write each tensor's norm to its second address."""
     words, tensor = memory.pointer(table, tl.int64), tl.program_id(0)
-    first, end = tl.load(words + tensor).to(tl.int32), tl.load(words + tensor + span).to(tl.int32)
-    totals = tl.zeros((_SUMMED,), tl.float32)
-    for base in range(first, end, _SUMMED):
+    root(partial, tl.load(words + tensor), tl.load(words + tensor + 1), tl.load(words + count + 3 * tensor + 3), V)
+
+
+@triton.jit
+def root(partial: tl.tensor, first: tl.tensor, end: tl.tensor, out: tl.tensor, V: tl.constexpr) -> None:
+    totals, end = tl.zeros((_SUMMED,), tl.float32), end.to(tl.int32)
+    for base in range(first.to(tl.int32), end, _SUMMED):
         index = base + tl.arange(0, _SUMMED)
         totals += tl.load(memory.pointer(partial, tl.float32) + index, index < end, 0.0)
-    tl.store(memory.pointer(tl.load(words + count + 3 * tensor + 3), tl.float32), tl.sqrt_rn(tl.sum(totals)))
+    tl.store(memory.pointer(out, tl.float32), tl.sqrt_rn(tl.sum(totals)))
 
 
 @triton.jit
@@ -224,8 +234,27 @@ def _locate(table: tl.tensor, count: tl.tensor, ADDRESSES: tl.constexpr) -> tupl
             tl.where(passed, begins, first),
         )
     entry = words + (count + 1) + low * (ADDRESSES + 1)
-    size, start = tl.load(entry), (program - first).to(tl.int64) * CHUNK
-    return entry + 1, start, tl.minimum(tl.abs(size) - start, CHUNK).to(tl.int32), size - start >= CHUNK
+    start, size, whole = _chunk(first, tl.load(entry))
+    return entry + 1, start, size, whole
+
+
+@triton.jit
+def _select(entries: tl.tuple, COUNT: tl.constexpr) -> tuple:
+    """As `_locate`, with the address itself, among each tensor's (first program, size, address)."""
+    first, length, address = entries[0]
+    for index in tl.static_range(1, COUNT):
+        entry = entries[index]
+        passed = entry[0].to(tl.int32) <= tl.program_id(0)
+        first, length = tl.where(passed, entry[0], first), tl.where(passed, entry[1], length)
+        address = tl.where(passed, entry[2], address)
+    start, size, whole = _chunk(first.to(tl.int32), length)
+    return address, start, size, whole
+
+
+@triton.jit
+def _chunk(first: tl.tensor, size: tl.tensor) -> tuple:
+    start = (tl.program_id(0) - first).to(tl.int64) * CHUNK
+    return start, tl.minimum(tl.abs(size) - start, CHUNK).to(tl.int32), size - start >= CHUNK
 
 
 @triton.jit

@@ -1,26 +1,23 @@
-"""Row moves. A program has one token's block of columns and walks its slots, so a token is read or written once."""
+"""The permutation kernels.
+
+In a move, a program has one token's block of columns and walks its slots, so a token is read or written once. The maps
+of moved and padded groups take one launch, where tensor code takes twenty.
+"""
 
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
-from octavo.formats import cdiv
-from octavo.torch.triton import launcher, memory
-from octavo.torch.triton.vectors import DTYPES
+from octavo.torch.triton import memory
 
-_MOST_WARPS = 4
-# Columns a thread: by whole vectors, and by single elements.
-_WIDE, _NARROW = 32, 8
-# The rows among which one program looks for padding.
-_SWEPT = tl.constexpr(32)
+# The rows among which one program looks for padding, and those that one maps.
+SWEPT, MAPPED = tl.constexpr(32), tl.constexpr(256)
 
 
 @dataclass(frozen=True)
-class Variant:
+class Move:
     """Rows start and end on multiples of `vector` elements, which are `alignment` bytes."""
 
     dtype: Any
@@ -34,62 +31,17 @@ class Variant:
     stages: int = 1
 
 
-def _variant(matrices: list[Tensor], weights: Tensor | None, *flags: bool) -> Variant:
-    width, size = matrices[0].shape[1], matrices[0].itemsize
-    aligned = all((m.data_ptr() | m.stride(0) * size | width * size) % 16 == 0 for m in matrices)
-    vector, each = (16 // size, _WIDE) if aligned else (1, _NARROW)
-    # Few warps a program keep many rows in flight, and the last block of a row nearly full.
-    warps = _MOST_WARPS if width % (32 * each * _MOST_WARPS) == 0 else 1
-    return Variant(
-        DTYPES[matrices[0].dtype], vector, vector * size, 32 * each * warps, warps, weights is not None, *flags
-    )
+@dataclass(frozen=True)
+class Maps:
+    """There are at most 2^bits groups."""
 
-
-def _dense_rows(matrix: Tensor) -> Tensor:
-    return matrix if matrix.stride(1) == 1 else matrix.contiguous()
-
-
-def dispatch(
-    x: Tensor, destinations: Tensor, sources: Tensor, weights: Tensor | None, rows: Tensor | None, moved: bool
-) -> list[Tensor]:
-    x, destinations, sources = _dense_rows(x), destinations.contiguous(), sources.contiguous()
-    weights, others = None if weights is None else weights.contiguous(), x if rows is None else _dense_rows(rows)
-    (tokens, width), count = x.shape, len(sources)
-    variant = _variant([x, others], weights, moved, rows is not None)
-    blocks = cdiv(width, variant.columns)
-    out = x.new_empty(count, width) if moved else None
-    partial = None if rows is None else x.new_empty((blocks, *destinations.shape), dtype=torch.float32)
-    launcher.launch(
-        _dispatch,
-        x.device,
-        (tokens + (cdiv(count, _SWEPT.value) if moved else 0)) * blocks,
-        *map(launcher.address, (x, others, destinations, sources, weights, out, partial)),
-        *(x.stride(0), others.stride(0), tokens, destinations.shape[1], count, width, blocks),
-        variant,
-    )
-    results = [] if out is None else [out]
-    return results if partial is None else [*results, partial.sum(0) if blocks > 1 else partial[0]]
-
-
-def combine(rows: Tensor, destinations: Tensor, weights: Tensor | None) -> Tensor:
-    rows, destinations = _dense_rows(rows), destinations.contiguous()
-    weights = None if weights is None else weights.contiguous()
-    (count, width), (tokens, slots) = rows.shape, destinations.shape
-    out, variant = rows.new_empty(tokens, width), _variant([rows], weights)
-    blocks = cdiv(width, variant.columns)
-    launcher.launch(
-        _combine,
-        rows.device,
-        tokens * blocks,
-        *map(launcher.address, (rows, destinations, weights, out)),
-        *(rows.stride(0), slots, count, width, blocks),
-        variant,
-    )
-    return out
+    bits: int
+    warps: int = 8
+    stages: int = 1
 
 
 @triton.jit
-def _dispatch(
+def dispatch(
     x: tl.tensor,
     others: tl.tensor,
     destinations: tl.tensor,
@@ -126,17 +78,17 @@ def _dispatch(
             if V.dots:
                 tl.store(memory.pointer(partial, tl.float32) + block * tokens * slots + slot, dot)
     else:
-        start = (token - tokens) * _SWEPT
-        swept = start + tl.arange(0, _SWEPT)
+        start = (token - tokens) * SWEPT
+        swept = start + tl.arange(0, SWEPT)
         if tl.min(tl.load(memory.pointer(sources, tl.int64) + swept, swept < count, 0)) < 0:
-            for step in range(tl.minimum(count - start, _SWEPT).to(tl.int32)):
+            for step in range(tl.minimum(count - start, SWEPT).to(tl.int32)):
                 if tl.load(memory.pointer(sources, tl.int64) + start + step) < 0:
                     zeros = tl.zeros((V.columns,), tl.float32).to(V.dtype)
                     tl.store(_at(out, (start + step) * width + first, V) + column, zeros, inside)
 
 
 @triton.jit
-def _combine(
+def combine(
     rows: tl.tensor,
     destinations: tl.tensor,
     weights: tl.tensor,
@@ -172,3 +124,68 @@ def _locate(width: tl.tensor, blocks: tl.tensor, V: tl.constexpr) -> tuple:
 @triton.jit
 def _at(address: tl.tensor, element: tl.tensor, V: tl.constexpr) -> tl.tensor:
     return memory.pointer(address + element * (V.alignment // V.vector), V.dtype, V.alignment)
+
+
+@triton.jit
+def chunk_maps(
+    sizes: tl.tuple,
+    order: tl.tuple,
+    destinations: tl.tensor,
+    sources: tl.tensor,
+    new_sizes: tl.tensor,
+    count: tl.tensor,
+    align: tl.tensor,
+    rows: tl.tensor,
+    new_rows: tl.tensor,
+    V: tl.constexpr,
+) -> None:
+    """Each program works out the groups' bounds for itself, and then the places of `MAPPED` new rows."""
+    group = tl.arange(0, 1 << V.bits)
+    real = group < count
+    given = tl.minimum(tl.maximum(_read(sizes, group, real), 0), rows)
+    ends = tl.cumsum(given)
+    starts = tl.minimum(ends - given, rows).to(tl.int32)
+    lengths = tl.minimum(ends, rows).to(tl.int32) - starts
+    if order[0] != 0:
+        old = tl.minimum(tl.maximum(_read(order, group, real), 0), count - 1).to(tl.int32)
+        starts, lengths = tl.gather(starts, old, 0), tl.where(real, tl.gather(lengths, old, 0), 0)
+    step = align.to(tl.uint32)
+    padded = ((lengths.to(tl.uint32) + (step - 1)) // step * step).to(tl.int64)
+    if tl.program_id(0) == 0:
+        if sizes[2] == 8:
+            tl.store(memory.pointer(new_sizes, tl.int64) + group, padded, real)
+        else:
+            tl.store(memory.pointer(new_sizes, tl.int32) + group, padded.to(tl.int32), real)
+    new_starts = tl.minimum(tl.cumsum(padded) - padded, 2**31 - 1).to(tl.int32)
+
+    row = tl.program_id(0) * MAPPED + tl.arange(0, MAPPED)
+    owner = _last_not_above(new_starts, row, V)
+    offset = row - tl.gather(new_starts, owner, 0)
+    source = tl.where(offset < tl.gather(lengths, owner, 0), tl.gather(starts, owner, 0) + offset, -1).to(tl.int64)
+    tl.store(memory.pointer(sources, tl.int64) + row, source, row < new_rows)
+    if order[0] != 0:
+        tl.store(memory.pointer(destinations, tl.int64) + source, row.to(tl.int64), (source >= 0) & (row < new_rows))
+    else:
+        owner = _last_not_above(starts, row, V)
+        offset = row - tl.gather(starts, owner, 0)
+        place = tl.gather(new_starts, owner, 0).to(tl.int64) + offset
+        kept = (offset < tl.gather(lengths, owner, 0)) & (place < new_rows)
+        tl.store(memory.pointer(destinations, tl.int64) + row, tl.where(kept, place, -1), row < rows)
+
+
+@triton.jit
+def _last_not_above(bounds: tl.tensor, row: tl.tensor, V: tl.constexpr) -> tl.tensor:
+    found = tl.zeros(row.shape, tl.int32)
+    for bit in tl.static_range(V.bits - 1, -1, -1):
+        found += tl.where(tl.gather(bounds, found + (1 << bit), 0) <= row, 1 << bit, 0)
+    return found
+
+
+@triton.jit
+def _read(vector: tl.tuple, index: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    address, stride, itemsize = vector
+    if itemsize == 8:
+        values = tl.load(memory.pointer(address, tl.int64) + index * stride, mask, 0)
+    else:
+        values = tl.load(memory.pointer(address, tl.int32) + index * stride, mask, 0).to(tl.int64)
+    return values
