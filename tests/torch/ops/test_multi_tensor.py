@@ -48,6 +48,12 @@ def test_l2_norm(op_target, dirty):
     assert l2_norm(tensors[3:4]).isnan()
 
 
+@pytest.mark.parametrize("count", [1, 3, 16, 17])
+def test_a_list_has_one_norm_whether_it_travels_as_arguments_or_in_a_table(triton_target, dirty, count):
+    tensors = [triton_target.randn(size)[index % 2 :] for index, size in enumerate([4099, 0, 8, 1, 0, 3] * 3)][:count]
+    torch.testing.assert_close(l2_norm(tensors), torch.cat(tensors).double().norm().float(), rtol=1e-6, atol=0)
+
+
 def clip(tensors):
     return scale_tensors(tensors, 1 / l2_norm(tensors).clamp(min=1), out=tensors)[1]
 

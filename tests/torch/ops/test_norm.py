@@ -166,17 +166,26 @@ class TestOnGpu:
         graph.replay()
         assert_same(results, run())
 
-    def test_compiled_recompute_into_a_linear_layer_equals_eager(self, fresh_compiler):
-        def block(x, gamma, weight):
-            y, q = rms_norm(x, gamma, quantize="fp8_row")
-            return linear(y, weight, recipe="fp8_row", quantized_x=q)
 
-        shapes = {"x": (100, 256), "gamma": (256,), "weight": (256, 256)}
-        inputs = {name: torch.randn(shape, device="cuda", dtype=BF16) for name, shape in shapes.items()}
-        compiled = torch.compile(
-            lambda x, gamma, weight: checkpoint(block, x, gamma, weight, use_reentrant=False), fullgraph=True
-        )
-        assert_same(step(compiled, inputs, inputs["x"]), step(block, inputs, inputs["x"]))
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_compiled_recompute_into_a_row_scaled_layer_trains_as_eager_does(fresh_compiler, device):
+    def block(x, gamma, weight):
+        y, q = rms_norm(x, gamma, quantize="fp8_row")
+        return linear(y, weight, recipe="fp8_row", quantized_x=q)
+
+    shapes = {"x": (100, 256), "gamma": (256,), "weight": (256, 256)}
+    inputs = {name: torch.randn(shape, device=device, dtype=BF16) for name, shape in shapes.items()}
+    compiled = torch.compile(
+        lambda x, gamma, weight: checkpoint(block, x, gamma, weight, use_reentrant=False),
+        fullgraph=True,
+        backend="inductor" if device == "cuda" else "aot_eager",
+    )
+    for _ in range(100 if device == "cuda" else 10):
+        dy = torch.randn_like(inputs["x"])
+        results = step(compiled, inputs, dy)
+        assert_same(results, step(block, inputs, dy))
+        inputs = {name: value - 1e-3 * results[name] for name, value in inputs.items()}
+    assert results["y"].isfinite().all()
 
 
 @pytest.mark.parametrize(

@@ -80,6 +80,29 @@ def test_ties_go_to_the_lower_index_and_nan_wins(op_target):
     assert ids.tolist() == [[0, 1, 2, 3], [2, 0, 1, 3]]
 
 
+@pytest.mark.parametrize("sign", [1, -1])
+@pytest.mark.parametrize("k", [1, 2, 3])
+def test_logits_that_differ_only_in_their_last_bit_keep_their_order(op_target, sign, k):
+    logits = torch.full((3, 128), -9.0, device=op_target.device)
+    logits[1, [5, 70, 127]] = sign + logits.new_tensor([0, 1, 2]) * 2.0**-23
+    assert route(logits[1:2], k)[0].tolist() == [[127, 70, 5][:k]]
+    assert route(logits, k)[0].tolist() == [[0, 1, 2][:k], [127, 70, 5][:k], [0, 1, 2][:k]]
+
+
+def test_backward_keeps_only_the_chosen_and_lets_the_weights_be_written(triton_target):
+    logits, dweights = triton_target.randn(3, 40, dtype=FP32).requires_grad_(), triton_target.randn(3, 2, dtype=FP32)
+    weights = route(logits, 2)[1]
+    assert [t.shape for t in weights.grad_fn.saved_tensors if t is not None] == [(3, 2)] * 2
+    assert_same(torch.autograd.grad(weights.mul_(2), logits, dweights)[0], step(route, logits, 2 * dweights)[2])
+
+
+@pytest.mark.gpu
+def test_the_most_experts_and_picks(gpu_target):
+    logits, dweights = gpu_target.randn(5, 4096, dtype=FP32), gpu_target.randn(5, 256, dtype=FP32)
+    ids, weights, dlogits = step(exact, logits.double(), dweights)
+    torch.testing.assert_close(step(route, logits, dweights), (ids, weights.float(), dlogits.float()))
+
+
 @pytest.mark.parametrize("score", SCORES)
 def test_weights_sum_to_one_where_scores_underflow_or_saturate(op_target, score):
     rows = [[-300.0, -302, -301, -400], [50, 70, 60, 40], [-INF, 1, -INF, -INF], [-31, -30, -41, -39]]
