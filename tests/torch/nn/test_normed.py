@@ -89,6 +89,13 @@ def test_settings_reach_each_layer():
     assert mlp(torch.empty(5, 8, device="meta")).shape == (5, 8)
 
 
+def test_settings_reach_a_layer_inside_a_wrapper():
+    layer = LayerNormLinear(8, 8)
+    layer.linear = nn.Sequential(layer.linear)
+    layer.recipe = None
+    assert layer.recipe is None and layer.linear[0].recipe is None
+
+
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_compiles_whole(fresh_compiler, device):
     first, mlp = LayerNormLinear(32, 32, recipe="mxfp8").to(device), LayerNormMLP(32, 128, **LLAMA).to(device)

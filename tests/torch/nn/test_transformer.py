@@ -137,6 +137,12 @@ def test_packed_sequences_are_independent(options):
     torch.testing.assert_close(layer(x, angles=angles, positions=positions, cu_seqlens=torch.tensor([0, 3, 9])), apart)
 
 
+def test_a_context_may_have_its_own_width():
+    layer = TransformerLayer(16, 8, 2, cross_attention=True, context_size=24, recipe=None)
+    assert layer.cross_attention.kv.in_features == 24
+    assert layer(torch.randn(2, 5, 16), torch.randn(2, 3, 24)).shape == (2, 5, 16)
+
+
 def test_the_recipe_reaches_every_layer():
     layer, x = TransformerLayer(64, 32, 4, **EXPERTS), torch.randn(2, 5, 64)
     plain = copy.deepcopy(layer)
@@ -185,6 +191,7 @@ X = torch.zeros(1, 3, 8)
         (lambda: Attention(8, 2, cross=True)(X, X, angles=table(3, 4)), "neither angles"),
         (lambda: TransformerLayer(8, 8, 2, num_experts=2), "both num_experts and top_k"),
         (lambda: TransformerLayer(8, 8, 2, attention_dropout=1), "attention_dropout must be"),
+        (lambda: TransformerLayer(8, 8, 2, context_size=4), "needs cross_attention=True"),
         (lambda: TransformerLayer(8, 8, 2)(X, X), "needs cross_attention=True"),
         (lambda: TransformerLayer(8, 8, 2)(X, return_routing=True), "needs a layer with experts"),
     ],

@@ -1,6 +1,6 @@
 """A norm and the layers after it, by whichever route moves the fewest bytes."""
 
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -9,6 +9,7 @@ from octavo.activations import Activation
 from octavo.formats import BLOCK, Format
 from octavo.recipes import DEFAULT, Recipe
 from octavo.torch.nn import parameters
+from octavo.torch.nn.composite import Composite
 from octavo.torch.nn.linear import Linear
 from octavo.torch.nn.norm import make_norm
 from octavo.torch.ops.activation.api import activation, check_interleaved
@@ -19,33 +20,11 @@ from octavo.torch.ops.moe.api import grouped_mlp
 from octavo.torch.ops.quantize import emitted
 from octavo.torch.quantized import Quantized, restack
 
-_FORWARDED = ("recipe", "main_grad", "defer")
 
+class _Normed(Composite):
+    """A `norm`, then linear layers."""
 
-class _Normed(nn.Module):
-    """A `norm`, then linear layers. Setting `recipe`, `main_grad` or `defer` sets it on each of them."""
-
-    _LAYERS: ClassVar[tuple[str, ...]]
     norm: nn.Module
-
-    @property
-    def recipe(self) -> AnyRecipe:
-        return getattr(self, self._LAYERS[0]).recipe
-
-    @property
-    def main_grad(self) -> bool:
-        return getattr(self, self._LAYERS[0]).main_grad
-
-    @property
-    def defer(self) -> DeferredGradients | None:
-        return getattr(self, self._LAYERS[0]).defer
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name in _FORWARDED:
-            for layer in self._LAYERS:
-                setattr(getattr(self, layer), name, value)
-        else:
-            super().__setattr__(name, value)
 
     def forward(self, x: Tensor, residual: Tensor | None = None, *, return_input: bool = False) -> Any:
         """Return the output and, with `residual` or `return_input`, the norm's input, as `layer_norm` does."""
@@ -56,7 +35,8 @@ class _Normed(nn.Module):
         return (y, results[1]) if residual is not None or return_input else y
 
     def _format(self) -> Format | None:
-        return _emitted_format(getattr(self, self._LAYERS[0]))
+        """Return the format in which the norm should emit its result too, if any."""
+        raise NotImplementedError
 
     def _layers(self, x: Tensor, quantized: Quantized | None) -> Tensor:
         raise NotImplementedError
@@ -64,8 +44,6 @@ class _Normed(nn.Module):
 
 class LayerNormLinear(_Normed):
     """`linear(norm(x))`. `normalization` is "LayerNorm" or "RMSNorm", and `bias` is that of the linear layer."""
-
-    _LAYERS = ("linear",)
 
     def __init__(
         self,
@@ -89,14 +67,15 @@ class LayerNormLinear(_Normed):
             in_features, out_features, bias, device, dtype, recipe=recipe, main_grad=main_grad, defer=defer
         )
 
+    def _format(self) -> Format | None:
+        return _emitted_format(self.linear)
+
     def _layers(self, x: Tensor, quantized: Quantized | None) -> Tensor:
         return _project(self.linear, x, quantized)
 
 
 class LayerNormMLP(_Normed):
     """`fc2(activation(fc1(norm(x))))`. For a gated activation, `fc1` has twice `ffn_hidden_size` outputs."""
-
-    _LAYERS = ("fc1", "fc2")
 
     def __init__(
         self,
@@ -126,7 +105,7 @@ class LayerNormMLP(_Normed):
         self.fc2 = Linear(ffn_hidden_size, hidden_size, bias, device, dtype, **options)
 
     def _format(self) -> Format | None:
-        return None if self._is_one_expert() else super()._format()
+        return None if self._is_one_expert() else _emitted_format(self.fc1)
 
     def _layers(self, x: Tensor, quantized: Quantized | None) -> Tensor:
         if self._is_one_expert():

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from octavo.recipes import Recipe
 from octavo.torch import checks
 from octavo.torch.nn import parameters
+from octavo.torch.nn.composite import Composite
 from octavo.torch.nn.moe import Experts
 from octavo.torch.ops.linear.options import AnyRecipe
 from octavo.torch.ops.linear.wgrad import DeferredGradients
@@ -17,11 +18,10 @@ from octavo.torch.ops.moe.router import Routing, router_logits
 from octavo.torch.ops.route import reference
 from octavo.torch.ops.route.api import make_rule, route
 
-_FORWARDED = ("recipe", "main_grad", "defer")
 _DEFAULTS = {"score": "softmax", "normalize": True, "groups": None, "top_groups": None, "scale": 1.0}
 
 
-class MoE(nn.Module):
+class MoE(Composite):
     """A `router` and its `experts`. Routing is never quantised: it is `route` on fp32 logits.
 
     The attributes `recipe`, `main_grad` and `defer` are those of the experts, shared ones included.
@@ -91,32 +91,16 @@ class MoE(nn.Module):
         if self.expert_bias is not None:
             self.expert_bias.zero_()
 
-    @property
-    def recipe(self) -> AnyRecipe:
-        return self.experts.recipe
-
-    @property
-    def main_grad(self) -> bool:
-        return self.experts.main_grad
-
-    @property
-    def defer(self) -> DeferredGradients | None:
-        return self.experts.defer
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name in _FORWARDED:
-            for experts in (self.experts, self.shared):
-                if experts is not None:
-                    setattr(experts, name, value)
-        else:
-            super().__setattr__(name, value)
+    def _quantized(self) -> list[Any]:
+        return [experts for experts in (self.experts, self.shared) if experts is not None]
 
     def forward(self, x: Tensor, return_routing: bool = False) -> Tensor | tuple[Tensor, Routing]:
         """[..., H] -> [..., H], and if asked, the `Routing` of the flattened tokens."""
         checks.tensor("x", x)
         checks.like("x", x, (*x.shape[:-1], self.experts.hidden_size), self.router.weight.device)
         tokens = x[None] if x.ndim == 1 else x.flatten(0, -2)
-        invariant = isinstance(self.recipe, Recipe) and self.recipe.batch_invariant
+        recipe = self.experts.recipe
+        invariant = isinstance(recipe, Recipe) and recipe.batch_invariant
         logits = router_logits(tokens, self.router.weight, invariant)
         ids, weights = self._route(logits, invariant)
         y: Tensor = self.experts(tokens, ids, weights)

@@ -27,7 +27,7 @@ class TransformerLayer(Composite):
         num_experts, top_k, moe_options: make the layer a mixture of experts. The last holds more keywords of `MoE`.
         activation: by default "gelu", and "swiglu" for experts.
         bias: that of every linear layer.
-        cross_attention: adds a step that attends to a context, as in a decoder.
+        cross_attention, context_size: add a step that attends to a context, as in a decoder, and give its width.
         dropout, attention_dropout: of each step's output, and of attention's weights.
         attention_options: more keywords of `Attention`, such as num_kv_heads, head_dim, causal, window and qk_norm.
     """
@@ -47,6 +47,7 @@ class TransformerLayer(Composite):
         zero_centered: bool = False,
         bias: bool = True,
         cross_attention: bool = False,
+        context_size: int | None = None,
         dropout: float = 0.0,
         attention_dropout: float = 0.0,
         device: torch.device | str | None = None,
@@ -59,6 +60,8 @@ class TransformerLayer(Composite):
         check_dropout("attention_dropout", attention_dropout)
         if (num_experts is None) != (top_k is None) or (moe_options and num_experts is None):
             raise ValueError(f"experts need both num_experts and top_k, got {num_experts} and {top_k}")
+        if context_size is not None and not cross_attention:
+            raise ValueError("context_size needs cross_attention=True")
         self.dropout = dropout
         made: dict[str, Any] = {"device": device, "dtype": dtype}
         layers: dict[str, Any] = {"bias": bias, "recipe": recipe, **made}
@@ -73,7 +76,7 @@ class TransformerLayer(Composite):
         if cross_attention:
             shared = {name: value for name, value in attention_options.items() if name in _SHARED_WITH_CROSS}
             self.cross_attention_norm = make_norm(hidden_size=hidden_size, **norms, **made)
-            self.cross_attention = attend(cross=True, **shared)
+            self.cross_attention = attend(cross=True, context_size=context_size, **shared)
         if activation is not None:
             layers["activation"] = activation
         if num_experts is None or top_k is None:
