@@ -80,7 +80,7 @@ def attention(
         packing,
         _broadcast("mask", mask, (torch.bool,), scores, q.device),
         _broadcast("bias", bias, checks.FLOATS, scores, q.device),
-        _slopes(alibi, scores[1], q.device),
+        alibi_slopes(alibi, scores[1], q.device),
         sinks,
     )
     if cache is not None:
@@ -228,7 +228,8 @@ def _broadcast(
     return x.view(shape)
 
 
-def _slopes(alibi: Tensor | bool, heads: int, device: torch.device) -> Tensor | None:
+def alibi_slopes(alibi: Tensor | bool, heads: int, device: torch.device) -> Tensor | None:
+    """Return the fp32 slopes [heads] that `alibi` stands for."""
     if alibi is False:
         return None
     if alibi is not True:

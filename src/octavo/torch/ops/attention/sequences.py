@@ -65,7 +65,7 @@ def _rising(bounds: Tensor, tokens: int, name: str) -> Tensor:
 def _rows(x: Tensor, index: Tensor, real: Tensor) -> Tensor:
     """Return x[index] where `real`, and zeros elsewhere."""
     if len(x) == 0:
-        x = torch.cat([x, x.new_zeros(1, *x.shape[1:])])
+        x = F.pad(x, (0, 0) * (x.ndim - 1) + (0, 1))
     taken = x.index_select(0, index.flatten() % len(x)).view(*index.shape, *x.shape[1:])
     return torch.where(real.view(*real.shape, *[1] * (x.ndim - 1)), taken, taken.new_zeros(()))
 

@@ -20,12 +20,12 @@ def gain(p: float) -> float:
     return 1 / (1 - p) if p < 1 else 0.0
 
 
-def results(x: Tensor, *_: object) -> list[Tensor]:
+def allocate(x: Tensor, *_: object) -> list[Tensor]:
     return [x.new_empty(x.shape), x.new_empty(cdiv(x.numel(), 8), dtype=torch.uint8)]
 
 
 # A compiler need not let the hash's products wrap.
-@opaque(results)
+@opaque(allocate)
 def forward(x: Tensor, p: float, seed: Tensor) -> list[Tensor]:
     """Return the result and the mask. Each byte's index is hashed with the seed, and starts a stream of eight words."""
     index = torch.arange(cdiv(x.numel(), 8), device=x.device)

@@ -3,14 +3,14 @@
 from torch import Tensor
 
 from octavo.torch.library import opaque
-from octavo.torch.ops.dropout.reference import results
+from octavo.torch.ops.dropout.reference import allocate
 
 
-@opaque(results)
+@opaque(allocate)
 def forward(x: Tensor, p: float, seed: Tensor) -> list[Tensor]:
     from octavo.torch.ops.dropout import triton_kernel
 
-    y, mask = results(x)
+    y, mask = allocate(x)
     triton_kernel.drop(x, y, mask, p, seed)
     return [y, mask]
 

@@ -54,6 +54,7 @@ def sort_tokens(
             raise ValueError("a mask as expert_map needs rows, such as T * k, or a capacity, got neither")
     else:
         checks.at_most("k", expert_map.shape[1], checks.MAX_TOP_K)
+        checks.at_most("T * k", expert_map.numel(), checks.MAX_DIMENSION)
     most = padded_rows(expert_map.numel(), experts, align)
     if capacity is not None:
         most = min(most, experts * _round_up(check_count("capacity", capacity), align))

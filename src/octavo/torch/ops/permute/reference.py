@@ -49,7 +49,7 @@ def combine(rows: Tensor, destinations: Tensor, weights: Tensor | None) -> Tenso
 
 def take(values: Tensor, index: Tensor) -> Tensor:
     """Return `values[index]`, with zeros where the index is -1."""
-    padded = torch.cat([values.new_zeros(1, *values.shape[1:]), values])
+    padded = F.pad(values, (0, 0) * (values.ndim - 1) + (1, 0))
     return padded.index_select(0, index.flatten() + 1).view(*index.shape, *values.shape[1:])
 
 

@@ -1,5 +1,6 @@
 """The public rotary embeddings, and their gradient."""
 
+import math
 from typing import Any
 
 import torch
@@ -77,6 +78,7 @@ def _apply(
     positions: Tensor | None,
     cu_seqlens: Tensor | None,
 ) -> list[Tensor]:
+    checks.at_most("the number of tokens", math.prod(x.shape[:-2]), checks.MAX_DIMENSION)
     checks.tensor("angles", angles)
     checks.dimensions("angles", angles.shape, "[P, d/2]", 2, 2)
     checks.like("angles", angles, angles.shape, x.device)

@@ -35,7 +35,8 @@ def backward(
     cu_seqlens: Tensor | None,
     interleaved: bool,
 ) -> Tensor:
-    return torch.cat(_turned(gradients, -angles, starts, positions, cu_seqlens, interleaved), 2)
+    parts = _turned([part.float() for part in gradients], -angles, starts, positions, cu_seqlens, interleaved)
+    return torch.cat(parts, 2).to(gradients[0].dtype)
 
 
 def turn(x: Tensor, angles: Tensor, interleaved: bool = False) -> Tensor:
@@ -44,8 +45,9 @@ def turn(x: Tensor, angles: Tensor, interleaved: bool = False) -> Tensor:
     cos, sin = angles.cos().unsqueeze(-2), angles.sin().unsqueeze(-2)
     pairs = x[..., : 2 * half].float()
     a, b = (pairs[..., ::2], pairs[..., 1::2]) if interleaved else (pairs[..., :half], pairs[..., half:])
-    turned = torch.stack([a * cos - b * sin, b * cos + a * sin], -1 if interleaved else -2).flatten(-2).to(x.dtype)
-    return turned if 2 * half == x.shape[-1] else torch.cat([turned, x[..., 2 * half :]], -1)
+    turned = torch.stack([a * cos - b * sin, b * cos + a * sin], -1 if interleaved else -2).flatten(-2)
+    # Under autocast, a CPU's `cat` refuses the other 16-bit dtype.
+    return (turned if 2 * half == x.shape[-1] else torch.cat([turned, x[..., 2 * half :].float()], -1)).to(x.dtype)
 
 
 def _turned(
