@@ -11,7 +11,7 @@ from octavo.torch.nn.linear import Linear
 from octavo.torch.ops import arguments
 from octavo.torch.ops.attention.api import Window, attention, check_dropout, reach
 from octavo.torch.ops.attention.cache import KVCache, PagedKVCache
-from octavo.torch.ops.attention.sequences import check_count, check_layout
+from octavo.torch.ops.attention.sequences import check_layout
 from octavo.torch.ops.linear.options import AnyRecipe
 from octavo.torch.ops.norm.api import check_eps, rms_norm
 from octavo.torch.ops.qk_norm.api import split_normed
@@ -182,14 +182,14 @@ class Attention(Composite):
 
 def _heads(hidden_size: int, num_heads: int, num_kv_heads: int | None, head_dim: int | None) -> tuple[int, int]:
     """Check the sizes, and return the last two with their defaults filled in."""
-    check_count("hidden_size", hidden_size, 1)
-    check_count("num_heads", num_heads, 1)
+    checks.count("hidden_size", hidden_size, 1)
+    checks.count("num_heads", num_heads, 1)
     if head_dim is None and hidden_size % num_heads:
         raise ValueError(f"without head_dim, num_heads must divide hidden_size = {hidden_size}, got {num_heads}")
     head_dim = hidden_size // num_heads if head_dim is None else head_dim
     num_kv_heads = num_heads if num_kv_heads is None else num_kv_heads
-    check_count("head_dim", head_dim, 1)
-    check_count("num_kv_heads", num_kv_heads, 1)
+    checks.count("head_dim", head_dim, 1)
+    checks.count("num_kv_heads", num_kv_heads, 1)
     if num_heads % num_kv_heads:
         raise ValueError(f"num_kv_heads must divide num_heads = {num_heads}, got {num_kv_heads}")
     return num_kv_heads, head_dim

@@ -11,6 +11,7 @@ from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 from torch.distributed.tensor.parallel import ParallelStyle
 
 from octavo.activations import Activation
+from octavo.torch import checks
 from octavo.torch.distributed.algorithms import ALGORITHMS
 from octavo.torch.distributed.context import CommContext
 from octavo.torch.distributed.parallel import shards
@@ -22,8 +23,7 @@ from octavo.torch.nn.moe import Experts
 from octavo.torch.nn.normed import LayerNormLinear, LayerNormMLP
 from octavo.torch.nn.routed import MoE
 from octavo.torch.nn.transformer import TransformerLayer
-from octavo.torch.ops.attention.api import _slopes
-from octavo.torch.ops.permute.plan import check_count
+from octavo.torch.ops.attention.api import alibi_slopes
 
 # The children of Octavo's modules that a style splits.
 _LINEARS = ("linear", "fc1", "fc2", "q", "kv", "qkv", "out")
@@ -106,7 +106,7 @@ class ExpertParallel(_Style):
     _KINDS = (Experts, MoE)
 
     def __init__(self, *, capacity: int | None = None, average: bool = False) -> None:
-        self.capacity = None if capacity is None else check_count("capacity", capacity, 1)
+        self.capacity = None if capacity is None else checks.count("capacity", capacity, 1)
         self.average = average
 
     def _check(self, module: Any, mesh: DeviceMesh) -> None:
@@ -180,7 +180,7 @@ class ColumnParallel(_TensorStyle):
 
     def __init__(self, *, parts: Sequence[int] | None = None, **options: Any) -> None:
         super().__init__(**options)
-        self.parts = None if parts is None else [check_count("each of parts", part, 1) for part in parts]
+        self.parts = None if parts is None else [checks.count("each of parts", part, 1) for part in parts]
         if self.parts == []:
             raise ValueError("parts must have at least one size, or be None")
 
@@ -287,7 +287,7 @@ class TensorParallel(_TensorStyle):
             shards.LocalParameters(attention, sinks, False)
         if attention.alibi is not False:
             device = torch.device(mesh.device_type)
-            slopes: Any = _slopes(attention.alibi, attention.num_heads, device)
+            slopes: Any = alibi_slopes(attention.alibi, attention.num_heads, device)
             attention.alibi = slopes.to(device).chunk(ranks)[mesh.get_local_rank()]
         attention.num_heads //= ranks
         attention.num_kv_heads //= ranks

@@ -171,7 +171,7 @@ def _packing(q: Tensor, k: Tensor, bounds: Tensor | None, kv_bounds: Tensor | No
     if bounds is None:
         raise ValueError("layout='thd' needs cu_seqlens")
     if longest is not None:
-        sequences.check_count("max_seqlen", longest)
+        checks.count("max_seqlen", longest)
     bounds = sequences.bounds_of("cu_seqlens", bounds, q.shape[1], longest, q.device)
     if kv_bounds is None:
         return Packing(bounds, _for_keys("cu_seqlens", bounds, q, k), longest)

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from octavo.torch import checks, groups
 from octavo.torch.library import opaque
-from octavo.torch.ops.attention.sequences import check_count, lengths_of
+from octavo.torch.ops.attention.sequences import lengths_of
 
 
 class KVCache:
@@ -35,7 +35,7 @@ class KVCache:
             ("head_dim", head_dim),
             ("value_dim", value_dim),
         ):
-            check_count(name, size, 1)
+            checks.count(name, size, 1)
         checks.dtype("dtype", dtype)
         self.batch_size, self.max_length = batch_size, max_length
         # The last slot takes the writes of padding and of tokens that do not fit, and is never attended to.
@@ -113,8 +113,8 @@ class PagedKVCache(KVCache):
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        check_count("num_pages", num_pages, 1)
-        check_count("page_size", page_size, 1)
+        checks.count("num_pages", num_pages, 1)
+        checks.count("page_size", page_size, 1)
         self.num_pages, self.page_size = num_pages, page_size
         super().__init__(
             batch_size, max_length, num_kv_heads, head_dim, value_dim=value_dim, device=device, dtype=dtype

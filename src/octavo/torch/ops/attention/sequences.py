@@ -15,13 +15,6 @@ def check_layout(layout: str, allowed: tuple[str, ...] = LAYOUTS) -> None:
         raise ValueError(f"layout must be one of {list(allowed)}, got {layout!r}")
 
 
-def check_count(name: str, value: int, least: int = 0) -> None:
-    if isinstance(value, bool) or not isinstance(value, (int, torch.SymInt)):
-        raise TypeError(f"{name} must be an int, got {type(value).__name__}")
-    if not least <= value <= checks.MAX_DIMENSION:
-        raise ValueError(f"{name} must be from {least} to {checks.MAX_DIMENSION}, got {value}")
-
-
 def lengths_of(name: str, lengths: Tensor, batch: int, size: int, device: torch.device) -> Tensor:
     """Check the lengths of sequences that are padded to `size`, and return them in int32. A GPU clamps them."""
     checks.tensor(name, lengths, checks.INTEGERS)
@@ -86,7 +79,7 @@ def pack_sequences(
     _check_data(x, "[B, S, ...] or [S, B, ...]", 2)
     batch, size = x.shape[:2] if layout == "bshd" else (x.shape[1], x.shape[0])
     tokens = batch * size if tokens is None else tokens
-    check_count("tokens", tokens)
+    checks.count("tokens", tokens)
     ends = lengths_of("lengths", lengths, batch, size, x.device).cumsum(0)
     bounds = bounds_of("the sum of lengths", F.pad(ends, (1, 0)), tokens, None, x.device)
     rows = torch.arange(tokens, device=x.device)
@@ -100,7 +93,7 @@ def unpack_sequences(x: Tensor, cu_seqlens: Tensor, max_seqlen: int, *, layout: 
     """Return packed sequences [T, ...] as [B, max_seqlen, ...], padded with zeros, and their lengths."""
     check_layout(layout, LAYOUTS[:2])
     _check_data(x, "[T, ...]", 1)
-    check_count("max_seqlen", max_seqlen)
+    checks.count("max_seqlen", max_seqlen)
     bounds = bounds_of("cu_seqlens", cu_seqlens, len(x), max_seqlen, x.device)
     lengths, place = bounds.diff().clamp(max=max_seqlen), torch.arange(max_seqlen, device=x.device)
     index, real = bounds[:-1, None] + place, place < lengths[:, None]

@@ -7,7 +7,7 @@ from octavo.torch import backends, checks, groups
 from octavo.torch.library import opaque
 from octavo.torch.ops import arguments
 from octavo.torch.ops.permute.api import BACKENDS, permute, unpermute
-from octavo.torch.ops.permute.plan import Permutation, check_count, padded_rows
+from octavo.torch.ops.permute.plan import Permutation, padded_rows
 
 
 def pad_groups(x: Tensor, group_sizes: Tensor, align: int) -> tuple[Tensor, Tensor]:
@@ -16,15 +16,15 @@ def pad_groups(x: Tensor, group_sizes: Tensor, align: int) -> tuple[Tensor, Tens
     There are enough rows for any sizes, at most T + E * (align - 1), and those past the last group are zero.
     """
     sizes = _check(x, group_sizes, None)
-    new_rows = padded_rows(x.shape[0], sizes.shape[0], check_count("align", align, 1))
-    permutation = _plan(sizes, None, align, x.shape[0], check_count("the number of padded rows", new_rows))
+    new_rows = padded_rows(x.shape[0], sizes.shape[0], checks.count("align", align, 1))
+    permutation = _plan(sizes, None, align, x.shape[0], checks.count("the number of padded rows", new_rows))
     return permute(x, permutation), permutation.group_sizes
 
 
 def unpad_groups(x: Tensor, group_sizes: Tensor, align: int, rows: int) -> Tensor:
     """Undo `pad_groups`, given the `group_sizes` and the number of `rows` from before it."""
-    sizes = _check(x, group_sizes, check_count("rows", rows))
-    check_count("align", align, 1)
+    sizes = _check(x, group_sizes, checks.count("rows", rows))
+    checks.count("align", align, 1)
     if groups.checked(sizes):
         sizes = sizes.minimum(arguments.sizes((sizes + (align - 1)) // align * align, None, x.shape[0], x.device))
     return unpermute(x, _plan(sizes, None, align, rows, x.shape[0]))

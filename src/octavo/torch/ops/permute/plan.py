@@ -45,9 +45,9 @@ def sort_tokens(
     checks.tensor("expert_map", expert_map, (*checks.INTEGERS, torch.bool))
     checks.dimensions("expert_map", expert_map.shape, "[T, k] or [T, E]", 2, 2)
     masked = expert_map.dtype == torch.bool
-    experts = check_count("num_experts", expert_map.shape[1] if masked and num_experts is None else num_experts)
+    experts = checks.count("num_experts", expert_map.shape[1] if masked and num_experts is None else num_experts)
     checks.at_most("num_experts", experts, checks.MAX_GROUPS)
-    check_count("align", align, 1)
+    checks.count("align", align, 1)
     if masked:
         checks.like("a mask as expert_map", expert_map, (expert_map.shape[0], experts), expert_map.device)
         if rows is None and capacity is None:
@@ -57,8 +57,8 @@ def sort_tokens(
         checks.at_most("T * k", expert_map.numel(), checks.MAX_DIMENSION)
     most = padded_rows(expert_map.numel(), experts, align)
     if capacity is not None:
-        most = min(most, experts * _round_up(check_count("capacity", capacity), align))
-    size = check_count("rows", most if rows is None else rows)
+        most = min(most, experts * _round_up(checks.count("capacity", capacity), align))
+    size = checks.count("rows", most if rows is None else rows)
 
     ids, ranks, counts = _rank_mask(expert_map) if masked else _rank_ids(expert_map, experts)
     if capacity is not None:
@@ -74,14 +74,6 @@ def sort_tokens(
 def padded_rows(rows: int, groups: int, align: int) -> int:
     """Return the most that `rows` can take in `groups` groups, each padded to a multiple of `align`."""
     return (rows + groups * (align - 1)) // align * align
-
-
-def check_count(name: str, value: object, least: int = 0) -> int:
-    if not isinstance(value, (int, torch.SymInt)):
-        raise TypeError(f"{name} must be an int, got {type(value).__name__}")
-    if not least <= value <= checks.MAX_DIMENSION:
-        raise ValueError(f"{name} must be from {least} to {checks.MAX_DIMENSION}, got {value}")
-    return value  # type: ignore[return-value]
 
 
 def _round_up(size: Any, align: int) -> Any:

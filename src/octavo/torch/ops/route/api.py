@@ -69,13 +69,13 @@ def make_rule(
         raise TypeError(f"scale must be a number, got {type(scale).__name__}")
     if not abs(scale) <= sys.float_info.max:
         raise ValueError(f"scale must be finite, got {scale}")
-    _count("k", k, min(experts, checks.MAX_TOP_K))
+    checks.count("k", k, 1, min(experts, checks.MAX_TOP_K))
     if groups is None and top_groups is None:
         return Rule(k, score, normalize, 1, 1, float(scale))
     if groups is None or top_groups is None:
         raise ValueError(f"groups and top_groups must be given together, got {groups} and {top_groups}")
-    _count("groups", groups, experts)
-    _count("top_groups", top_groups, groups)
+    checks.count("groups", groups, 1, experts)
+    checks.count("top_groups", top_groups, 1, groups)
     if experts % groups:
         raise ValueError(f"groups must divide the {experts} experts, got {groups}")
     checks.at_most("k, which the top_groups must hold,", k, experts // groups * top_groups)
@@ -87,13 +87,6 @@ def make_rule(
 def check_score(score: str) -> None:
     if score not in SCORES:
         raise ValueError(f"score must be one of {list(SCORES)}, got {score!r}")
-
-
-def _count(name: str, value: int, most: int) -> None:
-    if not isinstance(value, int):
-        raise TypeError(f"{name} must be an int, got {type(value).__name__}")
-    if not 1 <= value <= most:
-        raise ValueError(f"{name} must be from 1 to {most}, got {value}")
 
 
 class _Route(torch.autograd.Function):

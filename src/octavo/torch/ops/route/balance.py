@@ -13,10 +13,7 @@ def expert_counts(expert_ids: Tensor, num_experts: int, *, padding: Tensor | Non
     """Return each expert's number of slots in `expert_ids` [..., k], as int64. True in `padding` hides a token."""
     checks.tensor("expert_ids", expert_ids, checks.INTEGERS)
     checks.dimensions("expert_ids", expert_ids.shape, "[..., k]", 1)
-    if not isinstance(num_experts, int):
-        raise TypeError(f"num_experts must be an int, got {type(num_experts).__name__}")
-    if not 0 <= num_experts <= checks.MAX_GROUPS:
-        raise ValueError(f"num_experts must be from 0 to {checks.MAX_GROUPS}, got {num_experts}")
+    checks.count("num_experts", num_experts, 0, checks.MAX_GROUPS)
     return routing.counts(_hide(expert_ids, padding, -1), num_experts)
 
 
