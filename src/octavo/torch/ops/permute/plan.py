@@ -45,8 +45,8 @@ def sort_tokens(
     checks.tensor("expert_map", expert_map, (*checks.INTEGERS, torch.bool))
     checks.dimensions("expert_map", expert_map.shape, "[T, k] or [T, E]", 2, 2)
     masked = expert_map.dtype == torch.bool
-    experts = checks.count("num_experts", expert_map.shape[1] if masked and num_experts is None else num_experts)
-    checks.at_most("num_experts", experts, checks.MAX_GROUPS)
+    experts: Any = expert_map.shape[1] if masked and num_experts is None else num_experts
+    checks.count("num_experts", experts, 0, checks.MAX_GROUPS)
     checks.count("align", align, 1)
     if masked:
         checks.like("a mask as expert_map", expert_map, (expert_map.shape[0], experts), expert_map.device)

@@ -106,4 +106,5 @@ class _Route(torch.autograd.Function):
 
 @arguments.first_order
 def _gradient(ctx: Any, dweights: Tensor) -> Tensor:
-    return triton.backward(dweights, *ctx.saved_tensors, ctx.experts, Rule(*ctx.options))
+    ids, chosen, logits = ctx.saved_tensors
+    return triton.backward(dweights, ids, chosen, logits, ctx.experts, Rule(*ctx.options))
