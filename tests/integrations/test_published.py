@@ -184,7 +184,7 @@ def other_model(family, **sizes):
     from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
     auto_class = AutoModelForSeq2SeqLM if family == "t5" else AutoModelForCausalLM
-    return auto_class.from_config(AutoConfig.for_model(family, vocab_size=64, **sizes)), auto_class
+    return auto_class.from_config(AutoConfig.for_model(family, vocab_size=128, **sizes)), auto_class
 
 
 LLAMA4 = {"hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 1, "num_local_experts": 2}
@@ -194,7 +194,7 @@ HEADS = {"num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 64}
 @pytest.mark.parametrize(
     ("family", "sizes"),
     [("t5", {"d_model": 128, "d_ff": 128, "num_layers": 1, "num_heads": 2}), ("llama4_text", LLAMA4 | HEADS)],
-    ids=["kept in fp32", "experts of another kind"],
+    ids=["tied, or kept in fp32", "experts of another kind"],
 )
 def test_an_export_fills_exactly_the_fp8_modules_of_transformers(tmp_path, integration, monkeypatch, family, sizes):
     from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQuantizer
@@ -202,7 +202,7 @@ def test_an_export_fills_exactly_the_fp8_modules_of_transformers(tmp_path, integ
     # Without a GPU it would dequantise, whatever the configuration lists.
     monkeypatch.setattr(FineGrainedFP8HfQuantizer, "validate_environment", lambda *_, **__: None)
     model, auto_class = other_model(family, **sizes)
-    integration.export_fp8(model, tmp_path)
+    integration.export_fp8(model, tmp_path, lambda *_: True)
     theirs, info = auto_class.from_pretrained(tmp_path, output_loading_info=True)
     assert not any(info.values())
     assert any(parameter.dtype == torch.float8_e4m3fn for parameter in theirs.parameters())

@@ -41,10 +41,14 @@ def export_fp8(model: Any, folder: PathLike, filter: plan.Filter | None = None, 
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise FileExistsError(f"{folder} exists; give a new or empty folder")
     saver, roles = _saver(model), plan.sensitive(model)
+    ties = model.get_expanded_tied_weights_keys(all_submodels=True)
+    tied = {name.removesuffix(".weight") for name in (*ties, *ties.values())}
     chosen = {
         name: layer
         for name, layer in plan.layers(model)
-        if (name not in roles if filter is None else filter(name, layer)) and _fits(saver, name, layer)
+        if (name not in roles if filter is None else filter(name, layer))
+        and name not in tied
+        and _fits(saver, name, layer)
     }
     if not chosen:
         raise ValueError(f"no chosen layer is an nn.Linear or experts whose sizes are multiples of {BLOCK}")
