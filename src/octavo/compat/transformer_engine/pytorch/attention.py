@@ -1,6 +1,5 @@
 """The attention module."""
 
-import functools
 from typing import Any
 
 import torch
@@ -125,10 +124,10 @@ class DotProductAttention(Module):
         options = masks.aligned(options, kind, window_size or self.window_size, corner, q, k)
         sinks = q.new_zeros(heads[0]) if self.softmax_type == "off-by-one" else self.softmax_offset
         dropout = self.attention_dropout if self.training else 0.0
-        attend = functools.partial(ot.attention, scale=self.softmax_scale, sinks=sinks, dropout=dropout, **options)
+        options |= {"scale": self.softmax_scale, "sinks": sinks, "dropout": dropout}
         if checkpoint_core_attention:
-            return torch.utils.checkpoint.checkpoint(attend, q, k, v, use_reentrant=False).flatten(-2)
-        return attend(q, k, v).flatten(-2)
+            return torch.utils.checkpoint.checkpoint(ot.attention, q, k, v, use_reentrant=False, **options).flatten(-2)
+        return ot.attention(q, k, v, **options).flatten(-2)
 
     def _bias_options(self, kind: str, bias: Tensor | None, slopes: Tensor | None) -> dict[str, Any]:
         one_of("core_attention_bias_type", kind, "no_bias", "pre_scale_bias", "post_scale_bias", "alibi")
