@@ -3,7 +3,7 @@
 import functools
 import inspect
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, TypeVar, cast, get_type_hints
 
 import torch
@@ -119,16 +119,20 @@ def _decode(codecs: Sequence[_Codec], flat: Sequence[Any]) -> list[Any]:
 
 def is_eager(*args: object) -> bool:
     """Whether the tensors among `args` hold real memory, and nothing is tracing or watching the ops that run."""
-    if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack():
-        return False
+    return not torch.compiler.is_compiling() and not torch._C._len_torch_dispatch_stack() and _are_plain(args)
+
+
+def _are_plain(args: Iterable[object]) -> bool:
     for arg in args:
+        if arg is None:
+            continue
         if type(arg) is Quantized:
             arg = arg.data
         if type(arg) in _PLAIN:
             # The dispatcher gives memory to a gradient of zeros that has none, and its sign to a lazily negated view.
             if arg.is_meta or arg.is_neg() or arg._is_zerotensor():  # type: ignore[attr-defined]
                 return False
-        elif arg is not None and (not is_eager(*arg) if type(arg) is list else issubclass(type(arg), Tensor)):
+        elif not _are_plain(arg) if isinstance(arg, (list, tuple)) else issubclass(type(arg), Tensor):
             return False
     return True
 
@@ -137,7 +141,7 @@ def opaque(fake: Callable[..., Any], mutates: str | tuple[str, ...] = ()) -> Cal
     """Register a function as a custom op. Plain eager calls skip the dispatcher, which costs tens of microseconds.
 
     The function is called with positional arguments, annotated with the keys of `_CODECS` or with a NamedTuple of
-    those that hold no tensor. It returns None, a tensor or a list of tensors, none of which aliases an argument or
+    those. It returns None, a tensor or a list of tensors, none of which aliases an argument or
     another result. `fake` takes the same arguments and allocates results with the same strides. `mutates` names the
     arguments that are written to: tensors, optional ones or lists.
     """

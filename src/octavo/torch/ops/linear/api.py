@@ -13,6 +13,7 @@ from octavo.torch.ops.gemm.custom import Quantizer
 from octavo.torch.ops.linear import composed, custom, delayed, hopper, hopper_outer, unquantized, wgrad
 from octavo.torch.ops.linear.delayed import DelayedState
 from octavo.torch.ops.linear.options import AnyRecipe, Options, checked, resolve, uncompiled
+from octavo.torch.ops.linear.signature import Call
 from octavo.torch.ops.linear.wgrad import DeferredGradients
 from octavo.torch.ops.quantize.api import draw_seed
 from octavo.torch.quantized import Quantized, put_together, restack, take_apart
@@ -153,7 +154,7 @@ def layer(
     # Drawn even without gradients: a reentrant checkpoint's two passes must leave the generator in step.
     seed = draw_seed(options.generator, x.device) if recipe.stochastic_rounding else None
     if grads is None:
-        y = implementation.forward(x, quantized_x, operand, bias, sizes, recipe, dtype, _NO_GRADS, factors)[0]
+        y = implementation.forward(x, quantized_x, bias, dtype, Call(operand, sizes, recipe, _NO_GRADS, factors))[0]
     else:
         ready = operand if isinstance(operand, Quantized) else None
         settings = quantized_x, ready, implementation, recipe, dtype, grads, factors, seed, options
@@ -162,7 +163,7 @@ def layer(
 
 
 def _implementation(x: Tensor, quantized_x: Quantized | None, weight: Tensor | Quantized, recipe: Recipe) -> ModuleType:
-    """Return the module whose `forward` and `backward` serve a call. `composed` documents them, and serves any."""
+    """Return the module whose `forward` and `backward` serve a call. `composed` serves any."""
     if recipe.formats_key == DEFAULT.formats_key and not arguments.foreign(quantized_x, weight):
         fused: ModuleType = hopper
     elif recipe.outer and quantized_x is None and hopper_outer.takes(weight, recipe):
@@ -177,7 +178,7 @@ class _Linear(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, weight: Any, bias: Any, sizes: Any, settings: tuple[Any, ...]) -> Any:
         quantized_x, ready, implementation, recipe, dtype, grads, factors, seed, options = settings
         weight = weight if ready is None else ready
-        y, *saved = implementation.forward(x, quantized_x, weight, bias, sizes, recipe, dtype, grads, factors)
+        y, *saved = implementation.forward(x, quantized_x, bias, dtype, Call(weight, sizes, recipe, grads, factors))
         if recipe.wgrad is None and grads[1] is not None:
             saved = [x, *saved]
         tensors, rest = take_apart(weight)
@@ -197,7 +198,7 @@ class _Linear(torch.autograd.Function):
         if sink is not None:
             grads = grads[0], None, grads[2]
         split = sink is not None and recipe.wgrad is not None
-        results = implementation.backward(dy, saved, weight, sizes, recipe, grads, factors, seed, split)
+        results = implementation.backward(dy, saved, seed, split, Call(weight, sizes, recipe, grads, factors))
         if sink is not None or amaxes is not None:
             count = sum([dtype is not None for dtype in grads])
             if amaxes is not None:

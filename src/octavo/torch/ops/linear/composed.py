@@ -1,7 +1,7 @@
 """The definition of a linear layer, dense or grouped, in any recipe.
 
 It is written in `quantize` and the GEMMs, so it runs on whichever backend they choose. Its own body, on fake tensors,
-tells a compiler the shapes of its results.
+tells a compiler the shapes of its results. `signature` documents each function.
 """
 
 from typing import Any
@@ -11,10 +11,11 @@ from torch import Tensor
 
 from octavo.formats import Format
 from octavo.recipes import Recipe
-from octavo.torch.library import Grads, opaque
+from octavo.torch.library import opaque
 from octavo.torch.ops.bias_gradient.api import bias_gradient
 from octavo.torch.ops.gemm.api import gemm, grouped_gemm
 from octavo.torch.ops.linear import hadamard, wgrad
+from octavo.torch.ops.linear.signature import Call
 from octavo.torch.ops.quantize.api import amax, quantize
 from octavo.torch.quantized import Quantized
 
@@ -22,25 +23,9 @@ _X, _WEIGHT, _DY = range(3)
 
 
 def _forward(
-    x: Tensor,
-    quantized_x: Quantized | None,
-    weight: Tensor | Quantized,
-    bias: Tensor | None,
-    group_sizes: Tensor | None,
-    recipe: Recipe,
-    dtype: torch.dtype,
-    grads: Grads,
-    factors: Tensor | None,
+    x: Tensor, quantized_x: Quantized | None, bias: Tensor | None, dtype: torch.dtype, call: Call
 ) -> list[Tensor]:
-    """Return y [T, N] in `dtype`, contiguous and no view, then what this module's `backward` wants.
-
-    x is [T, K]. Weight and bias are [N, K] and [N], or with `group_sizes` [E, N, K] and [E, N]. `quantized_x`, scaled
-    by token, stands in for x in this product only. A `Quantized` weight is tiled, or has its blocks along K. `grads` is
-    for (x, weight, bias). Every tensor may have any strides, and any size may be zero.
-
-    With delayed scaling, `factors` is fp32 [3, G], for x, the weight and dy, with G = E or 1. If a gradient is needed,
-    the amaxes of x and the weight, fp32 [2, G], then come last; that of a `Quantized` weight is zero.
-    """
+    weight, group_sizes, recipe, grads, factors = call
     first, second = recipe.fprop or (None, None)
     rows = _operand(x if quantized_x is None else quantized_x, first, -1, group_sizes, dtype, _pick(factors, _X))
     right = _operand(weight, second, -1, None, dtype, _pick(factors, _WEIGHT))
@@ -57,27 +42,8 @@ def _forward(
     return results
 
 
-def _backward(
-    dy: Tensor,
-    saved: list[Tensor],
-    weight: Tensor | Quantized,
-    group_sizes: Tensor | None,
-    recipe: Recipe,
-    grads: Grads,
-    factors: Tensor | None,
-    seed: Tensor | None,
-    split: bool,
-) -> list[Tensor]:
-    """Return those of (dx, dweight, dbias) that have a dtype in `grads`, contiguous and in that dtype.
-
-    `saved` is what `forward` returned between y and the amaxes, or x itself if wgrad is unquantised. `seed`, int64 [1],
-    comes with stochastic rounding. Two things may follow the gradients, in this order:
-
-    - With `split`, when `grads` has no dtype for the weight: the `wgrad.buffers` of dy as wgrad's operand. It has the
-      layout of the x in `saved`, which is `quantize`'s along T; for a dense layer it may be blocked as one group.
-    - With `factors`, which are those that `forward` had: dy's amax, fp32 [G].
-    """
-    dx_dtype, dweight_dtype, dbias_dtype = grads
+def _backward(dy: Tensor, saved: list[Tensor], seed: Tensor | None, split: bool, call: Call) -> list[Tensor]:
+    weight, group_sizes, recipe, (dx_dtype, dweight_dtype, dbias_dtype), factors = call
     results, factor = [], _pick(factors, _DY)
     if dx_dtype is not None:
         first, second = recipe.dgrad or (None, None)

@@ -1,4 +1,4 @@
-"""The default recipe's linear layer on the Hopper kernels. `composed` documents each function."""
+"""The default recipe's linear layer on the Hopper kernels. `signature` documents each function."""
 
 from collections.abc import Sequence
 
@@ -9,58 +9,32 @@ from octavo.formats import FP8_BLOCK, FP8_TILE, cdiv
 from octavo.hopper import linear, operands
 from octavo.hopper.arrays import Context
 from octavo.hopper.operands import Operand
-from octavo.recipes import Recipe
 from octavo.torch import bridge
-from octavo.torch.library import Grads, opaque
+from octavo.torch.library import opaque
 from octavo.torch.ops.arguments import spread
+from octavo.torch.ops.linear.signature import Call, allocate_gradients
 from octavo.torch.ops.quantize.reference import allocate_blocked
 from octavo.torch.quantized import Quantized
 
 
-def allocate_forward(
-    x: Tensor,
-    quantized_x: Quantized | None,
-    weight: Tensor | Quantized,
-    bias: Tensor | None,
-    group_sizes: Tensor | None,
-    recipe: Recipe,
-    dtype: torch.dtype,
-    grads: Grads,
-    factors: Tensor | None,
+def _allocate_forward(
+    x: Tensor, quantized_x: Quantized | None, bias: Tensor | None, dtype: torch.dtype, call: Call
 ) -> list[Tensor]:
-    y = x.new_empty(x.shape[0], weight.shape[-2], dtype=dtype)
-    return [y] if grads[1] is None else [y, *allocate_blocked(x, FP8_TILE, group_sizes)]
+    y = x.new_empty(x.shape[0], call.weight.shape[-2], dtype=dtype)
+    return [y] if call.grads[1] is None else [y, *allocate_blocked(x, FP8_TILE, call.group_sizes)]
 
 
-def allocate_backward(
-    dy: Tensor,
-    saved: list[Tensor],
-    weight: Tensor | Quantized,
-    group_sizes: Tensor | None,
-    recipe: Recipe,
-    grads: Grads,
-    factors: Tensor | None,
-    seed: Tensor | None,
-    split: bool,
-) -> list[Tensor]:
-    shapes = ((dy.shape[0], weight.shape[-1]), weight.shape, weight.shape[:-1])
-    results = [dy.new_empty(*shape, dtype=kind) for shape, kind in zip(shapes, grads, strict=True) if kind is not None]
-    return results + allocate_blocked(dy, FP8_BLOCK, group_sizes) if split else results
+def _allocate_backward(dy: Tensor, saved: list[Tensor], seed: Tensor | None, split: bool, call: Call) -> list[Tensor]:
+    results = allocate_gradients(dy, call)
+    return results + allocate_blocked(dy, FP8_BLOCK, call.group_sizes) if split else results
 
 
-@opaque(allocate_forward)
+@opaque(_allocate_forward)
 def forward(
-    x: Tensor,
-    quantized_x: Quantized | None,
-    weight: Tensor | Quantized,
-    bias: Tensor | None,
-    group_sizes: Tensor | None,
-    recipe: Recipe,
-    dtype: torch.dtype,
-    grads: Grads,
-    factors: Tensor | None,
+    x: Tensor, quantized_x: Quantized | None, bias: Tensor | None, dtype: torch.dtype, call: Call
 ) -> list[Tensor]:
-    results = allocate_forward(x, quantized_x, weight, bias, group_sizes, recipe, dtype, grads, factors)
+    weight, group_sizes, recipe, _, _ = call
+    results = _allocate_forward(x, quantized_x, bias, dtype, call)
     bridge.launch(_forward, x, quantized_x, weight, bias, group_sizes, recipe.fast_accumulation, *results)
     return results
 
@@ -90,19 +64,10 @@ def _forward(
     )
 
 
-@opaque(allocate_backward)
-def backward(
-    dy: Tensor,
-    saved: list[Tensor],
-    weight: Tensor | Quantized,
-    group_sizes: Tensor | None,
-    recipe: Recipe,
-    grads: Grads,
-    factors: Tensor | None,
-    seed: Tensor | None,
-    split: bool,
-) -> list[Tensor]:
-    results = allocate_backward(dy, saved, weight, group_sizes, recipe, grads, factors, seed, split)
+@opaque(_allocate_backward)
+def backward(dy: Tensor, saved: list[Tensor], seed: Tensor | None, split: bool, call: Call) -> list[Tensor]:
+    weight, group_sizes, recipe, grads, _ = call
+    results = _allocate_backward(dy, saved, seed, split, call)
     tensors = [*spread(results, grads), *(results[-2:] if split else [tensor.contiguous() for tensor in saved])]
     bridge.launch(_backward, dy, weight, group_sizes, recipe.fast_accumulation, split, *tensors)
     return results

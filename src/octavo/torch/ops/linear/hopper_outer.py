@@ -1,4 +1,4 @@
-"""The linear layer with outer scales on the Hopper kernels. `composed` documents each function."""
+"""The linear layer with outer scales on the Hopper kernels. `signature` documents each function."""
 
 import functools
 from collections.abc import Sequence
@@ -12,8 +12,9 @@ from octavo.hopper.arrays import Array, Context
 from octavo.hopper.operands import Operand
 from octavo.recipes import Recipe
 from octavo.torch import bridge
-from octavo.torch.library import Grads, opaque
+from octavo.torch.library import opaque
 from octavo.torch.ops.arguments import spread
+from octavo.torch.ops.linear.signature import Call, allocate_gradients
 from octavo.torch.ops.quantize.reference import allocate_blocked
 from octavo.torch.quantized import Quantized
 
@@ -45,16 +46,9 @@ def rules(key: str, factors: Array | None, amaxes: Sequence[Array | None]) -> ou
 
 
 def _allocate_forward(
-    x: Tensor,
-    quantized_x: Quantized | None,
-    weight: Tensor | Quantized,
-    bias: Tensor | None,
-    group_sizes: Tensor | None,
-    recipe: Recipe,
-    dtype: torch.dtype,
-    grads: Grads,
-    factors: Tensor | None,
+    x: Tensor, quantized_x: Quantized | None, bias: Tensor | None, dtype: torch.dtype, call: Call
 ) -> list[Tensor]:
+    weight, group_sizes, recipe, grads, factors = call
     results = [x.new_empty(x.shape[0], weight.shape[-2], dtype=dtype)]
     if grads[1] is not None:
         results += allocate_blocked(x, recipe.formats_by_tensor()[0][0], group_sizes)
@@ -65,17 +59,10 @@ def _allocate_forward(
 
 @opaque(_allocate_forward)
 def forward(
-    x: Tensor,
-    quantized_x: Quantized | None,
-    weight: Tensor | Quantized,
-    bias: Tensor | None,
-    group_sizes: Tensor | None,
-    recipe: Recipe,
-    dtype: torch.dtype,
-    grads: Grads,
-    factors: Tensor | None,
+    x: Tensor, quantized_x: Quantized | None, bias: Tensor | None, dtype: torch.dtype, call: Call
 ) -> list[Tensor]:
-    y, *saved = results = _allocate_forward(x, quantized_x, weight, bias, group_sizes, recipe, dtype, grads, factors)
+    weight, group_sizes, recipe, _, factors = call
+    y, *saved = results = _allocate_forward(x, quantized_x, bias, dtype, call)
     amaxes = saved.pop() if factors is not None and saved else None
     bridge.launch(_forward, x, weight, bias, group_sizes, recipe.key, factors, amaxes, y, saved)
     return results
@@ -107,37 +94,17 @@ def _forward(
     )
 
 
-def _allocate_backward(
-    dy: Tensor,
-    saved: list[Tensor],
-    weight: Tensor | Quantized,
-    group_sizes: Tensor | None,
-    recipe: Recipe,
-    grads: Grads,
-    factors: Tensor | None,
-    seed: Tensor | None,
-    split: bool,
-) -> list[Tensor]:
-    shapes = ((dy.shape[0], weight.shape[-1]), weight.shape, weight.shape[:-1])
-    results = [dy.new_empty(*shape, dtype=kind) for shape, kind in zip(shapes, grads, strict=True) if kind is not None]
+def _allocate_backward(dy: Tensor, saved: list[Tensor], seed: Tensor | None, split: bool, call: Call) -> list[Tensor]:
+    results, factors = allocate_gradients(dy, call), call.factors
     if split:
-        results += allocate_blocked(dy, recipe.formats_by_tensor()[2][0], group_sizes)
+        results += allocate_blocked(dy, call.recipe.formats_by_tensor()[2][0], call.group_sizes)
     return results if factors is None else [*results, factors.new_empty(factors.shape[1])]
 
 
 @opaque(_allocate_backward)
-def backward(
-    dy: Tensor,
-    saved: list[Tensor],
-    weight: Tensor | Quantized,
-    group_sizes: Tensor | None,
-    recipe: Recipe,
-    grads: Grads,
-    factors: Tensor | None,
-    seed: Tensor | None,
-    split: bool,
-) -> list[Tensor]:
-    results = _allocate_backward(dy, saved, weight, group_sizes, recipe, grads, factors, seed, split)
+def backward(dy: Tensor, saved: list[Tensor], seed: Tensor | None, split: bool, call: Call) -> list[Tensor]:
+    weight, group_sizes, recipe, grads, factors = call
+    results = _allocate_backward(dy, saved, seed, split, call)
     amax, others = (None, results) if factors is None else (results[-1], results[:-1])
     buffers = spread(results, grads), [tensor.contiguous() for tensor in saved], others[-2:] if split else []
     bridge.launch(_backward, dy, weight, group_sizes, recipe.key, factors, amax, *buffers)

@@ -18,6 +18,7 @@ from octavo.torch.ops.linear.delayed import DelayedState
 from octavo.torch.ops.linear.options import AnyRecipe, Options, checked, resolve, uncompiled
 from octavo.torch.ops.linear.wgrad import DeferredGradients
 from octavo.torch.ops.moe import composed, hopper, hopper_outer, reference, routing, unfused
+from octavo.torch.ops.moe.signature import Call, returned, row_count
 from octavo.torch.quantized import Quantized, assemble, put_together, restack, take_apart
 
 _NO_GRADS = (None,) * 6
@@ -189,8 +190,8 @@ def _experts(
     if implementation is None or callable(form) or (interleaved and implementation is hopper_outer):
         order = routing.order(ids, sizes, tokens, experts)
         layers = unfused.Layer(w1, first, gate_up_bias, options[0]), unfused.Layer(w2, second, down_bias, options[1])
-        call = x, qx, order, weights, *layers, form, interleaved, recipe, dtype
-        return unfused.experts(*call) if defer is None else uncompiled(unfused.experts, *call)
+        parts = x, qx, order, weights, *layers, form, interleaved, recipe, dtype
+        return unfused.experts(*parts) if defer is None else uncompiled(unfused.experts, *parts)
 
     recipe = recipe or UNQUANTIZED
     if isinstance(first, Quantized) and first.ndim == 3 and implementation is not hopper_outer:
@@ -202,10 +203,8 @@ def _experts(
     grads = arguments.grads(x, weights, w1, w2, gate_up_bias, down_bias)
     y: Tensor
     if grads is None:
-        biases = gate_up_bias, down_bias
-        y = implementation.forward(
-            x, qx, ids, sizes, weights, first, second, *biases, form.key, recipe, dtype, _NO_GRADS, factors
-        )[0]
+        call = Call(ids, sizes, weights, first, second, down_bias, form.key, recipe, _NO_GRADS, factors)
+        y = implementation.forward(x, qx, gate_up_bias, dtype, call)[0]
     else:
         q1, q2 = None if first is w1 else first, None if second is w2 else second
         settings = qx, q1, q2, implementation, form.key, interleaved, recipe, dtype, grads, factors, options
@@ -265,9 +264,8 @@ class _Experts(torch.autograd.Function):
         )
         gate_up = gate_up if ready_gate_up is None else ready_gate_up
         down = down if ready_down is None else ready_down
-        y, *saved = implementation.forward(
-            x, qx, ids, sizes, weights, gate_up, down, gate_up_bias, down_bias, key, recipe, dtype, grads, factors
-        )
+        call = Call(ids, sizes, weights, gate_up, down, down_bias, key, recipe, grads, factors)
+        y, *saved = implementation.forward(x, qx, gate_up_bias, dtype, call)
         (first, first_rest), (second, second_rest) = take_apart(gate_up), take_apart(down)
         ctx.save_for_backward(*first, *second, ids, sizes, weights, down_bias, factors, *saved)
         ctx.settings = first_rest, second_rest, implementation, key, interleaved, recipe, grads, options
@@ -284,20 +282,18 @@ class _Experts(torch.autograd.Function):
         if factors is not None:
             *saved, amaxes = saved
         split = options[0].sink is not None or options[1].sink is not None
-        results = implementation.backward(
-            dy, saved, ids, sizes, weights, gate_up, down, down_bias, key, recipe, grads, factors, split
-        )
+        call = Call(ids, sizes, weights, gate_up, down, down_bias, key, recipe, grads, factors)
+        results = implementation.backward(dy, saved, split, call)
         if split or amaxes is not None:
-            grads = reference.returned(grads, split)
+            grads = returned(grads, split)
             count = sum([dtype is not None for dtype in grads])
             if amaxes is not None:
                 *results, of_dy = results
                 for index, each in enumerate(options):
                     each.record(recipe, amaxes[index], of_dy[index], results[:count])
             if split:
-                rows = dy.shape[0] if ids is None else ids.numel()
                 sizes = sizes if ids is None else routing.counts(ids, down.shape[0])
-                _hand_over(options, results[count:], rows, sizes, down.shape[2], recipe)
+                _hand_over(options, results[count:], row_count(dy, call), sizes, down.shape[2], recipe)
         gradients = arguments.spread(results, grads)
         if interleaved and gradients[2] is not None:
             gradients[2] = as_halves(gradients[2], False).transpose(1, 2).flatten(1, 2)

@@ -8,59 +8,34 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from octavo.formats import BLOCK, Format, cdiv
-from octavo.recipes import Recipe
 from octavo.torch import groups
 from octavo.torch.library import Grads, opaque
 from octavo.torch.ops.bias_gradient.api import bias_gradient
 from octavo.torch.ops.linear import wgrad
 from octavo.torch.ops.linear.composed import multiply, rounded
-from octavo.torch.ops.moe.reference import allocate_backward, gating, pad_halves, route, unpad_halves
+from octavo.torch.ops.moe.reference import gating, pad_halves, route, unpad_halves
+from octavo.torch.ops.moe.signature import Call, allocate_backward, row_count
 from octavo.torch.ops.quantize.api import quantize
 from octavo.torch.quantized import Quantized, assemble, restack
 
 
 def _allocate_forward(
-    x: Tensor,
-    quantized_x: Quantized | None,
-    expert_ids: Tensor | None,
-    group_sizes: Tensor | None,
-    weights: Tensor | None,
-    gate_up: Tensor | Quantized,
-    down: Tensor | Quantized,
-    gate_up_bias: Tensor | None,
-    down_bias: Tensor | None,
-    activation: str,
-    recipe: Recipe,
-    dtype: torch.dtype,
-    grads: Grads,
-    factors: Tensor | None,
+    x: Tensor, quantized_x: Quantized | None, gate_up_bias: Tensor | None, dtype: torch.dtype, call: Call
 ) -> list[Tensor]:
-    assert recipe.fprop is not None
-    rows = x.shape[0] if expert_ids is None else expert_ids.numel()
-    y, h = x.new_empty(x.shape, dtype=dtype), x.new_empty(rows, 2 * cdiv(down.shape[2]) * BLOCK, dtype=dtype)
-    return [y, h, *_saved(quantize(x, recipe.fprop[0]) if quantized_x is None else quantized_x, quantized_x, grads)]
+    assert call.recipe.fprop is not None
+    h = x.new_empty(row_count(x, call), 2 * cdiv(call.down.shape[2]) * BLOCK, dtype=dtype)
+    q = quantize(x, call.recipe.fprop[0]) if quantized_x is None else quantized_x
+    return [x.new_empty(x.shape, dtype=dtype), h, *_saved(q, quantized_x, call.grads)]
 
 
 @opaque(_allocate_forward)
 def forward(
-    x: Tensor,
-    quantized_x: Quantized | None,
-    expert_ids: Tensor | None,
-    group_sizes: Tensor | None,
-    weights: Tensor | None,
-    gate_up: Tensor | Quantized,
-    down: Tensor | Quantized,
-    gate_up_bias: Tensor | None,
-    down_bias: Tensor | None,
-    activation: str,
-    recipe: Recipe,
-    dtype: torch.dtype,
-    grads: Grads,
-    factors: Tensor | None,
+    x: Tensor, quantized_x: Quantized | None, gate_up_bias: Tensor | None, dtype: torch.dtype, call: Call
 ) -> list[Tensor]:
+    *_, gate_up, down, down_bias, activation, recipe, grads, _ = call
     assert recipe.fprop is not None
     (by_rows, of_weights), width = recipe.fprop, down.shape[2]
-    order, s = route(expert_ids, group_sizes, weights, x.shape[0], down.shape[0])
+    order, s = route(call, x.shape[0])
     sizes = order.group_sizes
     q = quantize(x, by_rows) if quantized_x is None else quantized_x
     bias = None if gate_up_bias is None else pad_halves(gate_up_bias)
@@ -80,25 +55,12 @@ def _saved(q: Quantized, ready: Quantized | None, grads: Grads) -> list[Tensor]:
 
 
 @opaque(allocate_backward)
-def backward(
-    dy: Tensor,
-    saved: list[Tensor],
-    expert_ids: Tensor | None,
-    group_sizes: Tensor | None,
-    weights: Tensor | None,
-    gate_up: Tensor | Quantized,
-    down: Tensor | Quantized,
-    down_bias: Tensor | None,
-    activation: str,
-    recipe: Recipe,
-    grads: Grads,
-    factors: Tensor | None,
-    split: bool,
-) -> list[Tensor]:
+def backward(dy: Tensor, saved: list[Tensor], split: bool, call: Call) -> list[Tensor]:
+    *_, weights, gate_up, down, down_bias, activation, recipe, grads, _ = call
     assert recipe.fprop is not None and recipe.dgrad is not None and recipe.wgrad is not None
     needs_x, needs_weights, needs_gate_up, needs_down, needs_gate_up_bias, needs_down_bias = grads
     experts, _, width = down.shape
-    order, s = route(expert_ids, group_sizes, weights, dy.shape[0], experts)
+    order, s = route(call, dy.shape[0])
     sizes, invariant, formats = order.group_sizes, recipe.batch_invariant, recipe.wgrad
     dy_tokens = quantize(dy, recipe.dgrad[0])
     a = gating(saved[0], activation, invariant)[:, :width]

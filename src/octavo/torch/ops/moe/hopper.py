@@ -1,6 +1,7 @@
-"""Gated experts on the Hopper kernels. `reference` documents each function."""
+"""Gated experts on the Hopper kernels. `signature` documents each function."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,38 +11,23 @@ from octavo.hopper import experts, groups, operands
 from octavo.hopper.arrays import Array, Context
 from octavo.hopper.groups import Routing
 from octavo.hopper.operands import Operand
-from octavo.recipes import Recipe
 from octavo.torch import bridge
-from octavo.torch.library import Grads, opaque
+from octavo.torch.library import opaque
 from octavo.torch.ops.activation.reference import parse
 from octavo.torch.ops.arguments import spread
-from octavo.torch.ops.moe.reference import allocate_backward, returned
+from octavo.torch.ops.moe.signature import Call, allocate_backward, returned, row_count
 from octavo.torch.quantized import Quantized, restack
 
 
 def _allocate_forward(
-    x: Tensor,
-    quantized_x: Quantized | None,
-    expert_ids: Tensor | None,
-    group_sizes: Tensor | None,
-    weights: Tensor | None,
-    gate_up: Tensor | Quantized,
-    down: Tensor | Quantized,
-    gate_up_bias: Tensor | None,
-    down_bias: Tensor | None,
-    activation: str,
-    recipe: Recipe,
-    dtype: torch.dtype,
-    grads: Grads,
-    factors: Tensor | None,
+    x: Tensor, quantized_x: Quantized | None, gate_up_bias: Tensor | None, dtype: torch.dtype, call: Call
 ) -> list[Tensor]:
     """Return y; then h, with each half padded, if any gradient is needed; then x in FP8, if that of gate_up is."""
     tokens, hidden = x.shape
     results = [x.new_empty(x.shape, dtype=dtype)]
-    if any(grads):
-        rows = tokens if expert_ids is None else expert_ids.numel()
-        results.append(x.new_empty((rows, 2 * cdiv(down.shape[2]) * BLOCK), dtype=dtype))
-    if grads[2] is not None:
+    if any(call.grads):
+        results.append(x.new_empty((row_count(x, call), 2 * cdiv(call.down.shape[2]) * BLOCK), dtype=dtype))
+    if call.grads[2] is not None:
         results.append(x.new_empty((tokens, cdiv(hidden) * BLOCK), dtype=torch.float8_e4m3fn))
         results.append(x.new_empty((cdiv(hidden), tokens), dtype=torch.float32))
     return results
@@ -49,39 +35,27 @@ def _allocate_forward(
 
 @opaque(_allocate_forward)
 def forward(
-    x: Tensor,
-    quantized_x: Quantized | None,
-    expert_ids: Tensor | None,
-    group_sizes: Tensor | None,
-    weights: Tensor | None,
-    gate_up: Tensor | Quantized,
-    down: Tensor | Quantized,
-    gate_up_bias: Tensor | None,
-    down_bias: Tensor | None,
-    activation: str,
-    recipe: Recipe,
-    dtype: torch.dtype,
-    grads: Grads,
-    factors: Tensor | None,
+    x: Tensor, quantized_x: Quantized | None, gate_up_bias: Tensor | None, dtype: torch.dtype, call: Call
 ) -> list[Tensor]:
-    routing, others = (expert_ids, group_sizes, weights), (down, gate_up_bias, down_bias, activation)
-    results = _allocate_forward(
-        x, quantized_x, *routing, gate_up, down, gate_up_bias, down_bias, activation, recipe, dtype, grads, factors
-    )
-    bridge.launch(_forward, x, quantized_x, *routing, _stacked(gate_up), *others, recipe.fast_accumulation, *results)
+    results = _allocate_forward(x, quantized_x, gate_up_bias, dtype, call)
+    bridge.launch(_forward, x, quantized_x, gate_up_bias, *_arguments(call), *results)
     return results
+
+
+def _arguments(call: Call) -> tuple[Any, ...]:
+    """Return what both launch sequences take of `call`."""
+    *routing, gate_up, down, down_bias, activation, recipe, _, _ = call
+    return routing, _stacked(gate_up), down, down_bias, activation, recipe.fast_accumulation
 
 
 def _forward(
     context: Context,
     x: Tensor,
     quantized_x: Quantized | None,
-    expert_ids: Tensor | None,
-    group_sizes: Tensor | None,
-    weights: Tensor | None,
+    gate_up_bias: Tensor | None,
+    routing: list[Any],
     gate_up: Tensor | Quantized,
     down: Tensor | Quantized,
-    gate_up_bias: Tensor | None,
     down_bias: Tensor | None,
     activation: str,
     fast: bool,
@@ -90,7 +64,7 @@ def _forward(
 ) -> None:
     experts.forward(
         context,
-        route(context, expert_ids, group_sizes, weights, x.shape[0], down.shape[0], quantized_x),
+        route(context, routing, x.shape[0], down.shape[0], quantized_x),
         bridge.array(x if quantized_x is None else quantized_x.data),
         None if quantized_x is None else bridge.array(quantized_x.scales),
         bridge.operand(context, gate_up) if isinstance(gate_up, Quantized) else _halves(gate_up),
@@ -106,38 +80,19 @@ def _forward(
 
 
 @opaque(allocate_backward)
-def backward(
-    dy: Tensor,
-    saved: list[Tensor],
-    expert_ids: Tensor | None,
-    group_sizes: Tensor | None,
-    weights: Tensor | None,
-    gate_up: Tensor | Quantized,
-    down: Tensor | Quantized,
-    down_bias: Tensor | None,
-    activation: str,
-    recipe: Recipe,
-    grads: Grads,
-    factors: Tensor | None,
-    split: bool,
-) -> list[Tensor]:
-    routing, layers = (expert_ids, group_sizes, weights), (_stacked(gate_up), down, down_bias, activation)
-    results = allocate_backward(
-        dy, saved, *routing, gate_up, down, down_bias, activation, recipe, grads, factors, split
-    )
+def backward(dy: Tensor, saved: list[Tensor], split: bool, call: Call) -> list[Tensor]:
+    results, grads = allocate_backward(dy, saved, split, call), call.grads
     # A weight's gradient is split into four buffers.
     wanted = (*returned(grads, split), *[grads[2]] * 4, *[grads[3]] * 4) if split else grads
     tensors = [*spread(results, wanted), *[tensor.contiguous() for tensor in saved]]
-    bridge.launch(_backward, dy, *routing, *layers, recipe.fast_accumulation, split, *tensors)
+    bridge.launch(_backward, dy, *_arguments(call), split, *tensors)
     return results
 
 
 def _backward(
     context: Context,
     dy: Tensor,
-    expert_ids: Tensor | None,
-    group_sizes: Tensor | None,
-    weights: Tensor | None,
+    routing: list[Any],
     gate_up: Tensor | Quantized,
     down: Tensor | Quantized,
     down_bias: Tensor | None,
@@ -150,7 +105,7 @@ def _backward(
     experts.backward(
         context,
         # Sorting again takes microseconds, and spares backward from sharing a tile counter with forward.
-        route(context, expert_ids, group_sizes, weights, dy.shape[0], down.shape[0]),
+        route(context, routing, dy.shape[0], down.shape[0]),
         bridge.array(dy),
         bridge.array(saved[0]),
         _saved_x(saved, dy.shape[1]),
@@ -173,17 +128,12 @@ def _operands(buffers: Sequence[Tensor]) -> tuple[Operand, Operand] | None:
 
 
 def route(
-    context: Context,
-    expert_ids: Tensor | None,
-    group_sizes: Tensor | None,
-    weights: Tensor | None,
-    tokens: int,
-    count: int,
-    quantized_x: Quantized | None = None,
+    context: Context, routing: list[Any], tokens: int, count: int, quantized_x: Quantized | None = None
 ) -> Routing:
+    """Lay out the rows of `count` experts. `routing` is the first three fields of a `Call`."""
+    expert_ids, group_sizes, weights = routing
     if group_sizes is not None:
         return Routing(bridge.plan(context, group_sizes, tokens, quantized_x), bridge.optional(weights))
-    assert expert_ids is not None and weights is not None
     return groups.sort(context, bridge.array(expert_ids), bridge.array(weights), count)
 
 

@@ -1,111 +1,42 @@
-"""The definition of quantised gated experts."""
+"""The definition of quantised gated experts. `signature` documents each function."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from octavo.formats import BLOCK, Format, cdiv
-from octavo.recipes import Recipe
 from octavo.torch import groups
-from octavo.torch.library import Grads, opaque
+from octavo.torch.library import opaque
 from octavo.torch.ops.activation.reference import gradient, parse, value
 from octavo.torch.ops.gemm.products import column_sums, product
 from octavo.torch.ops.gemm.reference import spoil_if_regrouped
 from octavo.torch.ops.linear.composed import rounded
 from octavo.torch.ops.moe import routing
-from octavo.torch.ops.quantize.reference import E4M3, allocate_blocked, emulate, quantize, quantize_blocked
+from octavo.torch.ops.moe.signature import Call, allocate_backward, returned, row_count
+from octavo.torch.ops.quantize.reference import E4M3, emulate, quantize, quantize_blocked
 from octavo.torch.quantized import Quantized, assemble
 
 
 def _allocate_forward(
-    x: Tensor,
-    quantized_x: Quantized | None,
-    expert_ids: Tensor | None,
-    group_sizes: Tensor | None,
-    weights: Tensor | None,
-    gate_up: Tensor | Quantized,
-    down: Tensor | Quantized,
-    gate_up_bias: Tensor | None,
-    down_bias: Tensor | None,
-    activation: str,
-    recipe: Recipe,
-    dtype: torch.dtype,
-    grads: Grads,
-    factors: Tensor | None,
+    x: Tensor, quantized_x: Quantized | None, gate_up_bias: Tensor | None, dtype: torch.dtype, call: Call
 ) -> list[Tensor]:
     tokens, hidden = x.shape
-    rows = tokens if expert_ids is None else expert_ids.numel()
-    results = [x.new_empty(x.shape, dtype=dtype), x.new_empty((rows, 2 * down.shape[2]), dtype=dtype)]
-    if grads[2] is not None:
+    results = [
+        x.new_empty(x.shape, dtype=dtype),
+        x.new_empty((row_count(x, call), 2 * call.down.shape[2]), dtype=dtype),
+    ]
+    if call.grads[2] is not None:
         results += [x.new_empty(x.shape, dtype=E4M3), x.new_empty((tokens, cdiv(hidden)), dtype=torch.float32)]
     return results
 
 
-def allocate_backward(
-    dy: Tensor,
-    saved: list[Tensor],
-    expert_ids: Tensor | None,
-    group_sizes: Tensor | None,
-    weights: Tensor | None,
-    gate_up: Tensor | Quantized,
-    down: Tensor | Quantized,
-    down_bias: Tensor | None,
-    activation: str,
-    recipe: Recipe,
-    grads: Grads,
-    factors: Tensor | None,
-    split: bool,
-) -> list[Tensor]:
-    """Return empty results of `backward`."""
-    experts, hidden, width = down.shape
-    slots = () if weights is None else weights.shape
-    shapes = (dy.shape, slots, (experts, 2 * width, hidden), down.shape, (experts, 2 * width), (experts, hidden))
-    wanted = zip(shapes, returned(grads, split), strict=True)
-    results = [dy.new_empty(shape, dtype=dtype) for shape, dtype in wanted if dtype is not None]
-    if split:
-        assert recipe.wgrad is not None
-        rows = dy.shape[0] if expert_ids is None else expert_ids.numel()
-        sizes = dy.new_empty(experts, device="meta")
-        for dtype, widths in ((grads[2], (2 * cdiv(width) * BLOCK, hidden)), (grads[3], (hidden, width))):
-            for columns, format in zip(widths, recipe.wgrad, strict=True) if dtype else ():
-                results += allocate_blocked(dy.new_empty(()).expand(rows, columns), format, sizes)
-    return results
-
-
-def returned(grads: Grads, split: bool) -> Grads:
-    """Return `grads` for the gradients that `backward` returns as such."""
-    return (*grads[:2], None, None, *grads[4:]) if split else grads
-
-
 @opaque(_allocate_forward)
 def forward(
-    x: Tensor,
-    quantized_x: Quantized | None,
-    expert_ids: Tensor | None,
-    group_sizes: Tensor | None,
-    weights: Tensor | None,
-    gate_up: Tensor | Quantized,
-    down: Tensor | Quantized,
-    gate_up_bias: Tensor | None,
-    down_bias: Tensor | None,
-    activation: str,
-    recipe: Recipe,
-    dtype: torch.dtype,
-    grads: Grads,
-    factors: Tensor | None,
+    x: Tensor, quantized_x: Quantized | None, gate_up_bias: Tensor | None, dtype: torch.dtype, call: Call
 ) -> list[Tensor]:
-    """Return [y, *saved]: y [T, H] in `dtype`, contiguous and no view, then what this backend's `backward` wants.
-
-    Routing is `expert_ids` with `weights`, both [T, k], or else `group_sizes` [E] with optional `weights` [T].
-    `gate_up` is a tensor [E, 2I, H], or a tensor or tiles [E, 2, I, H], and `down` is [E, H, I]. `activation` is the
-    key of a `sigmoid_gate`. `quantized_x`, in 1x128 blocks, stands in for x [T, H] in forward and backward. `grads` is
-    for (x, weights, gate_up, down, gate_up_bias, down_bias). Every tensor may have any strides, and any size may be 0.
-
-    `factors` comes only with delayed scaling, which no fused path has: fp32 [2, 3, E], for gate_up's layer and for
-    down's. If a gradient is needed, the amaxes of each layer's input and weight, [2, 2, E], then come last.
-    """
+    *_, gate_up, down, down_bias, activation, recipe, grads, _ = call
     assert recipe.fprop is not None
-    order, s = route(expert_ids, group_sizes, weights, len(x), down.shape[0])
+    order, s = route(call, len(x))
     sizes, invariant = order.group_sizes, recipe.batch_invariant
     q = _quantized_rows(x, recipe.fprop[0]) if quantized_x is None else quantized_x
 
@@ -125,30 +56,11 @@ def forward(
 
 
 @opaque(allocate_backward)
-def backward(
-    dy: Tensor,
-    saved: list[Tensor],
-    expert_ids: Tensor | None,
-    group_sizes: Tensor | None,
-    weights: Tensor | None,
-    gate_up: Tensor | Quantized,
-    down: Tensor | Quantized,
-    down_bias: Tensor | None,
-    activation: str,
-    recipe: Recipe,
-    grads: Grads,
-    factors: Tensor | None,
-    split: bool,
-) -> list[Tensor]:
-    """Return those gradients that have a dtype in `grads`, contiguous and in that dtype. gate_up's is [E, 2I, H].
-
-    With `split`, the weights' gradients are left out. After the others come, for each of the two that is needed, the
-    buffers of its operands (dy, x) as `quantize_blocked` gives them; dh has its halves padded as by `pad_halves`.
-    With `factors`, the amaxes of both layers' dy, [2, E], come last.
-    """
+def backward(dy: Tensor, saved: list[Tensor], split: bool, call: Call) -> list[Tensor]:
+    *_, weights, gate_up, down, down_bias, activation, recipe, grads, _ = call
     assert recipe.fprop is not None and recipe.dgrad is not None and recipe.wgrad is not None
     needs_x, needs_weights, needs_gate_up, needs_down, needs_gate_up_bias, needs_down_bias = grads
-    order, s = route(expert_ids, group_sizes, weights, len(dy), down.shape[0])
+    order, s = route(call, len(dy))
     sizes, invariant = order.group_sizes, recipe.batch_invariant
     dy_rows = order.dispatch(emulate(dy, recipe.dgrad[0]))
     a = gating(saved[0], activation, invariant)
@@ -203,12 +115,10 @@ def unpad_halves(x: Tensor, width: int) -> Tensor:
     return x if width % BLOCK == 0 else torch.cat([half[:, :width] for half in x.tensor_split(2, 1)], 1)
 
 
-def route(
-    expert_ids: Tensor | None, group_sizes: Tensor | None, weights: Tensor | None, tokens: int, experts: int
-) -> tuple[routing.Order, Tensor]:
+def route(call: Call, tokens: int) -> tuple[routing.Order, Tensor]:
     """Return the order of the rows, and their fp32 routing weights as a column."""
-    order = routing.order(expert_ids, group_sizes, tokens, experts)
-    return order, order.sort(torch.ones_like(order.rows) if weights is None else weights).float()
+    order = routing.order(call.expert_ids, call.group_sizes, tokens, call.down.shape[0])
+    return order, order.sort(torch.ones_like(order.rows) if call.weights is None else call.weights).float()
 
 
 def _quantized_rows(x: Tensor, format: Format) -> Quantized:
