@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+import octavo
 import octavo.torch as ot
 from octavo.cli.bench import baseline_layer as plain
 
@@ -29,7 +30,7 @@ class Config:
 class Block(nn.Module):
     """A layer of Octavo's modules. It is `ot.TransformerLayer` but for `shifted`."""
 
-    def __init__(self, config: Config, recipe: str | ot.Quantizer) -> None:
+    def __init__(self, config: Config, recipe: str | octavo.Recipe | ot.Quantizer) -> None:
         super().__init__()
         self.attention_norm, self.moe_norm = ot.RMSNorm(config.hidden), ot.RMSNorm(config.hidden)
         # Normalising q and k bounds the attention logits.
@@ -74,7 +75,7 @@ def shifted(x: Tensor) -> Tensor:
 class LanguageModel(nn.Module):
     """`recipe` is an Octavo recipe; None builds the plain PyTorch model. One seed gives both the same weights."""
 
-    def __init__(self, config: Config, recipe: str | ot.Quantizer | None, seed: int = 0) -> None:
+    def __init__(self, config: Config, recipe: str | octavo.Recipe | ot.Quantizer | None, seed: int = 0) -> None:
         super().__init__()
         self.embedding = nn.Embedding(VOCABULARY, config.hidden)
         self.blocks = nn.ModuleList(

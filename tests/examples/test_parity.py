@@ -1,0 +1,62 @@
+import json
+from dataclasses import replace
+
+import pytest
+
+import demo
+import parity
+
+PROSE = "".join(f"Line {number}: a shop sells {number * 7 % 13} cakes.\n" for number in range(40))
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch):
+    config, schedule = demo.SETTINGS["cpu"]
+    for device in ("cpu", "cuda"):
+        monkeypatch.setitem(demo.SETTINGS, device, (replace(config, layers=1, context=16), schedule))
+    (tmp_path / "book.txt").write_text(PROSE, encoding="utf-8")
+    return lambda *options: parity.main([str(tmp_path / "runs"), "--text", str(tmp_path / "book.txt"), *options])
+
+
+@pytest.mark.slow
+def test_every_variant_learns_from_text_that_it_sees_once(run, tmp_path, capsys):
+    run("--steps", "5")
+    records = {path.stem: json.loads(path.read_text()) for path in (tmp_path / "runs").glob("*.json")}
+    assert len(records) == 15
+    for record in records.values():
+        assert record["held_out_loss"]["5"] < record["held_out_loss"]["1"] - 0.5
+        assert 5 * record["setting"]["batch"] * 17 < len(PROSE)
+    assert len({records[f"bf16-{seed}"]["held_out_loss"]["5"] for seed in range(3)}) == 3
+    assert "fp8_block against bf16" in capsys.readouterr().out
+    assert (tmp_path / "runs" / "parity.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_stored_runs_are_reused_only_in_their_own_setting(run, tmp_path, monkeypatch, capsys):
+    run("--steps", "2", "--variants", "fp8_row")
+    table = capsys.readouterr().out.splitlines()[-1]
+    monkeypatch.setattr(parity, "train_with_bar", pytest.fail)
+    run("--steps", "2", "--variants", "fp8_row")
+    assert capsys.readouterr().out.splitlines()[-1] == table
+    with pytest.raises(SystemExit, match="fp8_row-0.json was trained with"):
+        run("--steps", "3")
+    (tmp_path / "runs" / "fp8_row-0.json").write_text("{")
+    with pytest.raises(SystemExit, match="fp8_row-0.json is not a run's record"):
+        run("--steps", "2")
+
+
+def test_a_text_that_would_repeat_is_refused(run):
+    with pytest.raises(SystemExit, match="too few for 1,000 steps"):
+        run()
+
+
+@pytest.mark.parametrize(
+    ("bf16", "fp8", "verdict"),
+    [
+        ([1.0, 1.0, 1.0], 1.002, "+0.20%, within 0.25%"),
+        ([1.0, 1.0, 1.0], 1.003, "+0.30%, OUTSIDE 0.25%"),
+        ([0.998, 1.0, 1.002], 1.003, "+0.30%, within 0.40%"),
+        ([1.0, 1.0, 1.0], float("nan"), "OUTSIDE"),
+    ],
+)
+def test_the_margin_is_a_quarter_percent_or_the_seeds_spread(bf16, fp8, verdict):
+    assert verdict in parity.summary({"bf16": bf16, "fp8_block": [fp8] * 3})[-1]
