@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from octavo.hopper import cache
@@ -42,22 +43,31 @@ def _fetch(what: str, program: Any) -> bytes:
     return bytes(buffer)
 
 
-def build(kernel: Kernel) -> Compiled:
+def _compile(name: str, source: str, options: Sequence[bytes], result: str) -> tuple[bytes, str]:
+    """Return the `result`, "CUBIN" or "PTX", and the log."""
     headers = _headers()
-    program = _call(
-        "nvrtcCreateProgram", kernel.source().encode(), b"octavo.cu", len(headers), [*headers.values()], [*headers]
-    )
+    program = _call("nvrtcCreateProgram", source.encode(), b"octavo.cu", len(headers), [*headers.values()], [*headers])
     try:
         try:
-            _call("nvrtcCompileProgram", program, len(OPTIONS), list(OPTIONS))
+            _call("nvrtcCompileProgram", program, len(options), list(options))
         except RuntimeError as error:
-            raise RuntimeError(f"{kernel.type} did not compile:\n{_fetch('ProgramLog', program).decode()}") from error
-        return Compiled(_fetch("CUBIN", program), _fetch("ProgramLog", program).decode().rstrip("\0"))
+            raise RuntimeError(f"{name} did not compile:\n{_fetch('ProgramLog', program).decode()}") from error
+        return _fetch(result, program), _fetch("ProgramLog", program).decode().rstrip("\0")
     finally:
         _call("nvrtcDestroyProgram", program)
 
 
+@functools.cache
+def release() -> bytes:
+    """Return the banner of an empty program. Unlike `version`, it changes with a patch, which may fix a miscompile."""
+    return _compile("an empty program", "", (b"-arch=compute_90",), "PTX")[0]
+
+
+def build(kernel: Kernel) -> Compiled:
+    return Compiled(*_compile(kernel.type, kernel.source(), OPTIONS, "CUBIN"))
+
+
 def cubin(kernel: Kernel) -> bytes:
     """Return the kernel's machine code, from the disk cache if it is there."""
-    key = hashlib.sha256(repr((kernel.source(), _headers(), OPTIONS, version())).encode()).hexdigest()
+    key = hashlib.sha256(repr((kernel.source(), _headers(), OPTIONS, release())).encode()).hexdigest()
     return cache.fetch(f"{kernel.name}-{key[:32]}", lambda: build(kernel).cubin)
