@@ -1,7 +1,7 @@
 """A `Quantized` as the kernels write and read it.
 
-They want rows in whole vectors, and the scales of many lines side by side. XLA converts either way, which costs
-nothing where a kernel's result goes straight to another, and else copies only scales or data of an awkward width.
+They want rows in whole vectors, and the scales of many lines side by side. XLA converts either way. It copies data
+only if that has an awkward width, and scales only if they belong to lines and enter or leave the program.
 """
 
 import math
@@ -24,7 +24,7 @@ class Buffers(NamedTuple):
     """A stack of matrices, in JAX's arrays, their descriptions or raw arrays. In the blocked layout it is the runs."""
 
     data: Any  # [G, lines, bytes rounded up to 16]
-    scales: Any  # [G, blocks along the lines, blocks across them]
+    scales: Any  # [blocks along the lines, G, lines], or if tiled [G, blocks across the lines, blocks along them]
     tensor_scale: Any  # [G, 1 or lines, 1], or None
 
     def coded(self, format: Format, length: int) -> Coded:
@@ -32,7 +32,9 @@ class Buffers(NamedTuple):
         width = cdiv(length, 1 + format.packed)
         data = self.data._replace(shape=(*self.data.shape[:2], width), dtype="u8" if format.packed else format.element)
         scales = self.scales._replace(dtype="e4m3") if format.scale == "two_level" else self.scales
-        return Coded(data, scales.mT, format, length)
+        if not format.tiled:
+            scales = scales.view(*[(*each[1:], each[0]) for each in (scales.shape, scales.strides)])
+        return Coded(data, scales, format, length)
 
     def operand(self, format: Format, length: int | None) -> Operand:
         """View raw arrays of a format that `is_native`. Without a `length`, they have the blocked layout."""
@@ -55,18 +57,19 @@ def empty(x: Any, format: Format, axis: int, sizes: Any = None) -> Buffers:
         matrices, lines, length = x.shape[0] // BLOCK + sizes.shape[0], x.shape[1], BLOCK
     elif sizes is not None:
         outer_lines = lines
-    across, along = format.block
+    across, along = cdiv(lines, format.block[0]), cdiv(length, format.block[1])
     scale_dtype = jnp.float32 if format.scale in ("pow2", "fp32") else jnp.uint8
     return Buffers(
         bridge.empty((matrices, lines, round_up(cdiv(length, 1 + format.packed), _VECTOR)), jnp.uint8),
-        bridge.empty((matrices, cdiv(length, along), cdiv(lines, across)), scale_dtype),
+        bridge.empty((matrices, across, along) if format.tiled else (along, matrices, lines), scale_dtype),
         bridge.empty((matrices, outer_lines, 1), jnp.float32 if format.scale == "two_level" else None),
     )
 
 
 def to_quantized(buffers: Buffers, x: Any, format: Format, axis: int, sizes: Any = None) -> Quantized:
     """Return what a kernel wrote to the buffers from `empty`."""
-    q = assemble((buffers.data, buffers.scales.mT, buffers.tensor_scale), x, format, axis, sizes)
+    scales = buffers.scales if format.tiled else jnp.moveaxis(buffers.scales, 0, -1)
+    q = assemble((buffers.data, scales, buffers.tensor_scale), x, format, axis, sizes)
     if q.rows is not None:
         return q
     others = list(x.shape)
@@ -76,4 +79,5 @@ def to_quantized(buffers: Buffers, x: Any, format: Format, axis: int, sizes: Any
 
 def from_quantized(q: Quantized) -> Buffers:
     q = q.map(lambda leaf: leaf.reshape(-1, *leaf.shape[-2:]))
-    return Buffers(codes.pad(q.payload, -1, _VECTOR), q.block_scales.mT, q.outer_scales)
+    scales = q.block_scales if q.format.tiled else jnp.moveaxis(q.block_scales, -1, 0)
+    return Buffers(codes.pad(q.payload, -1, _VECTOR), scales, q.outer_scales)

@@ -130,7 +130,7 @@ def _backward(options: Options, saved: Any, cotangent: Any) -> tuple[Array | Non
         da = of_a and local.gemm(of_a, b, dy.mT, sizes, None).T
         db = of_b and local.gemm(of_b, a.T, dy, sizes, None)
         return da, db, of_bias and dy.sum(1, jnp.float32).astype(of_bias.dtype), None
-    da = of_a and local.gemm(of_a, dy, b.mT, sizes, None)
+    da = of_a and local.gemm(Options(of_a.dtype, transposed=True), dy, b, sizes, None)
     db = of_b and local.gemm(of_b, a.mT, dy, sizes, None)
     rows = dy if dy.ndim == 2 else jax.lax.collapse(dy, 0, 2)
     return da, db, of_bias and local.column_sums(of_bias.dtype, rows, sizes), None

@@ -85,9 +85,10 @@ def _operand(context: Context, x: Any, side: _Side, native: bool) -> operands.Op
         return operands.plain((x.mT if across else x)._replace(shape=(*x.shape[:-2], lines, length)))
     if native:
         return x.operand(format, length)
-    values = decode.decode(context, x.coded(format, length or BLOCK))
+    coded = x.coded(format, length or BLOCK)
+    values = decode.decode(context, coded)
     data = values if length else bridge.stack(values, 4)
-    scales: arrays.Array | None = x.scales.mT if decode.leaves_scales(format) else x.tensor_scale
+    scales: arrays.Array | None = coded.scales if decode.leaves_scales(format) else x.tensor_scale
     if scales is None:
         return operands.plain(data)
     return operands.outer(data, scales if length else operands.blocked(values, buffers.runs(scales), False).scales)

@@ -62,7 +62,7 @@ def ragged_m(options: Options, lhs: Operand, rhs: Operand, bias: Any, sizes: Arr
         a, b, rows = prepared(shard, lhs, rhs, *rest)
         a, b, dy, (of_a, of_b, of_bias) = plain(a, dy), plain(b, dy), rows.first(dy), grads[:3]
         return [
-            None if of_a is None else rows.back(local.gemm(Options(of_a), dy, b.mT, rows.sizes, None)),
+            None if of_a is None else rows.back(local.gemm(Options(of_a, transposed=True), dy, b, rows.sizes, None)),
             None if of_b is None else local.gemm(Options(of_b), a.T, dy, rows.sizes, None),
             None if of_bias is None else local.column_sums(of_bias, dy, rows.sizes),
         ]
