@@ -11,9 +11,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.core import ShapedArray
 from jax.extend.core import Primitive
-from jax.interpreters import batching, mlir
+from jax.interpreters import ad, batching, mlir
 
-from octavo.jax import bridge
+from octavo.jax import bridge, gradients
 
 BACKENDS = ("hopper", "reference")
 Function = Callable[..., Any]
@@ -131,9 +131,8 @@ def _batch(leaves: Sequence[Array], axes: Sequence[int | None], *, call: _Call) 
     leaves = [leaf if axis is None else jnp.moveaxis(leaf, axis, 0) for leaf, axis in zip(leaves, axes, strict=True)]
     size = len(leaves[mapped.index(True)])
     results = tuple(((size, *shape), dtype) for shape, dtype in call.results)
-    return _either_p.bind(*leaves, call=call._replace(results=results, mapped=(*call.mapped, mapped))), [0] * len(
-        results
-    )
+    call = call._replace(results=results, mapped=(*call.mapped, mapped))
+    return _either_p.bind(*leaves, call=call), [0] * len(results)
 
 
 def _run(*leaves: Array, call: _Call) -> Any:
@@ -145,5 +144,6 @@ _either_p = Primitive("octavo")
 _either_p.multiple_results = True
 _either_p.def_impl(_run)
 _either_p.def_abstract_eval(_types)
+ad.primitive_jvps[_either_p] = gradients.refuse
 batching.primitive_batchers[_either_p] = _batch
 mlir.register_lowering(_either_p, _lower)

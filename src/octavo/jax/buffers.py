@@ -7,6 +7,7 @@ only if that has an awkward width, and scales only if they belong to lines and e
 import math
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 
 from octavo.formats import BLOCK, Format, cdiv
@@ -67,17 +68,23 @@ def empty(x: Any, format: Format, axis: int, sizes: Any = None) -> Buffers:
 
 
 def to_quantized(buffers: Buffers, x: Any, format: Format, axis: int, sizes: Any = None) -> Quantized:
-    """Return what a kernel wrote to the buffers from `empty`."""
-    scales = buffers.scales if format.tiled else jnp.moveaxis(buffers.scales, 0, -1)
-    q = assemble((buffers.data, scales, buffers.tensor_scale), x, format, axis, sizes)
-    if q.rows is not None:
-        return q
-    others = list(x.shape)
-    width = cdiv(others.pop(axis), 1 + format.packed)
-    return q.replace(payload=q.payload[..., :width]).map(lambda leaf: leaf.reshape(*others[:-1], *leaf.shape[1:]))
+    """Return what a kernel wrote to the buffers from `empty`, whose x may have had its lines joined otherwise."""
+    data, scales, outer = buffers
+    if not is_blocked(format, axis, sizes):
+        *stack, lines = [size for place, size in enumerate(x.shape, -x.ndim) if place != axis]
+        data = data.reshape(*stack, lines, -1)[..., : cdiv(x.shape[axis], 1 + format.packed)]
+        # Reshaping between the two transposes of scales could keep XLA from cancelling them.
+        scales = scales.reshape((*stack, *scales.shape[1:]) if format.tiled else (-1, *stack, lines))
+        outer = None if outer is None else outer.reshape(*stack, *outer.shape[1:])
+    return assemble((data, scales if format.tiled else jnp.moveaxis(scales, 0, -1), outer), x, format, axis, sizes)
 
 
 def from_quantized(q: Quantized) -> Buffers:
-    q = q.map(lambda leaf: leaf.reshape(-1, *leaf.shape[-2:]))
-    scales = q.block_scales if q.format.tiled else jnp.moveaxis(q.block_scales, -1, 0)
-    return Buffers(codes.pad(q.payload, -1, _VECTOR), scales, q.outer_scales)
+    data, scales, outer = jax.tree.map(_stack, (q.payload, q.block_scales, q.outer_scales))
+    if not q.format.tiled:
+        scales = jnp.moveaxis(q.block_scales, -1, 0).reshape(-1, *data.shape[:2])
+    return Buffers(codes.pad(data, -1, _VECTOR), scales, outer)
+
+
+def _stack(leaf: jax.Array) -> jax.Array:
+    return leaf.reshape(-1, *leaf.shape[-2:])

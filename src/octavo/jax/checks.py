@@ -97,7 +97,10 @@ def narrowed(integers: Array) -> Array:
 
 def offset(name: str, value: object) -> Array:
     """Return an int, or an array of one, as an int32 scalar."""
-    result = array(name, np.int32(value) if type(value) is int else value, INTEGERS)
+    if type(value) is int:
+        at_most(f"the magnitude of {name}", abs(value), MAX_DIMENSION)
+        value = np.int32(value)
+    result = array(name, value, INTEGERS)
     like(name, result, (), (1,))
     return narrowed(result).reshape(())
 

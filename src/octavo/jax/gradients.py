@@ -1,6 +1,6 @@
 """What the custom VJPs share. They take symbolic zeros, so that a gradient nobody needs is not computed."""
 
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -24,3 +24,30 @@ def values(*arguments: Any) -> Any:
 
 def given(cotangent: Array | SymbolicZero) -> Array:
     return jnp.zeros(cotangent.shape, cotangent.dtype) if isinstance(cotangent, SymbolicZero) else cotangent
+
+
+def refuse(*_: Any, **__: Any) -> NoReturn:
+    """The derivative of what a custom VJP's own rules run."""
+    raise NotImplementedError("Octavo's ops have no second derivative")
+
+
+@jax.custom_jvp
+def last(x: Array) -> Array:
+    """Return x for quantising in plain JAX, whose derivative would silently be zero."""
+    return x
+
+
+last.defjvp(refuse)
+
+
+@jax.custom_batching.custom_vmap
+def of_factors(amaxes: Array, factors: Array) -> Array:
+    """Return the amaxes as the gradient of delayed scaling's factors. JAX would sum those of a `vmap`'s members."""
+    return amaxes
+
+
+@of_factors.def_vmap
+def _of_members(_: int, mapped: list[bool], amaxes: Array, factors: Array) -> tuple[Array, bool]:
+    if mapped[1]:
+        return of_factors(amaxes, factors), mapped[0]
+    return of_factors(amaxes.max(0, initial=0), factors), False

@@ -80,7 +80,23 @@ def blocks(sizes: Array, rows: int) -> Blocks:
     return Blocks(rows, start, jnp.where(source < take(starts, group + 1)[:, None], source, rows), group, first[-1])
 
 
-def held(sizes: Array, offset: Array, count: int, rows: int) -> tuple[Array, Array]:
-    """Return the first row, and the sizes, of the `count` groups from `offset` on. Any beyond E are empty."""
+class Held(NamedTuple):
+    """The groups that a kernel holds: their sizes, and their first row unless that is the top."""
+
+    sizes: Array
+    start: Array | None
+
+    def first(self, x: Array) -> Array:
+        """Return x with these groups' rows at the top."""
+        return x if self.start is None else jnp.roll(x, -self.start, 0)
+
+    def back(self, y: Array) -> Array:
+        return y if self.start is None else jnp.roll(y, self.start, 0)
+
+
+def held(sizes: Array, offset: Array | int | None, count: int, rows: int) -> Held:
+    """Return the `count` groups from `offset` on, or without one all. Any beyond E are empty."""
+    if offset is None:
+        return Held(sizes, None)
     bounds = offsets(sizes, rows)[jnp.clip(offset + count_up(count + 1), 0, len(sizes))]
-    return bounds[0], jnp.diff(bounds)
+    return Held(jnp.diff(bounds), bounds[0])

@@ -11,15 +11,19 @@ from jax import Array
 from jax._src.dispatch import prim_requires_devices_during_lowering
 from jax.experimental.custom_partitioning import ArrayMapping, SdyShardingRule, custom_partitioning
 from jax.extend import core
-from jax.interpreters import batching, mlir
+from jax.interpreters import ad, batching, mlir
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
+from octavo.jax import gradients
 from octavo.jax.mesh import callbacks, plan
 from octavo.jax.mesh.plan import Dim, Dims, Op, Shard, Spec
 
 
 def run(op: Op, operands: Sequence[Array], mesh: AbstractMesh) -> list[Array]:
     """Return the op's results, on a mesh whose axes are all Auto."""
+    if not jax.config.jax_use_shardy_partitioner:
+        # The other partitioner would end the process.
+        raise NotImplementedError("on Auto mesh axes, Octavo needs jax_use_shardy_partitioner, which is JAX's default")
     ring, tokens = op.labels.ring, op.labels.tokens
 
     def pinned(x: Array, dims: Dims, by_tokens: bool) -> Array:
@@ -116,6 +120,7 @@ _sharded = core.Primitive("octavo_sharded")
 _sharded.multiple_results = True
 _sharded.def_abstract_eval(_avals)
 _sharded.def_impl(lambda *operands, **options: jax.jit(functools.partial(_sharded.bind, **options))(*operands))
+ad.primitive_jvps[_sharded] = gradients.refuse
 batching.primitive_batchers[_sharded] = _batch
 mlir.register_lowering(_sharded, _lower, cacheable=False)
 prim_requires_devices_during_lowering.add(_sharded)

@@ -6,12 +6,14 @@ reserves some slots, and the body's callbacks are numbered to fill them.
 """
 
 import functools
+import uuid
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax
 from jax import Array
 from jax.extend import core
+from jax.extend.mlir import ir
 from jax.interpreters import mlir
 from jax.sharding import AbstractMesh
 
@@ -32,6 +34,9 @@ class Slots:
         self.filled: dict[int, Callable[..., Any]] = {}
         for index in range(self.first, self.first + self.size):
             program.add_host_callback(functools.partial(_forward, self.filled, index))
+        if kernels:
+            # Only compiling fills the slots, so the program must never be found in the persistent cache.
+            program.module.operation.attributes["octavo.uncached"] = ir.StringAttr.get(uuid.uuid4().hex)
 
     def run(
         self, plan: Hashable, body: Callable[..., Sequence[Array]], results: Sequence[Any], *operands: Array
@@ -42,11 +47,6 @@ class Slots:
 
 
 def _forward(filled: dict[int, Callable[..., Any]], index: int, *arguments: Any) -> Any:
-    if index not in filled:
-        raise RuntimeError(
-            "a program with Octavo's kernels on Auto mesh axes cannot come from the persistent compilation cache: "
-            "unset jax_remove_custom_partitioning_ptr_from_cache_key, or use Explicit axes"
-        )
     return filled[index](*arguments)
 
 

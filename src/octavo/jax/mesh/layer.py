@@ -23,11 +23,17 @@ class Argument(NamedTuple):
     value: Any
     leaves: Sequence[Dims]
     summed: tuple[str, ...] = ()
+    amaxes: bool = False  # whether its gradient is those of delayed scaling
 
 
 def array(value: Array | None, dims: Dims | None = None, summed: tuple[str, ...] = ()) -> Argument:
     """Describe an array that may be left out. Without `dims`, each shard holds it whole."""
     return Argument(value, [] if value is None else [(Dim(),) * value.ndim if dims is None else dims], summed)
+
+
+def factors(value: Array | None, dims: Dims | None = None) -> Argument:
+    """Describe the factors of delayed scaling."""
+    return array(value, dims)._replace(amaxes=True)
 
 
 @dataclass(frozen=True, eq=False)
@@ -102,7 +108,11 @@ def apply(layer: Layer, *arguments: Argument) -> Array:
         found = (
             run.mapped(op, shard, arrays, mesh, wanted, kept)[0] if early else run.compiled(op, arrays, mesh, wanted)
         )
-        return tuple(found[needed.index(i)] if i in needed else None for i in range(len(grads)))
+        final = {
+            i: gradients.of_factors(each, values[i]) if described[i].amaxes else each
+            for i, each in zip(needed, found, strict=True)
+        }
+        return tuple(map(final.get, range(len(grads))))
 
     function = jax.custom_vjp(lambda *values: forward(None, *values)[0])
     function.defvjp(with_residuals, backward, symbolic_zeros=True)

@@ -6,10 +6,12 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array, sharding
 
+from octavo.jax import checks
 from octavo.jax.mesh.collective import CollectiveOpSet
 from octavo.jax.nn import parameters, state
 from octavo.jax.nn.parameters import Metadata
 from octavo.jax.ops.dense.api import dense, grouped_dense, resolve
+from octavo.limits import MAX_GROUPS
 from octavo.recipes import Recipe
 
 
@@ -65,6 +67,7 @@ class GroupedLinear(nnx.Module):
         rngs: nnx.Rngs,
     ) -> None:
         parameters.check_sizes(num_groups=num_groups, in_features=in_features, out_features=out_features)
+        checks.at_most("num_groups", num_groups, MAX_GROUPS)
         self.recipe, self.dtype, shape = resolve(recipe), dtype, (in_features, out_features)
         self.kernel = parameters.kernel(rngs, kernel_init, (num_groups,), shape, param_dtype, kernel_metadata)
         self.bias = parameters.bias(use_bias, (num_groups, out_features), param_dtype, bias_metadata)

@@ -8,13 +8,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from octavo.jax import checks, gradients, partitioning
+from octavo.jax import checks, gradients, groups, partitioning
 from octavo.jax.mesh import collective, plan
 from octavo.jax.mesh.collective import CollectiveOpSet
 from octavo.jax.ops.dense import delayed, local, seeds, sharded, sharded_groups
 from octavo.jax.ops.dense.composed import Options
 from octavo.jax.ops.dense.delayed import DelayedState
-from octavo.jax.ops.gemm import operands
+from octavo.limits import MAX_GROUPS
 from octavo.recipes import UNQUANTIZED, Recipe
 
 
@@ -53,6 +53,7 @@ def project(
     checks.like("kernel", kernel, (x.shape[-1], *kernel.shape[1:]))
     rows = math.prod(x.shape[:-1]), x.shape[-1]
     checks.dimensions("x as a matrix", rows, "[T, in]", 2)
+    checks.dimensions("kernel as a matrix", (len(kernel), math.prod(kernel.shape[1:])), "[in, out]", 2)
     bias = checks.optional("bias", bias, kernel.shape[1:])
     columns = collective.Split(kernel.shape[-1], plan.spec_of(kernel)[-1])
     ring = collective.ring(ops, x.shape, range(x.ndim - 1), [x.ndim - 1], columns)
@@ -91,6 +92,7 @@ def grouped_dense(
     checks.dimensions("x", x.shape, "[T, in]", 2, 2)
     checks.dimensions("kernel", kernel.shape, "[E, in, out]", 3, 3)
     experts, _, width = kernel.shape
+    checks.at_most("the number of groups", experts, MAX_GROUPS)
     checks.like("kernel", kernel, (experts, x.shape[1], width))
     bias, factors = checks.optional("bias", bias, (experts, width)), delayed.factors(state, recipe, experts)
     sizes = checks.sizes(group_sizes, len(x), experts if group_offset is None else None)
@@ -99,10 +101,8 @@ def grouped_dense(
     x, kernel, bias, sizes, offset = arrays
     if partitioning.needed(x, kernel):
         return sharded_groups.grouped_dense(recipe, x, kernel, bias, factors, sizes, offset, seed)
-    if offset is None:
-        return _layer(recipe, x, kernel, bias, factors, sizes, seed)
-    rows, sizes, start = operands.held_rows(x, sizes, offset, experts)
-    return jnp.roll(_layer(recipe, rows, kernel, bias, factors, sizes, seed), start, 0)
+    held = groups.held(sizes, offset, experts, len(x))
+    return held.back(_layer(recipe, held.first(x), kernel, bias, factors, held.sizes, seed))
 
 
 def resolve(recipe: str | Recipe | None) -> Recipe:
@@ -119,13 +119,14 @@ def _forward(recipe: Recipe, *arguments: Any) -> tuple[Array, Any]:
     seeds.required(seed, recipe)
     options = Options(recipe, gradients.needed(*arguments[:3]))
     y, saved, amaxes = local.forward(options, x, kernel, bias, sizes, factors)
-    return y, (options, amaxes, (saved, kernel, sizes, factors, seed))
+    return y, (options, amaxes, (saved, kernel, sizes), factors, seed)
 
 
 def _backward(recipe: Recipe, residuals: Any, dy: Any) -> tuple[Array | None, ...]:
-    options, amaxes, saved = residuals
-    *results, amax = local.backward(options, gradients.given(dy), *saved)
-    return *results, None if amax is None else jnp.concatenate([amaxes, amax[None]]), None, None
+    options, amaxes, saved, factors, seed = residuals
+    *results, amax = local.backward(options, gradients.given(dy), *saved, factors, seed)
+    amaxes = None if amax is None else gradients.of_factors(jnp.concatenate([amaxes, amax[None]]), factors)
+    return *results, amaxes, None, None
 
 
 _layer.defvjp(_forward, _backward, symbolic_zeros=True)

@@ -24,7 +24,8 @@ from octavo.jax.ops.quantize import stochastic
 from octavo.jax.quantized import Quantized
 from octavo.recipes import Recipe
 
-_X, _KERNEL, _DY = range(3)
+# Their places in the factors and amaxes of delayed scaling.
+X, KERNEL, DY = range(3)
 
 
 @jax.tree_util.register_static
@@ -56,16 +57,30 @@ def forward(
     Kernel and bias are [K, N] and [N], or with `sizes` [E, K, N] and [E, N]. With delayed scaling,
     `factors` is fp32 [3, G], for x, the kernel and dy, with G = E or 1.
     """
-    recipe, saved, amaxes = options.recipe, None, None
+    y = product(options.recipe, x, kernel, bias, sizes, factors, x.dtype)
+    return Forward(y, *keep(options, x, kernel, sizes, factors))
+
+
+def product(
+    recipe: Recipe, x: Array, kernel: Array, bias: Any, sizes: Array | None, factors: Array | None, dtype: np.dtype
+) -> Array:
+    """Return forward's y, in `dtype`."""
     first, second = recipe.fprop or (None, None)
-    rows = operand(x, first, -1, sizes, _pick(factors, _X, sizes))
-    right = operand(kernel if second else kernel.astype(x.dtype), second, -2, None, _pick(factors, _KERNEL, sizes))
-    y = multiply(rows, right, sizes, recipe, x.dtype, bias)
+    rows = operand(x, first, -1, sizes, _pick(factors, X, sizes))
+    right = operand(kernel if second else kernel.astype(x.dtype), second, -2, None, _pick(factors, KERNEL, sizes))
+    return multiply(rows, right, sizes, recipe, dtype, bias)
+
+
+def keep(
+    options: Options, x: Array, kernel: Array, sizes: Array | None, factors: Array | None
+) -> tuple[Operand | None, Array | None]:
+    """Return forward's `saved` and `amaxes`."""
+    saved = amaxes = None
     if options.grads and options.grads[1] is not None:
-        saved = _columns(x, recipe, 1, sizes, _pick(factors, _X, sizes))
+        saved = _columns(x, options.recipe, 1, sizes, _pick(factors, X, sizes))
     if options.grads and factors is not None:
         amaxes = jnp.stack([quantization.amax(x, sizes), quantization.amax(kernel, None)])
-    return Forward(y, saved, amaxes)
+    return saved, amaxes
 
 
 def backward(
@@ -79,12 +94,12 @@ def backward(
 ) -> Backward:
     """Return the gradients that have a dtype in `options.grads`. `seed` comes with stochastic rounding."""
     assert options.grads is not None
-    recipe, (of_x, of_kernel, of_bias), factor = options.recipe, options.grads, _pick(factors, _DY, sizes)
+    recipe, (of_x, of_kernel, of_bias), factor = options.recipe, options.grads, _pick(factors, DY, sizes)
     dx = dkernel = None
     if of_x is not None:
         first, second = recipe.dgrad or (None, None)
         rows = operand(dy, first, -1, sizes, factor, seed)
-        right = operand(kernel if second else kernel.astype(dy.dtype), second, -1, None, _pick(factors, _KERNEL, sizes))
+        right = operand(kernel if second else kernel.astype(dy.dtype), second, -1, None, _pick(factors, KERNEL, sizes))
         dx = multiply(rows, right, sizes, recipe, of_x, transposed=True)
     if of_kernel is not None:
         # Another seed, so that the errors of dy's two copies are independent.

@@ -15,6 +15,7 @@ from octavo.jax.mesh.collective import Ring
 from octavo.jax.mesh.layer import F32, Layer
 from octavo.jax.mesh.plan import Dim, Dims, Labels, Result, Shard
 from octavo.jax.ops.dense import composed, hadamard, local, seeds
+from octavo.jax.ops.dense.composed import DY, KERNEL, X
 from octavo.jax.ops.gemm import local as gemms
 from octavo.jax.ops.gemm import reference as products
 from octavo.jax.ops.quantize import reference as quantization
@@ -22,8 +23,6 @@ from octavo.jax.ops.quantize import sharded as quantizers
 from octavo.jax.ops.quantize import stochastic
 from octavo.jax.quantized import Quantized
 from octavo.recipes import Recipe
-
-_X, _KERNEL, _DY = range(3)
 
 
 @backends.local
@@ -38,13 +37,13 @@ def dense(
     of_x, of_y = ([Dim(name, ring=on and name == chunked) for name in tokens] for on in (ring.gathers, ring.scatters))
     bodies = _Bodies(recipe, ring, ((*of_x, k), (k, *n), (*of_y, *n)), len(tokens))
     sizes = dict(zip([*tokens, "k", *columns], x.shape + kernel.shape[1:], strict=True))
-    result = Result(x.shape[:-1] + kernel.shape[1:], x.dtype, bodies.dims[_DY], ("k",))
+    result = Result(x.shape[:-1] + kernel.shape[1:], x.dtype, bodies.dims[DY], ("k",))
     return layer.apply(
         Layer(Labels(sizes, ring=ring.axis, tokens=chunked), result, bodies.forward, bodies.backward, bodies.keep),
-        layer.array(x, bodies.dims[_X], tuple(columns)),
-        layer.array(kernel, bodies.dims[_KERNEL], tuple(tokens)),
+        layer.array(x, bodies.dims[X], tuple(columns)),
+        layer.array(kernel, bodies.dims[KERNEL], tuple(tokens)),
         layer.array(bias, n, tuple(tokens)),
-        layer.array(factors),
+        layer.factors(factors),
         layer.array(seed),
     )
 
@@ -59,18 +58,18 @@ class _Bodies:
     def forward(
         self, shard: Shard, grads: Grads | None, x: Array, kernel: Array, bias: Any, factors: Any, seed: Any
     ) -> tuple[Array, Any]:
-        leading, columns, summed = x.shape[:-1], kernel.shape[1:], bool(shard.axes(self.dims[_X][-1]))
+        leading, columns, summed = x.shape[:-1], kernel.shape[1:], bool(shard.axes(self.dims[X][-1]))
         bias = layer.once(shard, bias, "k")
         flat_bias = None if bias is None else bias.ravel()
         if not summed and self._alone(shard):
             options = composed.Options(self.recipe, grads and grads[:3])
             y, *saved = local.forward(
-                options, self._matrix(_X, x), self._matrix(_KERNEL, kernel), flat_bias, None, factors
+                options, self._matrix(X, x), self._matrix(KERNEL, kernel), flat_bias, None, factors
             )
             return y.reshape(leading + columns), tuple(saved)
         first, second = self.recipe.fprop or (None, None)
-        rows = self._operand(shard, _X, x, first, -1, factors)
-        right = self._operand(shard, _KERNEL, kernel if second else kernel.astype(x.dtype), second, -2, factors)
+        rows = self._operand(shard, X, x, first, -1, factors)
+        right = self._operand(shard, KERNEL, kernel if second else kernel.astype(x.dtype), second, -2, factors)
         parts = shard.ring_size if self.ring.scatters else 1
 
         def product(rows: Any) -> Array:
@@ -87,8 +86,8 @@ class _Bodies:
 
     def keep(self, shard: Shard, grads: Grads, x: Array, kernel: Array, _: Any, factors: Any, __: Any) -> Any:
         """Return x as the weight gradient's operand, and the amaxes of x and the kernel, as `local.forward` does."""
-        saved = None if grads[1] is None else self._columns(shard, _X, x, factors, None)
-        return saved, None if factors is None else jnp.stack([self._amax(_X, x), self._amax(_KERNEL, kernel)])
+        saved = None if grads[1] is None else self._columns(shard, X, x, factors, None)
+        return saved, None if factors is None else jnp.stack([self._amax(X, x), self._amax(KERNEL, kernel)])
 
     def backward(
         self,
@@ -102,33 +101,31 @@ class _Bodies:
         factors: Any,
         seed: Any,
     ) -> list[Array | None]:
-        (saved, amaxes), seed = (
-            kept,
-            partitioning.vary_seed(seeds.required(seed, self.recipe), shard.axes(*self.dims[_DY])),
-        )
+        saved, amaxes = kept
+        seed = partitioning.vary_seed(seeds.required(seed, self.recipe), shard.axes(*self.dims[DY]))
         if self._alone(shard):
-            options, matrices = composed.Options(self.recipe, grads[:3]), (self._matrix(_DY, dy), saved)
+            options, matrices = composed.Options(self.recipe, grads[:3]), (self._matrix(DY, dy), saved)
             dx, dkernel, dbias, amax = local.backward(
-                options, *matrices, self._matrix(_KERNEL, kernel), None, factors, seed
+                options, *matrices, self._matrix(KERNEL, kernel), None, factors, seed
             )
             dx = None if dx is None else dx.reshape(*dy.shape[: self.rank], len(kernel))
         else:
             dx = None if grads[0] is None else self._dx(shard, grads[0], dy, kernel, factors, seed)
             dkernel = None if grads[1] is None else self._dkernel(shard, grads[1], dy, saved, factors, seed)
-            dbias = None if grads[2] is None else gemms.column_sums(F32, self._matrix(_DY, dy), None)
+            dbias = None if grads[2] is None else gemms.column_sums(F32, self._matrix(DY, dy), None)
             if dbias is not None and self.ring.scatters:
                 dbias = rings.total(shard, dbias)
-            amax = None if factors is None else self._amax(_DY, dy)
+            amax = None if factors is None else self._amax(DY, dy)
         if amax is not None:
-            axes = shard.spec(self.dims[_X] + self.dims[_DY])
+            axes = shard.spec(self.dims[X] + self.dims[DY])
             amax = partitioning.largest(jnp.concatenate([amaxes, amax[None]]), tuple(dict.fromkeys(sum(axes, ()))))
         dkernel = None if dkernel is None else dkernel.reshape(kernel.shape)
         return [dx, dkernel, None if dbias is None else dbias.reshape(bias.shape), amax, None]
 
     def _dx(self, shard: Shard, dtype: Any, dy: Array, kernel: Array, factors: Any, seed: Any) -> Array:
         first, second = self.recipe.dgrad or (None, None)
-        rows = self._operand(shard, _DY, dy, first, -1, factors, seed)
-        right = self._operand(shard, _KERNEL, kernel if second else kernel.astype(dy.dtype), second, -1, factors)
+        rows = self._operand(shard, DY, dy, first, -1, factors, seed)
+        right = self._operand(shard, KERNEL, kernel if second else kernel.astype(dy.dtype), second, -1, factors)
         shape = self._chunk_shape(dy.shape[: self.rank], shard.ring_size if self.ring.gathers else 1)
 
         def product(rows: Any) -> Array:
@@ -143,7 +140,7 @@ class _Bodies:
 
     def _dkernel(self, shard: Shard, dtype: Any, dy: Array, x: Any, factors: Any, seed: Any) -> Array:
         # Another seed, so that the errors of dy's two copies are independent.
-        columns = self._columns(shard, _DY, dy, factors, stochastic.other(seed, 2**30))
+        columns = self._columns(shard, DY, dy, factors, stochastic.other(seed, 2**30))
         options = products.Options(F32 if self.ring.axis else dtype, self.recipe.fast_accumulation)
         if self.ring.gathers:
             pairs = ((chunk, _member(columns, place)) for place, chunk in rings.visit(shard, x))
@@ -157,11 +154,11 @@ class _Bodies:
         """Whether this shard needs nothing from the others, and so can run the one-device functions."""
         formats = [format for formats in self.recipe.formats_by_tensor() for format in formats]
         spanning = any(format.block[1] is None or format.scale == "two_level" for format in formats)
-        split = shard.axes(*self.dims[_X], *self.dims[_KERNEL])
+        split = shard.axes(*self.dims[X], *self.dims[KERNEL])
         return not self.ring.axis and not (split and spanning and self.recipe.delayed is None)
 
     def _matrix(self, array: int, x: Array) -> Array:
-        rank = 1 if array == _KERNEL else self.rank
+        rank = 1 if array == KERNEL else self.rank
         return x.reshape(math.prod(x.shape[:rank]), math.prod(x.shape[rank:]))
 
     def _chunk_shape(self, shape: tuple[int, ...], parts: int) -> tuple[int, ...]:
@@ -169,7 +166,7 @@ class _Bodies:
 
     def _rows(self, shard: Shard, array: int, x: Array) -> Array:
         """Return x as a matrix, or if it holds the tokens of the whole ring, as a stack of each member's."""
-        if not (self.ring.scatters if array == _X else self.ring.gathers and array == _DY):
+        if not (self.ring.scatters if array == X else self.ring.gathers and array == DY):
             return self._matrix(array, x)
         axis, shape = self.ring.tokens, self._chunk_shape(x.shape, shard.ring_size)
         chunks = x.reshape(*shape[:axis], shard.ring_size, *shape[axis:])
@@ -185,12 +182,12 @@ class _Bodies:
         rows, formats = self._rows(shard, array, x), self.recipe.wgrad
         if formats and self.recipe.hadamard:
             rows = jnp.vectorize(lambda matrix: hadamard.transform(matrix, None)[0], signature="(t,c)->(u,c)")(rows)
-        return self._quantized(shard, array, rows, formats and formats[array == _X], -2, factors, seed)
+        return self._quantized(shard, array, rows, formats and formats[array == X], -2, factors, seed)
 
     def _quantized(self, shard: Shard, array: int, x: Array, format: Any, axis: int, factors: Any, seed: Any) -> Any:
         if format is None:
             return x
-        dims, rank = self.dims[array], 1 if array == _KERNEL else self.rank
+        dims, rank = self.dims[array], 1 if array == KERNEL else self.rank
         axes = shard.axes(*dims[:rank]), shard.axes(*dims[rank:])
         factor, stacked = None if factors is None else factors[array, 0], -2 if x.ndim == 3 else None
         return quantizers.of_shard(x, format, axis, axes[axis], axes[-3 - axis], factor, seed, stacked)

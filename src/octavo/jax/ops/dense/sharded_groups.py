@@ -10,9 +10,8 @@ from octavo.jax.gradients import Grads
 from octavo.jax.mesh import layer
 from octavo.jax.mesh.layer import F32, Layer
 from octavo.jax.mesh.plan import Dim, Labels, Result, Shard
-from octavo.jax.ops.dense import composed, hadamard, local, seeds
+from octavo.jax.ops.dense import composed, local, seeds
 from octavo.jax.ops.gemm.sharded_groups import held
-from octavo.jax.ops.quantize import reference as quantization
 from octavo.recipes import Recipe
 
 _T, _E, _K, _N = map(Dim, "tekn")
@@ -32,30 +31,18 @@ def grouped_dense(
             # Each row comes from one shard of the experts, so their sum is exact in any dtype.
             y, *saved = local.forward(options, x, kernel, bias, rows.sizes, factors)
             return rows.back(y), tuple(saved)
-        first, second = recipe.fprop or (None, None)
-        left = composed.operand(x, first, -1, rows.sizes, _factor(factors, 0))
-        right = composed.operand(kernel if second else kernel.astype(x.dtype), second, -2, None, _factor(factors, 1))
-        y = composed.multiply(left, right, rows.sizes, recipe, F32, layer.once(shard, bias, _K))
-        return rows.back(y), grads and keep(shard, grads, *arguments)
+        y = composed.product(recipe, x, kernel, layer.once(shard, bias, _K), rows.sizes, factors, F32)
+        return rows.back(y), composed.keep(options, x, kernel, rows.sizes, factors)
 
-    def keep(
-        shard: Shard, grads: Grads, x: Any, kernel: Array, _: Any, factors: Any, sizes: Any, offset: Any, __: Any
-    ) -> Any:
-        rows, saved = held(shard, sizes, offset, len(kernel), len(x)), None
-        x, sizes = rows.first(x), rows.sizes
-        if grads[1] is not None:
-            mixed, padded = hadamard.transform(x, sizes) if recipe.wgrad and recipe.hadamard else (x, sizes)
-            saved = composed.operand(mixed, recipe.wgrad and recipe.wgrad[1], -2, padded, _factor(factors, 0))
-        return saved, None if factors is None else jnp.stack(
-            [quantization.amax(x, sizes), quantization.amax(kernel, None)]
-        )
+    def keep(shard: Shard, grads: Grads, *arguments: Any) -> Any:
+        x, kernel, _, factors, sizes, offset, _ = arguments
+        rows = held(shard, sizes, offset, len(kernel), len(x))
+        return composed.keep(composed.Options(recipe, grads[:3]), rows.first(x), kernel, rows.sizes, factors)
 
     def backward(shard: Shard, grads: Grads, kept: Any, dy: Array, *arguments: Any) -> list[Array | None]:
         (saved, amaxes), (_, kernel, _, factors, sizes, offset, seed) = kept, arguments
-        rows, seed = (
-            held(shard, sizes, offset, len(kernel), len(dy)),
-            partitioning.vary_seed(seeds.required(seed, recipe), shard.axes(_T, _E, _N)),
-        )
+        rows = held(shard, sizes, offset, len(kernel), len(dy))
+        seed = partitioning.vary_seed(seeds.required(seed, recipe), shard.axes(_T, _E, _N))
         options = composed.Options(recipe, (grads[0] if grads[0] is None or shard.axes(_N) else dy.dtype, *grads[1:3]))
         dx, dkernel, dbias, amax = local.backward(options, rows.first(dy), saved, kernel, rows.sizes, factors, seed)
         if amax is not None:
@@ -68,10 +55,6 @@ def grouped_dense(
         layer.array(x, (_T, _K), ("e", "n")),
         layer.array(kernel, (_E, _K, _N), ("t",)),
         layer.array(bias, (_E, _N), ("t",)),
-        layer.array(factors, (Dim(), _E)),
+        layer.factors(factors, (Dim(), _E)),
         *map(layer.array, (sizes, offset, seed)),
     )
-
-
-def _factor(factors: Array | None, array: int) -> Array | None:
-    return None if factors is None else factors[array]

@@ -7,12 +7,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from octavo.jax import checks, gradients, partitioning
+from octavo.jax import checks, gradients, groups, partitioning
 from octavo.jax.mesh import collective
 from octavo.jax.mesh.collective import CollectiveOpSet
 from octavo.jax.ops.gemm import local, operands, sharded, sharded_groups
 from octavo.jax.ops.gemm.reference import Operand, Options
 from octavo.jax.quantized import Quantized
+from octavo.limits import MAX_GROUPS
 
 
 def gemm(
@@ -87,6 +88,7 @@ def grouped_gemm(
         sizes = checks.sizes(group_sizes, rhs.shape[0])
         lhs, rhs = operands.ragged_sum("lhs", lhs, -1), operands.ragged_sum("rhs", rhs, -2)
     else:
+        checks.at_most("the number of groups", rhs.shape[0], MAX_GROUPS)
         sizes = checks.sizes(group_sizes, lhs.shape[0], rhs.shape[0] if group_offset is None else None)
     for name, q in (("lhs", lhs), ("rhs", rhs)):
         if isinstance(q, Quantized) and q.group_sizes is not None:
@@ -101,10 +103,8 @@ def grouped_gemm(
     if partitioning.needed(lhs, rhs):
         return sharded_groups.ragged_m(options, lhs, rhs, bias, sizes, offset)
     a, b = operands.ragged_rows("lhs", lhs), operands.matrices("rhs", rhs, operands.Axes((0,), (2,), (1,))).mT
-    if offset is None:
-        return _product(options, a, b, bias, sizes)
-    a, sizes, start = operands.held_rows(a, sizes, offset, rhs.shape[0])
-    return jnp.roll(_product(options, a, b, bias, sizes), start, 0)
+    held = groups.held(sizes, offset, rhs.shape[0], lhs.shape[0])
+    return held.back(_product(options, operands.held_rows(a, sizes, held), b, bias, held.sizes))
 
 
 def _options(lhs: Operand, out_dtype: Any, fast_accumulation: bool) -> Options:

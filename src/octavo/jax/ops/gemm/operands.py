@@ -1,6 +1,7 @@
 """Checks a GEMM's operands, and brings them into the forms that `reference.gemm` describes."""
 
 import math
+import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -36,8 +37,8 @@ def roles(lhs: Operand, rhs: Operand, dimension_numbers: Any) -> tuple[Axes, Axe
             (first, second) if whole else ((first, second), ((), ()))
         )
         sides = [
-            ([*map(int, lhs_batch)], [*map(int, lhs_contracted)]),
-            ([*map(int, rhs_batch)], [*map(int, rhs_contracted)]),
+            ([*map(operator.index, lhs_batch)], [*map(operator.index, lhs_contracted)]),
+            ([*map(operator.index, rhs_batch)], [*map(operator.index, rhs_contracted)]),
         ]
     except (TypeError, ValueError):
         raise TypeError(
@@ -105,11 +106,11 @@ def ragged_sum(name: str, x: Operand, axis: int) -> Operand:
     return x
 
 
-def held_rows(x: Operand, sizes: Array, offset: Array, count: int) -> tuple[Operand, Array, Array]:
-    """Roll the `count` groups from `offset` on to the top of x [T, K]. Return that, their sizes, and the shift."""
-    start, held = groups.held(sizes, offset, count, x.shape[0])
+def held_rows(x: Operand, sizes: Array, held: groups.Held) -> Operand:
+    """Return x [T, K], whose groups have `sizes`, with the `held` ones at the top."""
     if not isinstance(x, Quantized):
-        return jnp.roll(x, -start, 0), held, start
-    # Sizes that differ from the operand's own must still show.
-    own = None if x.group_sizes is None else jnp.where((x.group_sizes == sizes).all(), held, -1)
-    return x.map(lambda leaf: jnp.roll(leaf, -start, 0)).replace(group_sizes=own), held, start
+        return held.first(x)
+    if x.group_sizes is not None and held.sizes is not sizes:
+        # Sizes that differ from the operand's own must still show.
+        x = x.replace(group_sizes=jnp.where((x.group_sizes == sizes).all(), held.sizes, -1))
+    return x.map(held.first)

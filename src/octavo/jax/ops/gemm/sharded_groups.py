@@ -1,12 +1,12 @@
 """The grouped GEMMs on a mesh. A dimension is gathered if shards would cut its blocks."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
-import jax.numpy as jnp
 from jax import Array
 
 from octavo.jax import backends, groups
 from octavo.jax.gradients import Grads
+from octavo.jax.groups import Held
 from octavo.jax.mesh import layer
 from octavo.jax.mesh.layer import F32, Layer
 from octavo.jax.mesh.plan import Dim, Labels, Result, Shard
@@ -19,27 +19,12 @@ from octavo.jax.quantized import Quantized
 _T, _E, _K, _M, _N = map(Dim, "tekmn")
 
 
-class Held(NamedTuple):
-    """The groups that a shard multiplies: their sizes among its rows, and their first row unless that is the top."""
-
-    sizes: Array
-    start: Array | None
-
-    def first(self, x: Array) -> Array:
-        """Return x with these groups' rows at the top."""
-        return x if self.start is None else jnp.roll(x, -self.start, 0)
-
-    def back(self, y: Array) -> Array:
-        return y if self.start is None else jnp.roll(y, self.start, 0)
-
-
 def held(shard: Shard, sizes: Array, offset: Array | None, count: int, rows: int) -> Held:
     """Return the `count` groups of a shard that has `rows` of the label "t", and a part of the label "e"."""
     sizes = quantizers.own_sizes(shard, _T, sizes, rows)
-    if offset is None and not shard.axes(_E):
-        return Held(sizes, None)
-    first = jnp.asarray((0 if offset is None else offset) + shard.index(_E) * count)
-    return Held(*groups.held(sizes, first, count, rows)[::-1])
+    if shard.axes(_E):
+        return groups.held(sizes, (0 if offset is None else offset) + shard.index(_E) * count, count, rows)
+    return groups.held(sizes, offset, count, rows)
 
 
 @backends.local
@@ -48,15 +33,14 @@ def ragged_m(options: Options, lhs: Operand, rhs: Operand, bias: Any, sizes: Arr
     t = Dim() if isinstance(lhs, Quantized) and lhs.rows is not None else _T
 
     def prepared(shard: Shard, lhs: Operand, rhs: Operand, sizes: Array, offset: Any) -> tuple[Any, Any, Held]:
-        a, rows = operands.ragged_rows("lhs", lhs), held(shard, sizes, offset, rhs.shape[0], lhs.shape[0])
-        a = _regrouped(a.map(rows.first), sizes, rows.sizes) if isinstance(a, Quantized) else rows.first(a)
+        rows = held(shard, sizes, offset, rhs.shape[0], lhs.shape[0])
+        a = operands.held_rows(operands.ragged_rows("lhs", lhs), sizes, rows)
         return a, operands.matrices("rhs", rhs, operands.Axes((0,), (2,), (1,))).mT, rows
 
     def forward(shard: Shard, _: Any, lhs: Any, rhs: Any, bias: Any, sizes: Array, offset: Any) -> tuple[Array, None]:
         a, b, rows = prepared(shard, lhs, rhs, sizes, offset)
-        return rows.back(
-            local.gemm(partial(options, shard.axes(_K)), a, b, rows.sizes, layer.once(shard, bias, _K))
-        ), None
+        y = local.gemm(partial(options, shard.axes(_K)), a, b, rows.sizes, layer.once(shard, bias, _K))
+        return rows.back(y), None
 
     def backward(shard: Shard, grads: Grads, _: Any, dy: Array, lhs: Any, rhs: Any, __: Any, *rest: Any) -> list[Any]:
         a, b, rows = prepared(shard, lhs, rhs, *rest)
@@ -106,8 +90,3 @@ def ragged_k(options: Options, lhs: Operand, rhs: Operand, bias: Any, sizes: Arr
         layer.array(bias, (Dim(), _N), ("m",)),
         layer.array(sizes),
     )
-
-
-def _regrouped(q: Quantized, given: Array, own: Array) -> Quantized:
-    # Sizes that differ from the operand's own must still show.
-    return q if q.group_sizes is None else q.replace(group_sizes=jnp.where((q.group_sizes == given).all(), own, -1))

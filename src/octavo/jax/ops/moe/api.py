@@ -67,6 +67,7 @@ def moe(
     (experts, width, _), hidden = down.shape, x.shape[1]
     columns = gate_up.shape[2] if callable(activation) else activation.inputs * width
     checks.at_most("the number of experts", experts, MAX_GROUPS)
+    checks.at_most("gate_up's width 2I", columns, MAX_DIMENSION)
     checks.like("down", down, (experts, width, hidden))
     checks.like("gate_up", gate_up, (experts, hidden, 2, width) if gate_up.ndim == 4 else (experts, hidden, columns))
     if callable(activation):
@@ -99,13 +100,14 @@ def _forward(options: Options, *arguments: Any) -> tuple[Array, Any]:
     options = Options(options.recipe, options.activation, gradients.needed(*arguments[:6]))
     layers = gate_up, down, gate_up_bias, down_bias
     y, saved, amaxes = local.forward(options, x, ids, weights, *layers, factors)
-    return y, (options, amaxes, (saved, ids, weights, gate_up, down, down_bias, factors, seed))
+    return y, (options, amaxes, (saved, ids, weights, gate_up, down, down_bias), factors, seed)
 
 
 def _backward(_: Options, residuals: Any, dy: Any) -> tuple[Array | None, ...]:
-    options, amaxes, saved = residuals
-    *results, of_dy = local.backward(options, gradients.given(dy), *saved)
-    return *results, None if of_dy is None else jnp.concatenate([amaxes, of_dy[:, None]], 1), None, None
+    options, amaxes, saved, factors, seed = residuals
+    *results, of_dy = local.backward(options, gradients.given(dy), *saved, factors, seed)
+    amaxes = None if of_dy is None else gradients.of_factors(jnp.concatenate([amaxes, of_dy[:, None]], 1), factors)
+    return *results, amaxes, None, None
 
 
 _experts.defvjp(_forward, _backward, symbolic_zeros=True)

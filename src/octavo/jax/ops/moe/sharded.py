@@ -68,7 +68,7 @@ def moe(
         layer.array(down, (_E, width, _WHOLE), ("t",)),
         layer.array(gate_up_bias, (_E, *columns), ("t",)),
         layer.array(down_bias, (_E, _WHOLE), ("t",)),
-        layer.array(factors, (_WHOLE, _WHOLE, _E)),
+        layer.factors(factors, (_WHOLE, _WHOLE, _E)),
         layer.array(ids, (_T, _WHOLE)),
         layer.array(seed),
     )

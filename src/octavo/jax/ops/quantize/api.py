@@ -1,5 +1,7 @@
 """The public quantiser."""
 
+import math
+
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -8,6 +10,7 @@ from octavo.jax import checks, partitioning
 from octavo.jax.ops.quantize import local, sharded, stochastic
 from octavo.jax.ops.quantize.reference import Options
 from octavo.jax.quantized import Quantized
+from octavo.limits import MAX_DIMENSION
 
 
 def quantize(
@@ -33,6 +36,8 @@ def quantize(
     format, x = Format.named(format), lax.stop_gradient(checks.array("x", x))
     checks.dimensions("x", x.shape, "[..., C]", 1)
     axis = checks.axis(axis, x.ndim, format)
+    lines = math.prod(size for place, size in enumerate(x.shape, -x.ndim) if place != axis)
+    checks.at_most("the product of x's other dimensions than axis", lines, MAX_DIMENSION)
     if group_sizes is not None:
         checks.dimensions("x", x.shape, "[T, C] with group_sizes", 2, 2)
         group_sizes = checks.sizes(group_sizes, len(x))

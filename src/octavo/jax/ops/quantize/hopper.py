@@ -31,11 +31,7 @@ def quantize(options: Options, x: Array, sizes: Array | None, factor: Array | No
     inputs = matrices, sizes, None if factor is None else factor.ravel(), seed
     sequence = functools.partial(_quantize, format, axis, blocked)
     filled = bridge.launch(sequence, inputs, buffers.empty(matrices, format, axis, sizes))
-    q = buffers.to_quantized(filled, matrices, format, axis, sizes)
-    if joined:
-        q = q.map(lambda leaf: leaf.reshape(*source.shape[:-1], -1))
-    elif sizes is None:
-        q = q.map(lambda leaf: leaf.reshape(*source.shape[:-2], *leaf.shape[1:]))
+    q = buffers.to_quantized(filled, source, format, axis, sizes)
     return q if blocked else q.replace(axis=options.axis)
 
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from octavo.formats import Format
-from octavo.jax import backends, codes, groups, partitioning
+from octavo.jax import backends, codes, gradients, groups, partitioning
 from octavo.jax.mesh import run
 from octavo.jax.mesh.plan import Axes, Dim, Dims, Labels, Op, Result, Shard
 from octavo.jax.ops.quantize import local, reference, stochastic
@@ -100,7 +100,7 @@ def of_shard(
         return jnp.broadcast_to(partitioning.largest(amax.max(0) if stack else amax, axes), amax.shape)
 
     # The kernels take no amax from outside, and XLA makes two fused passes of this, as they do.
-    values, *scales = scale(jnp.moveaxis(x, axis, -1), format, share, runs=True)
+    values, *scales = scale(jnp.moveaxis(gradients.last(x), axis, -1), format, share, runs=True)
     assert values is not None
     if seed is not None:
         lines = groups.count_up(math.prod(values.shape[:-1])).reshape(*values.shape[:-1], 1)
