@@ -1,9 +1,10 @@
 import json
+from types import SimpleNamespace
 
 import pytest
 
 from octavo.cli import main
-from octavo.cli.bench.jax import cases
+from octavo.cli.bench.jax import cases, runner
 
 slow = pytest.mark.slow
 SMALL = {"gemm": "24,16,32", "grouped": "3,10,16,32", "moe": "32,64,32,4,2"}
@@ -24,6 +25,22 @@ def test_checks_and_times_both_frameworks(tmp_path, monkeypatch, suite):
     ours, theirs = results[-1], results[-2]
     assert (status, ours["contender"], theirs["contender"]) == (0, "octavo", "octavo-torch")
     assert ours["speedup"]["octavo-torch"] == pytest.approx(theirs["metrics"]["time_us"] / ours["metrics"]["time_us"])
+
+
+def test_a_cool_neighbour_favours_no_contender(monkeypatch):
+    card = SimpleNamespace(now=0.0, busy=0.0)
+
+    def cool():
+        card.now, card.busy = card.now + 2e-3, 0
+
+    def hot():
+        seconds = 1e-3 if card.busy < 0.08 else 1.2e-3
+        card.now, card.busy = card.now + seconds, card.busy + seconds
+
+    monkeypatch.setattr(runner, "time", SimpleNamespace(perf_counter=lambda: card.now))
+    contenders = {name: cases.Contender(run) for name, run in (("peer", cool), ("first", hot), ("second", hot))}
+    seconds = runner._measure(contenders, dict.fromkeys(contenders, SimpleNamespace(failure=None)), 5, 0.1)
+    assert [seconds[name][0] for name in contenders] == pytest.approx([2e-3, 1.2e-3, 1.2e-3])
 
 
 @slow

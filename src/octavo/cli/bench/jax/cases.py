@@ -18,6 +18,9 @@ _DISPATCH_FLOPS, _DISPATCH_CALLS = 1e12, 16
 _MOST_COPIED_BYTES = 20 << 30
 _GEMM_LIMITS, _LAYER_LIMITS = (0.01, 0.02), (0.12, 0.5)
 
+untuned = functools.partial(jax.jit, compiler_options={"xla_gpu_autotune_level": 0})
+"""`jit` for what is not timed, where XLA's tuning would take longer than the benchmark."""
+
 
 class Contender(NamedTuple):
     """`run` enqueues the case's `calls` and returns one's results, which `wait` waits for and `arrays` converts."""
@@ -52,19 +55,19 @@ def _jitted(calls: int, function: Callable[..., Any], *arguments: Any) -> Callab
     return make
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2))
+@functools.partial(untuned, static_argnums=(1, 2))
 def _normal(seed: int, shape: tuple[int, ...], scale: float = 1.0) -> Array:
     return (scale * jax.random.normal(jax.random.key(seed, impl="rbg"), shape)).astype(jnp.bfloat16)
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2))
+@functools.partial(untuned, static_argnums=(1, 2))
 def _operand(x: Array, format: str, axis: int, sizes: Array | None = None) -> tuple[oj.Quantized, Array]:
     """Return x quantised, and the same values in BF16, so that every contender owes one product."""
     q = oj.quantize(x, format, axis, sizes)
     return q, q.dequantize()
 
 
-@jax.jit
+@untuned
 def _exact(a: Array, b: Array, sizes: Array | None) -> Array:
     return reference.gemm(reference.Options(np.dtype(np.float32)), a, b, sizes, None)
 

@@ -23,9 +23,9 @@ from octavo.cli.bench.report import Result
 from octavo.cli.bench.suites import Workload
 from octavo.cli.info import environment
 
-_METHOD = "wall clock over dispatches back to back, of up to 16 calls each, with contenders taking turns"
-# Long enough that a round's one wait is small beside it.
-_GEMM_ROUND_SECONDS = 0.04
+_METHOD = "wall clock over dispatches back to back, of up to 16 calls each; contenders take turns, each after a lead-in"
+# Long enough that a round's one wait is small beside it, and that the power limit acts.
+_GEMM_ROUND_SECONDS = 0.1
 
 
 def run(args: argparse.Namespace) -> int:
@@ -105,7 +105,7 @@ def _reporting(result: Result) -> Iterator[None]:
             traceback.print_exc()
 
 
-@jax.jit
+@cases.untuned
 def _errors(got: Array, want: Array) -> tuple[Array, Array]:
     """Return the relative error of the whole, and of the worst row, which is held to the size of a usual one."""
     want = want.astype(jnp.float32)
@@ -147,8 +147,12 @@ def _measure(
                 continue
             with _reporting(results[name]):
                 # The first two turns warm up, and say how many dispatches fill a round.
-                past.append(_clock(contenders[name], max(1, round(seconds / past[-1][0])) if past else 1))
-        names.reverse()  # so that none always inherits the same neighbour's heat
+                dispatches = max(1, round(seconds / past[-1][0])) if past else 1
+                if len(past) >= 2:
+                    # A card runs faster for a while after a contender that draws less power.
+                    _clock(contenders[name], dispatches)
+                past.append(_clock(contenders[name], dispatches))
+        names.reverse()  # so that none always has the same neighbour
     return {
         name: (statistics.median(whole for whole, _ in past[2:]), min(host for _, host in past))
         for name, past in samples.items()
