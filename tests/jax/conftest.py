@@ -1,9 +1,11 @@
 """JAX's settings for all its tests, and the targets that its conformance tests run on."""
 
+import functools
 import os
 from concurrent.futures import ThreadPoolExecutor
 
 import jax
+import jax.numpy as jnp
 import pytest
 
 from octavo.jax import bridge
@@ -16,9 +18,9 @@ jax.config.update("jax_num_cpu_devices", 8)
 # Compiling takes most of these tests' time.
 if not os.environ.get("OCTAVO_TEST_OPTIMIZED"):
     jax.config.update("jax_disable_most_optimizations", True)
-    # This halves it, and later versions have no such flag.
-    if jax.__version_info__ < (0, 11):
-        os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
+    # The second flag halves it on a CPU, and later versions have no such flag.
+    flags = "--xla_gpu_autotune_level=0" + " --xla_cpu_use_fusion_emitters=false" * (jax.__version_info__ < (0, 11))
+    os.environ.setdefault("XLA_FLAGS", flags)
 
 REFERENCE = pytest.param(Target("reference", "cpu"), id="reference-cpu")
 EMULATED = pytest.param(Target("hopper", "cpu"), id="hopper-emulated")
@@ -67,3 +69,25 @@ def hopper_target(request, monkeypatch):
 def slow_hopper_target(request, monkeypatch):
     """`hopper_target`, for tests that are slow only on the emulator."""
     yield from _select(request.param, monkeypatch)
+
+
+@pytest.fixture
+def dirty(monkeypatch):
+    """Gives the kernels buffers of NaN, with a band behind each. A write to any band spoils all their results."""
+    buffer_callback, band = bridge.buffer_callback, 4096
+
+    def junk(size, dtype):
+        return jnp.full(size, 255 if dtype == jnp.uint8 else jnp.nan, dtype)
+
+    def call(callback, results, *given):
+        buffers = [junk(result.size + band, result.dtype) for result in results]
+        filled = buffer_callback(
+            lambda execution, out, *read: callback(execution, out, *read[: len(given)]),
+            buffers,
+            input_output_aliases={len(given) + i: i for i in range(len(buffers))},
+        )(*given, *buffers)
+        intact = jnp.stack([jnp.array_equal(x[-band:], junk(band, x.dtype), equal_nan=True) for x in filled]).all()
+        spoilt = [jnp.where(intact, x[:-band], junk((), x.dtype)) for x in filled]
+        return [x.reshape(result.shape) for x, result in zip(spoilt, results, strict=True)]
+
+    monkeypatch.setattr(bridge, "buffer_callback", lambda *arguments: functools.partial(call, *arguments))

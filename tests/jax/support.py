@@ -7,6 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 import torch
 
+import octavo.jax as oj
+import octavo.torch as ot
 from tests import support
 
 BF16, FP16, FP32 = jnp.bfloat16, jnp.float16, jnp.float32
@@ -69,3 +71,24 @@ def assert_like_pytorch(ours, theirs, inputs, dy, overall=3e-3, per_row=1e-2):
 def seed_of(key):
     """Return the seed that gives PyTorch the noise of `key`."""
     return torch.from_numpy(np.array(jax.random.bits(key, (2,), jnp.uint32)).view(np.int64))
+
+
+def _bytes(x):
+    return x.where(~x.isnan(), torch.nan).view(torch.int32) if x.dtype == torch.float32 else x.view(torch.uint8)
+
+
+def assert_pytorchs_bits(x, format, axis, sizes=None, key=None, factor=None):
+    def run(x, sizes, key, factor):
+        q = oj.quantize(x, format, axis, sizes, key=key, factor=factor)
+        return q, (q.dequantize(FP32), q.data, q.scales, q.tensor_scale)
+
+    q, results = jax.jit(run)(x, sizes, key, factor)
+    with support.reference_backend():
+        seed = None if key is None else seed_of(key)
+        wanted = ot.quantize(to_torch(x), format, axis, to_torch(sizes), seed=seed, factor=to_torch(factor))
+    values, *parts = to_torch(results)
+    assert (q.shape, q.axis, q.odd, q.dtype) == (wanted.shape, wanted.axis, wanted.odd, x.dtype)
+    torch.testing.assert_close(values, wanted.dequantize(torch.float32), rtol=0, atol=0, equal_nan=True)
+    if sizes is None:
+        for part, expected in zip(parts, (wanted.data, wanted.scales, wanted.tensor_scale), strict=True):
+            assert part is expected is None or (part.dtype == expected.dtype and _bytes(part).equal(_bytes(expected)))

@@ -1,16 +1,15 @@
-"""How a backend is chosen, and what the Hopper binding asks of XLA."""
+"""How a backend is chosen, and how the Hopper binding runs."""
 
-import re
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import octavo.jax as oj
 from octavo.hopper import replay
 from octavo.jax import backends, bridge
-from tests.jax.support import BF16, FP32, ints, uneven
+from tests.jax.support import BF16, uneven
 
 X = np.ones((4, 8), BF16)
 
@@ -48,14 +47,23 @@ def test_a_call_at_known_addresses_repeats_its_launches(hopper_target, monkeypat
     assert (np.asarray(result) == 2**12).all() and 1 <= len(recorded) <= 2
 
 
-@pytest.mark.parametrize("master", [BF16, pytest.param(FP32, marks=pytest.mark.slow)])
-def test_a_step_is_two_callbacks_and_copies_no_kernel(hopper_target, master):
-    def step(x, ids, weights, gate_up, down, dy):
-        y, pull = jax.vjp(lambda x, *others: oj.moe(x, ids, *others), x, weights, gate_up, down)
-        return y, pull(dy)
+def test_threads_may_share_a_program(hopper_target):
+    x, kernel, layer = uneven(8, 16, 32), uneven(32, 16), jax.jit(lambda *inputs: oj.dense(*inputs))
+    device = jax.devices(hopper_target.device)[0]
 
-    x, kernels = uneven(256, 384), (uneven(2, 384, 256, dtype=master), uneven(2, 128, 384, dtype=master))
-    program = jax.jit(step).lower(x, ints([[0, 1]] * 256), jnp.ones((256, 2)), *kernels, x).compile().as_text()
-    operations = re.findall(r" = \w+\[[\d,]*\b384\b[\d,]*\]\S* ([\w-]+)\(", program)
-    assert program.count(" custom-call(") == 2
-    assert "parameter" in operations and set(operations) <= {"parameter", "get-tuple-element", "bitcast"}
+    def run(x):
+        return np.asarray(layer(*jax.device_put((x, kernel), device)))
+
+    in_turn = [*map(run, x)]
+    with ThreadPoolExecutor(4) as threads:
+        np.testing.assert_array_equal([*threads.map(run, x)], in_turn)
+
+
+@pytest.mark.gpu
+def test_kernels_run_on_the_gpu_of_their_arrays():
+    if bridge.refusal(["cuda"]) or len(gpus := jax.local_devices(backend="cuda")) < 2:
+        pytest.skip("needs two Hopper GPUs")
+    inputs = uneven(64, 256), uneven(256, 64)
+    first, second = (oj.dense(*jax.device_put(inputs, gpu)) for gpu in gpus[:2])
+    assert second.devices() == {gpus[1]}
+    np.testing.assert_array_equal(first, second)

@@ -193,6 +193,7 @@ X, W = np.ones((4, 8), BF16), np.ones((2, 8, 3), BF16)
     [
         (lambda: oj.gemm(X, X, PLAIN), ValueError, "must agree"),
         (lambda: oj.gemm(X, X, (1, 1)), TypeError, "dimension_numbers must be"),
+        (lambda: oj.gemm(X, X, ((1.5,), (1,))), TypeError, "dimension_numbers must be"),
         (lambda: oj.gemm(X, X, ((2,), (1,))), ValueError, "distinct axes"),
         (lambda: oj.gemm(X, W[0], PLAIN, X[0]), ValueError, "bias must have shape"),
         (lambda: oj.gemm(X, oj.quantize(W[0]), PLAIN), ValueError, "rhs's blocks must lie along a contracted axis"),

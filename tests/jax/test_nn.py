@@ -125,6 +125,8 @@ def test_metadata_shards_the_parameters(kind):
     [
         (lambda rngs: nn.MoE(2, 4, 4, 3, rngs=rngs), ValueError, "top_k must be at most 2"),
         (lambda rngs: nn.GroupedLinear(2.0, 4, 4, rngs=rngs), TypeError, "num_groups must be an int"),
+        (lambda rngs: nn.GroupedLinear(4097, 4, 4, rngs=rngs), ValueError, "num_groups must be at most 4096"),
+        (lambda rngs: nn.Experts(4097, 4, 4, rngs=rngs), ValueError, "num_experts must be at most 4096"),
         (lambda rngs: nn.Linear(4, 4, precision="highest", rngs=rngs), TypeError, "does not take.*precision"),
         (lambda rngs: nn.LayerNormMLP(4, 4, norm_type="batch", rngs=rngs), ValueError, "norm_type"),
         (lambda rngs: nn.dot_general(X, X, ((1,), (1,)), recipe="nvfp4"), ValueError, "no state or keys"),

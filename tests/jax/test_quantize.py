@@ -2,14 +2,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-import torch
 
 import octavo.jax as oj
-import octavo.torch as ot
 from octavo.formats import FORMATS, Format
 from octavo.jax.ops.quantize.scaling import divide
-from tests.jax.support import BF16, FP16, FP32, ints, seed_of, to_torch, uneven
-from tests.support import reference_backend
+from tests.jax.support import BF16, FP16, FP32, assert_pytorchs_bits, ints, uneven
 
 slow = pytest.mark.slow
 OTHERS = {
@@ -23,27 +20,6 @@ ALL = FORMATS | OTHERS
 SIZES = ints([0, 130, 1, 19])
 
 
-def _bytes(x):
-    return x.where(~x.isnan(), torch.nan).view(torch.int32) if x.dtype == torch.float32 else x.view(torch.uint8)
-
-
-def _check(x, format, axis, sizes=None, key=None, factor=None):
-    def run(x, sizes, key, factor):
-        q = oj.quantize(x, format, axis, sizes, key=key, factor=factor)
-        return q, (q.dequantize(FP32), q.data, q.scales, q.tensor_scale)
-
-    q, results = jax.jit(run)(x, sizes, key, factor)
-    with reference_backend():
-        seed = None if key is None else seed_of(key)
-        wanted = ot.quantize(to_torch(x), format, axis, to_torch(sizes), seed=seed, factor=to_torch(factor))
-    values, *parts = to_torch(results)
-    assert (q.shape, q.axis, q.odd, q.dtype) == (wanted.shape, wanted.axis, wanted.odd, x.dtype)
-    torch.testing.assert_close(values, wanted.dequantize(torch.float32), rtol=0, atol=0, equal_nan=True)
-    if sizes is None:
-        for part, expected in zip(parts, (wanted.data, wanted.scales, wanted.tensor_scale), strict=True):
-            assert part is expected is None or (part.dtype == expected.dtype and _bytes(part).equal(_bytes(expected)))
-
-
 def _awkward(dtype):
     x = uneven(3, 131, 141, dtype=dtype)
     x[0, 3], x[0, :, 5], x[1, 7, 9], x[2, 130, 140] = 0, 0, np.nan, -np.inf
@@ -52,14 +28,14 @@ def _awkward(dtype):
 
 @pytest.mark.parametrize("name", FORMATS)
 def test_has_pytorchs_bits(target, name):
-    _check(_awkward(BF16), name, -2 if name in ("fp8_tile", "mxfp4", "fp8_row") else -1)
+    assert_pytorchs_bits(_awkward(BF16), name, -2 if name in ("fp8_tile", "mxfp4", "fp8_row") else -1)
 
 
 @slow
 @pytest.mark.parametrize(("axis", "dtype"), [(-1, FP32), (-2, FP16)])
 @pytest.mark.parametrize("name", ALL)
 def test_has_pytorchs_bits_in_any_format(target, name, axis, dtype):
-    _check(_awkward(dtype), ALL[name], axis, key=jax.random.key(3) if axis == -2 else None)
+    assert_pytorchs_bits(_awkward(dtype), ALL[name], axis, key=jax.random.key(3) if axis == -2 else None)
 
 
 def _grouped():
@@ -69,21 +45,21 @@ def _grouped():
 
 
 def test_groups_and_noise_have_pytorchs_bits(target):
-    _check(_grouped(), "nvfp4", 0, SIZES, jax.random.key(1))
+    assert_pytorchs_bits(_grouped(), "nvfp4", 0, SIZES, jax.random.key(1))
 
 
 @slow
 @pytest.mark.parametrize("axis", [0, 1])
 @pytest.mark.parametrize("name", ALL)
 def test_groups_in_any_format(target, name, axis):
-    _check(_grouped(), ALL[name], axis, SIZES, jax.random.PRNGKey(2) if "e2m1" in ALL[name].key else None)
+    assert_pytorchs_bits(_grouped(), ALL[name], axis, SIZES, jax.random.PRNGKey(2) if "e2m1" in ALL[name].key else None)
 
 
 @slow
 @pytest.mark.parametrize("sizes", [None, SIZES])
 def test_a_given_factor(target, sizes):
     factor = np.array([3, 900, 0.1, 7], np.float32)
-    _check(
+    assert_pytorchs_bits(
         _awkward(BF16) if sizes is None else _grouped(),
         "fp8_tensor",
         -1,
@@ -99,7 +75,7 @@ def test_a_given_factor(target, sizes):
     + [((0, 5), name, axis) for name in ("fp8_tile", "fp8_row", "nvfp4") for axis in (0, 1)],
 )
 def test_any_shape(target, shape, name, axis):
-    _check(uneven(*shape), name, axis)
+    assert_pytorchs_bits(uneven(*shape), name, axis)
 
 
 def test_division_is_correctly_rounded(target):

@@ -5,6 +5,7 @@ import functools
 import jax
 import jax.numpy as jnp
 import pytest
+from jax.experimental.compilation_cache import compilation_cache
 
 import octavo.jax as oj
 from tests.jax import meshes
@@ -66,6 +67,47 @@ def test_callbacks_of_several_calls_and_shardings_stay_apart():
 
     inputs = {"x": values(8, 128), "first": values(128, 128), "second": values(128, 128).T}
     meshes.compare(function, inputs, None, mesh, {"first": "- m", "second": "m"}, 1e-2)
+
+
+@pytest.fixture
+def persistent_cache(tmp_path):
+    settings = {
+        "jax_compilation_cache_dir": str(tmp_path),
+        "jax_persistent_cache_min_compile_time_secs": 0,
+        "jax_remove_custom_partitioning_ptr_from_cache_key": True,
+    }
+    before = {name: getattr(jax.config, name) for name in settings}
+
+    def use(settings):
+        for name, value in settings.items():
+            jax.config.update(name, value)
+        compilation_cache.reset_cache()
+
+    use(settings)
+    yield
+    use(before)
+
+
+@pytest.mark.usefixtures("emulated", "persistent_cache")
+def test_a_program_on_auto_axes_runs_again_beside_the_persistent_cache():
+    first, second = (meshes.step(oj.dense, DENSE, None, meshes.mesh("auto", 2, 2), COLUMN).results for _ in range(2))
+    meshes.assert_close(first, second, 0)
+
+
+@pytest.mark.usefixtures("emulated")
+@pytest.mark.parametrize(("explicit", "calls"), [(False, 3), (True, 2)])
+def test_explicit_axes_round_moe_spare_the_second_forward(explicit, calls):
+    specs, mesh = experts("d", "m", "-"), meshes.mesh("auto", 2, 2)
+    inputs = {name: meshes.put(mesh, x, specs[name]) for name, x in MOE.items()}
+
+    def layer(inputs):
+        return oj.moe(**inputs)
+
+    if explicit:
+        layer = jax.sharding.explicit_axes(layer, in_sharding=({name: meshes.spec(specs[name]) for name in MOE},))
+    with jax.set_mesh(mesh):
+        step = jax.jit(jax.value_and_grad(lambda inputs: layer(inputs).sum(), allow_int=True))
+        assert step.lower(inputs).compile().as_text().count("xla_buffer_python_cpu_callback") == calls
 
 
 def test_a_mesh_of_one_device(hopper_target):

@@ -192,6 +192,17 @@ def test_delayed_scaling_sees_the_amaxes_of_all_shards(kind, name):
     compare(function, inputs, dy, meshes.mesh(kind, 2, 2), specs)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["auto", "explicit"])
+def test_delayed_scaling_sees_the_amaxes_of_a_sharded_vmap(kind):
+    function, inputs, dy, _ = delayed("dense")
+
+    def mapped(x, **others):
+        return jax.vmap(lambda x: function(x=x, **others))(x)
+
+    compare(mapped, inputs, dy, meshes.mesh(kind, 2, 2), ROW, plain=function)
+
+
 @pytest.mark.parametrize(
     "kind", ["explicit", *(pytest.param(kind, marks=pytest.mark.slow) for kind in ("auto", "manual"))]
 )
@@ -290,3 +301,12 @@ def test_awkward_shapes(kind, shape):
     meshes.assert_close(
         meshes.step(oj.dense, inputs, dy, mesh, specs).results, meshes.step(oj.dense, inputs, dy).results
     )
+
+
+def test_auto_axes_refuse_the_old_partitioner():
+    jax.config.update("jax_use_shardy_partitioner", False)
+    try:
+        with pytest.raises(NotImplementedError, match="jax_use_shardy_partitioner"):
+            meshes.step(oj.dense, DENSE, None, meshes.mesh("auto", 2, 2), COLUMN)
+    finally:
+        jax.config.update("jax_use_shardy_partitioner", True)

@@ -12,8 +12,9 @@ import pytest
 from jax import lax
 
 import octavo.jax as oj
+from tests.jax import meshes
 from tests.jax.support import FP32, ints, to_torch, uneven
-from tests.support import assert_near
+from tests.support import assert_near, assert_same
 
 slow = pytest.mark.slow
 SIZES, IDS = ints([5, 0, 9]), ints([[0, 2], [1, -1]] * 8)
@@ -68,6 +69,39 @@ def test_64_bit_mode_changes_nothing(target, name):
     with jax.enable_x64():
         wide = jax.jit(_gradients(layer))(*inputs)
     _assert_near(wide, jax.jit(_gradients(layer))(*inputs))
+
+
+@pytest.mark.parametrize("name", ["dense", pytest.param("moe", marks=slow)])
+def test_a_state_that_a_vmap_shares_gets_the_largest_amaxes(name):
+    x, kernel = uneven(4, 16, 16), uneven(3, 16, 16)
+    state = oj.DelayedState.create() if name == "dense" else (oj.DelayedState.create(num_groups=3),) * 2
+
+    def loss(state, x):
+        if name == "dense":
+            return oj.dense(x, kernel[0], recipe="fp8_delayed", state=state).sum()
+        return oj.moe(x, IDS, x[:, :2], kernel, kernel[:, :8], recipe="fp8_delayed", state=state).sum()
+
+    @jax.jit
+    def run(state, x):
+        states = jax.tree.map(lambda leaf: jnp.stack([leaf] * len(x)), state)
+        shared = jax.grad(lambda state: jax.vmap(loss, (None, 0))(state, x).sum())(state)
+        return shared, jax.tree.map(lambda leaf: leaf.max(0), jax.vmap(jax.grad(loss))(states, x))
+
+    shared, largest = (to_torch(jax.tree.leaves(each)) for each in run(state, x))
+    assert largest[0].all()
+    assert_same(shared, largest)
+
+
+@pytest.mark.parametrize("kind", [None, "explicit", "auto"])
+def test_a_second_derivative_is_refused(kind):
+    def gradient(x, kernel):
+        return jnp.sin(jax.grad(lambda x: jnp.sin(oj.dense(x, kernel, recipe="fp8_tensor")).sum())(x)).sum()
+
+    inputs = [uneven(16, 16)] * 2
+    if kind:
+        inputs = [meshes.put(meshes.mesh(kind, 2, 2), x, spec) for x, spec in zip(inputs, ("d", "- m"), strict=True)]
+    with pytest.raises(NotImplementedError, match="no second derivative"):
+        jax.jit(jax.grad(gradient)).trace(*inputs)
 
 
 def test_needs_no_pytorch():

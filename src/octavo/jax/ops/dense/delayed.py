@@ -44,7 +44,7 @@ class DelayedState:
         return DelayedState(jnp.ones((3, num_groups), jnp.float32), history, recipe)
 
     def update(self, gradient: "DelayedState") -> "DelayedState":
-        """Return the state for the next step. If several calls shared this one, their amaxes have been summed."""
+        """Return the state for the next step. If calls in turn shared this one, their amaxes have been summed."""
         if not isinstance(gradient, DelayedState):
             raise TypeError(f"gradient must be the state's own, a DelayedState, got {type(gradient).__name__}")
         checks.like("gradient.factors", gradient.factors, self.factors.shape)

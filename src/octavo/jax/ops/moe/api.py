@@ -43,7 +43,7 @@ def moe(
             activation is not gated.
         down: [E, I, H].
         activation: a name, an `octavo.Activation`, or a function of fp32 rows that closes over no traced value.
-            Only SwiGLU is fused.
+            Only those with a sigmoid gate are fused.
         gate_up_bias: in the shape of gate_up without H.
         down_bias: [E, H].
         group_offset: the id of the first expert that the kernels hold. The others add nothing.

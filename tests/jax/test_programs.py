@@ -1,0 +1,182 @@
+"""JAX does the work that PyTorch does and no more: the same launches, and nothing of XLA's between them."""
+
+import functools
+import re
+
+import jax
+import jax.numpy as jnp
+import pytest
+import torch
+
+import octavo.jax as oj
+import octavo.torch as ot
+from octavo.cli.bench.suites import SUITES
+from octavo.hopper import descriptors
+from octavo.jax import bridge
+from octavo.torch import bridge as torch_bridge
+from tests.jax.support import BF16, FP32
+
+_FREE = {"parameter", "get-tuple-element", "bitcast", "tuple"}
+
+
+def shaped(*shape, dtype=BF16):
+    return jax.ShapeDtypeStruct(shape, dtype)
+
+
+def quantized(shape, format, axis, sizes=None):
+    return jax.eval_shape(lambda x, sizes: oj.quantize(x, format, axis, sizes), shaped(*shape), sizes)
+
+
+def step(layer, *inputs):
+    """Return forward and backward as one function, and its arguments."""
+
+    def run(dy, *inputs):
+        y, pull = jax.vjp(layer, *inputs)
+        return y, [each for each in pull(dy) if each.dtype != jax.dtypes.float0]
+
+    return run, jax.eval_shape(layer, *inputs), *inputs
+
+
+def experts(tokens, hidden, width, count, top_k, master=BF16):
+    routing = shaped(tokens, top_k, dtype=jnp.int32), shaped(tokens, top_k, dtype=FP32)
+    kernels = shaped(count, hidden, 2 * width, dtype=master), shaped(count, width, hidden, dtype=master)
+    return shaped(tokens, hidden), *routing, *kernels
+
+
+X, KERNELS, SIZES = shaped(1040, 384), shaped(3, 384, 256), shaped(3, dtype=jnp.int32)
+# Each program's callbacks, and the results of XLA's own operations.
+PROGRAMS = {
+    "operands made inside": (
+        lambda: (
+            lambda x, w, sizes: oj.grouped_gemm(oj.quantize(x), oj.quantize(w, "fp8_tile", 1), sizes),
+            X,
+            KERNELS,
+            SIZES,
+        ),
+        3,
+    ),
+    "ready tiles": (
+        lambda: (
+            lambda x, *others: oj.grouped_gemm(oj.quantize(x), *others),
+            X,
+            quantized(KERNELS.shape, "fp8_tile", 1),
+            SIZES,
+        ),
+        2,
+    ),
+    "ready columns": (
+        lambda: (
+            lambda dy, x, sizes: oj.grouped_gemm(dy.mT, x, sizes),
+            *(quantized(X.shape, format, 0, SIZES) for format in ("fp8_block", "fp8_tile")),
+            SIZES,
+        ),
+        1,
+    ),
+    "grouped_gemm": (lambda: step(oj.grouped_gemm, X, KERNELS, SIZES), 3),
+    "dense": (lambda: step(oj.dense, shaped(2, 520, 384), shaped(384, 256, dtype=FP32)), 2),
+    "grouped_dense": (lambda: step(oj.grouped_dense, X, KERNELS, SIZES), 2),
+    "fp8_row": (lambda: step(functools.partial(oj.grouped_dense, recipe="fp8_row"), X, KERNELS, SIZES), 2),
+    "mxfp8": (lambda: step(functools.partial(oj.grouped_dense, recipe="mxfp8"), X, KERNELS, SIZES), 9),
+    "moe": (lambda: step(oj.moe, *experts(256, 384, 128, 2, 2)), 2),
+    "moe in fp32": (lambda: step(oj.moe, *experts(256, 384, 128, 2, 2, FP32)), 2),
+}
+
+
+def _operations(function, *arguments):
+    """Return the compiled program's operations that take any time."""
+    program = jax.jit(lambda *arguments: function(*arguments)).lower(*arguments).compile().as_text()
+    found = re.findall(r" = (?:\(.*?\)|\S+) ([\w-]+)\(", program[program.index("\nENTRY ") :])
+    return [name for name in found if name not in _FREE]
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_xla_adds_nothing_to_the_callbacks(hopper_target, name):
+    program, callbacks = PROGRAMS[name]
+    assert _operations(*program()) == ["custom-call"] * callbacks
+
+
+def test_xla_transposes_only_the_scales_of_lines_that_come_from_outside(hopper_target):
+    operands = quantized(X.shape, "fp8_block", 1), quantized(KERNELS.shape, "fp8_tile", 1)
+    assert len(_operations(oj.grouped_gemm, *operands, SIZES)) == 2
+
+
+class Recorder:
+    """An H100 that runs nothing, so that the benchmark's shapes cost no time and touch no memory."""
+
+    sm_count = 132
+
+    def __init__(self):
+        self.launches, self.operands = [], []
+
+    def tensor_map(self, *_):
+        return b""
+
+    def bind(self, launches, stream):
+        self.launches += [(kernel.type, ctas) for kernel, ctas, _ in launches]
+        return lambda: None
+
+    def of(self, run):
+        """Return the kernels and grids of a run, and how its GEMMs' operands and their scales lie in memory."""
+        self.launches, self.operands = [], []
+        run()
+        return self.launches, self.operands
+
+
+def _layout(array):
+    return [(size, stride) for size, stride in zip(array.shape, array.strides, strict=True) if size > 1]
+
+
+@pytest.fixture
+def recorder(monkeypatch):
+    device, describe = Recorder(), descriptors.operand
+
+    def noted(context, operand, *others):
+        device.operands.append((_layout(operand.data), _layout(operand.scales), others))
+        return describe(context, operand, *others)
+
+    monkeypatch.setattr(descriptors, "operand", noted)
+    monkeypatch.setattr(bridge, "refusal", lambda platforms: None)
+    monkeypatch.setattr(bridge, "devices", lambda: [device])
+    monkeypatch.setattr(torch_bridge, "refusal", lambda where: None)
+    monkeypatch.setattr(torch_bridge, "locate", lambda where: (device, 0))
+    monkeypatch.setenv("OCTAVO_BACKEND", "hopper")
+    with jax.default_device(jax.devices("cpu")[0]):
+        yield device
+
+
+def _lowering(function, *arguments):
+    return lambda: jax.jit(lambda *arguments: function(*arguments)).lower(*arguments)
+
+
+def _empty(*shape, dtype=torch.bfloat16):
+    return torch.empty(shape, dtype=dtype)
+
+
+@pytest.mark.parametrize("task", ["forward", "wgrad"])
+@pytest.mark.parametrize("workload", SUITES["grouped"].workloads, ids=lambda workload: workload.name)
+def test_a_grouped_gemm_has_pytorchs_launches_and_layouts(recorder, workload, task):
+    count, rows, n, k = workload.sizes
+    tokens, sizes, known = count * rows + 24, shaped(count, dtype=jnp.int32), torch.full((count,), rows)
+    if task == "forward":
+        ours = quantized((tokens, k), "fp8_block", 1), quantized((count, k, n), "fp8_tile", 1)
+        theirs = ot.quantize(_empty(tokens, k)), ot.quantize(_empty(count, n, k), "fp8_tile").mT
+    else:
+        ours = quantized((tokens, n), "fp8_block", 0, sizes).mT, quantized((tokens, k), "fp8_tile", 0, sizes)
+        theirs = (
+            ot.quantize(_empty(tokens, n), "fp8_block", 0, known).mT,
+            ot.quantize(_empty(tokens, k), "fp8_tile", 0, known),
+        )
+    launches, operands = recorder.of(_lowering(oj.grouped_gemm, *ours, sizes))
+    assert len(launches) == len(operands) == 2
+    assert (launches, operands) == recorder.of(lambda: ot.grouped_gemm(*theirs, known))
+
+
+def test_a_step_of_the_experts_has_pytorchs_launches(recorder):
+    tokens, hidden, width, count, top_k = sizes = SUITES["moe"].workloads[0].sizes
+    shapes = (tokens, hidden), (tokens, top_k), (count, 2 * width, hidden), (count, hidden, width)
+    x, *others = leaves = [_empty(*shape).requires_grad_() for shape in shapes]
+    ids = torch.zeros(tokens, top_k, dtype=torch.int32)
+    theirs, _ = recorder.of(lambda: torch.autograd.grad(ot.moe(x, ids, *others), leaves, x.detach()))
+    ours, _ = recorder.of(_lowering(*step(oj.moe, *experts(*sizes))))
+    # A kernel is a weight's transpose. So its gradient is stored transposed, and its two passes change places.
+    assert sorted((type.replace("TRANSPOSED", "OVERWRITE"), ctas) for type, ctas in ours) == sorted(theirs)
