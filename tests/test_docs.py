@@ -13,6 +13,7 @@ ROOT = Path(__file__).parents[1]
 DOCS = ROOT / "docs"
 REFERENCE = [
     *(DOCS / f"{name}.md" for name in ("api", "formats", "recipes", "gemm", "inspect", "transformer-engine")),
+    *(DOCS / f"{name}.md" for name in ("convert", "checkpoints")),
     *sorted(DOCS.glob("ops/*.md")),
 ]
 # A comment that starts with "python" makes the tensors that an example takes for granted.
@@ -32,7 +33,7 @@ def test_every_public_name_is_in_the_manual():
     assert {*octavo.__all__, *ot.__all__} <= words
 
 
-@pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(DOCS.rglob("*.md"))], ids=lambda page: page.stem)
+@pytest.mark.parametrize("page", sorted([*ROOT.glob("*.md"), *DOCS.rglob("*.md")]), ids=lambda page: page.stem)
 def test_links_lead_somewhere(page):
     for file, anchor in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", CODE.sub("", page.read_text())):
         target = page.parent / file if file else page

@@ -55,3 +55,9 @@ def test_key_holds_the_whole_recipe(change):
 def test_bad_values_are_refused(make, error, message):
     with pytest.raises(error, match=message):
         make()
+
+
+def test_a_block_spelt_with_floats_is_the_same_format():
+    format = Format("e4m3", (128.0, 128.0), "fp32")
+    assert format.key == Format("e4m3", (128, 128), "fp32").key
+    assert [type(length) for length in format.block] == [int, int]

@@ -41,6 +41,8 @@ class Format:
         for name, allowed in (("element", list(ELEMENTS)), ("block", _BLOCKS), ("scale", SCALES)):
             if getattr(self, name) not in allowed:
                 raise ValueError(f"{name} must be one of {list(allowed)}, got {getattr(self, name)!r}")
+        # An equal block may be spelt with floats, as in a JSON file.
+        object.__setattr__(self, "block", _BLOCKS[_BLOCKS.index(self.block)])
         object.__setattr__(self, "key", f"{self.element}:{self.block[0] or 0}:{self.block[1] or 0}:{self.scale}")
 
     @property

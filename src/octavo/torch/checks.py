@@ -1,5 +1,6 @@
 """Argument checks that the ops share. None formats a string unless it raises."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -46,6 +47,14 @@ def dimensions(name: str, shape: Sequence[int], layout: str, least: int, most: i
     for size in shape:
         if size > MAX_DIMENSION:
             raise ValueError(f"each dimension of {name} must be at most {MAX_DIMENSION}, got {list(shape)}")
+    if len(shape) > 2:
+        lines(name, shape, -1)
+
+
+def lines(name: str, shape: Sequence[int], axis: int) -> None:
+    """Check how many lines lie along `axis`, counted from the end. Kernels number them in 32 bits."""
+    if math.prod([size for index, size in enumerate(shape, -len(shape)) if index != axis]) > MAX_DIMENSION:
+        raise ValueError(f"{name} must have at most {MAX_DIMENSION} lines along axis {axis}, got shape {list(shape)}")
 
 
 def any_empty(*values: Any) -> bool:

@@ -111,7 +111,6 @@ def _linear(
         group_sizes = arguments.sizes(group_sizes, shape[0], x.shape[0], device, quantized_x)
     elif x.ndim != 2:
         x = _as_matrix(x)
-        checks.at_most("the number of rows of x", x.shape[0], checks.MAX_DIMENSION)
         quantized_x = None if quantized_x is None else restack(quantized_x, _as_matrix)
 
     options = checked("weight", weight, recipe, state, generator, main_grad, defer)

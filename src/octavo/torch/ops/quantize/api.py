@@ -41,6 +41,8 @@ def quantize(
     checks.tensor("x", x)
     checks.dimensions("x", x.shape, "[..., C]", 1)
     axis = checks.axis(axis, x.ndim, format)
+    if axis != -1:
+        checks.lines("x", x.shape, axis)
     if both_axes and (format.key != FP8_TILE.key or group_sizes is not None):
         raise ValueError("both_axes needs the format fp8_tile and no group_sizes")
     if group_sizes is not None:
