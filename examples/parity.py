@@ -17,6 +17,7 @@ import text
 from cpu import Fp32Products
 from demo import SETTINGS, train_with_bar
 from model import LanguageModel
+from octavo.drafts import replacing
 
 BASELINE, DEFAULT, FINE_WGRAD = "bf16", "fp8_block", "fp8_block_128x1"
 TOLERANCE = 0.0025
@@ -58,9 +59,8 @@ def stored(path: Path, setting: dict[str, Any]) -> Curve:
 
 
 def store(path: Path, setting: dict[str, Any], curve: Curve) -> None:
-    partial = path.with_suffix(".partial")
-    partial.write_text(json.dumps({"setting": setting, "held_out_loss": dict(curve)}, indent=1), encoding="utf-8")
-    partial.replace(path)
+    with replacing(path) as draft:
+        draft.write_text(json.dumps({"setting": setting, "held_out_loss": dict(curve)}, indent=1), encoding="utf-8")
 
 
 def summary(finals: dict[str, list[float]]) -> list[str]:
