@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from octavo.cli.bench import accuracy
+from octavo.cli.bench.sweep import WrongResult
 
 
 @pytest.fixture
@@ -13,14 +14,14 @@ def want():
 def test_one_lost_row_among_thousands_fails(want, value):
     got = want.clone()
     got[1234] = value
-    with pytest.raises(accuracy.WrongResult, match="of y is off"):
+    with pytest.raises(WrongResult, match="of y is off"):
         accuracy.of_layer([got], {"y": want})
 
 
 def test_an_idle_experts_gradient_must_be_zero(want):
     stack = torch.stack([want, torch.zeros_like(want)])
     assert accuracy.of_layer([stack], {"dw": stack})["error"] == 0
-    with pytest.raises(accuracy.WrongResult):
+    with pytest.raises(WrongResult):
         accuracy.of_layer([stack + 1e-6], {"dw": stack})
 
 

@@ -204,6 +204,9 @@ def test_skewed_routing():
         (["gemm", "--sizes", "1,2"], "expected 3 sizes, M,N,K"),
         (["gemm", "--sizes", "1,0,2"], "whole number from 1"),
         (["moe", "--sizes", "8,8,8,2,3"], "TOP_K must be at most EXPERTS"),
+        (["layer", "--sizes", "1,8,8,3,2,4,8,1,1"], "KV_HEADS must divide HEADS"),
+        (["convert", "--sizes", "1,8,1,8,2,2,3,8,1,1"], "HEAD_SIZE be even"),
+        (["comm", "--sizes", "8,8,8", "--link-gbps", "100"], "are for the model"),
         (["moe", "--workloads", "llama"], "unknown workload 'llama'"),
         (["moe", "--recipe", "int8"], "invalid choice: 'int8'"),
         (["moe", "--round-seconds", "nan"], "positive number"),
@@ -214,6 +217,36 @@ def test_bad_options_name_their_cause(capsys, arguments, message):
     with pytest.raises(SystemExit, match="2"):
         main(["bench", *arguments])
     assert message in capsys.readouterr().err
+
+
+def test_an_unknown_backend_is_refused(monkeypatch, capsys):
+    monkeypatch.setenv("OCTAVO_BACKEND", "fastest")
+    with pytest.raises(SystemExit, match="2"):
+        main(["bench", "gemm", "--sizes", "8,8,8"])
+    assert "OCTAVO_BACKEND" in capsys.readouterr().err
+
+
+def test_a_folder_that_cannot_be_written_is_refused_before_the_work(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("os.access", lambda *_: False)
+    with pytest.raises(SystemExit, match="2"):
+        bench(tmp_path, "gemm")
+    assert "folder that can be written" in capsys.readouterr().err
+
+
+def test_an_interrupted_run_leaves_whole_json_that_says_so(tmp_path, monkeypatch):
+    case = runner.gemm.case
+
+    def interrupted(*sizes, **options):
+        if sizes == (8, 8, 8):
+            raise KeyboardInterrupt
+        return case(*sizes, **options)
+
+    monkeypatch.setattr(runner.gemm, "case", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        bench(tmp_path, "gemm", "--sizes", "8,8,8", "--contenders", "Octavo")
+    document = json.loads((tmp_path / "results.json").read_text())
+    assert document.keys() == {"suite", "dimensions", "complete", "environment", "options", "results", "means"}
+    assert not document["complete"] and len(document["results"]) == 1
 
 
 def test_default_workloads_are_refused_without_a_gpu(monkeypatch, capsys):

@@ -12,6 +12,7 @@ def test_info_names_the_backend_of_each_recipe(capsys, monkeypatch):
     out = capsys.readouterr().out
     for name in RECIPES:
         assert re.search(rf"^{name} +cpu +reference +.*Hopper.*Triton", out, re.MULTILINE)
+    assert re.search(r"^jax +\S", out, re.MULTILINE)
     assert re.search(r"^triton +\S", out, re.MULTILINE)
 
 

@@ -2,6 +2,8 @@
 
 import argparse
 import platform
+from collections.abc import Mapping
+from importlib import metadata
 from importlib.util import find_spec
 
 from octavo.cli.version import __version__
@@ -28,13 +30,19 @@ def environment() -> dict[str, str]:
     return facts
 
 
+def print_facts(facts: Mapping[str, str]) -> None:
+    width = max(map(len, facts)) + 2
+    for name, value in facts.items():
+        print(f"{name:<{width}}{value}")
+
+
 def _nvrtc() -> str:
     try:
         from octavo.hopper import compiler
 
         return ".".join(map(str, compiler.version()))
     except (ImportError, RuntimeError) as error:
-        return f"not available ({str(error).splitlines()[0]})"
+        return "not available ({})".format(str(error).partition("\n")[0])
 
 
 def _triton() -> str:
@@ -48,11 +56,12 @@ def _triton() -> str:
 def run(args: argparse.Namespace) -> int:
     from octavo.hopper import cache
 
-    for name, value in (environment() | {"kernel cache": str(cache.directory())}).items():
-        print(f"{name:<14}{value}")
+    # Importing JAX is slow, and its version is all that is wanted.
+    jax = metadata.version("jax") if find_spec("jax") else "not installed"
+    print_facts(environment() | {"jax": jax, "kernel cache": str(cache.directory())})
     print()
     if not find_spec("torch"):
-        print(f"No backend can serve: {NO_TORCH}.")
+        print(f"{NO_TORCH}, and with it the table of its backends.")
         return 0
     import torch
 

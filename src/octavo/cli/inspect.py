@@ -7,7 +7,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from octavo.cli.bench.options import _count, _output
+from octavo.cli import arguments
 from octavo.recipes import RECIPES
 
 if TYPE_CHECKING:
@@ -21,9 +21,9 @@ def declare(command: argparse.ArgumentParser) -> None:
     add("checkpoint", type=Path, help="a safetensors file, an index of shards, or a folder with either")
     add("--recipes", nargs="+", type=str.lower, choices=list(RECIPES), metavar="NAME", help=f"of {', '.join(RECIPES)}")
     add("--layers", nargs="+", default=["*"], metavar="PATTERN", help="only tensors that match, such as '*.mlp.*'")
-    add("--worst", type=_count, default=5, metavar="N", help="how many layers to show for each recipe (default: 5)")
+    add("--worst", type=arguments.count, default=5, metavar="N", help="layers to show for each recipe (default: 5)")
     add("--all", dest="worst", action="store_const", const=None, help="show every layer")
-    add("--json", type=_output, metavar="FILE", help="also write every row here")
+    add("--json", type=arguments.output, metavar="FILE", help="also write every row here")
     add("--plot", type=_plot, metavar="FILE", help=f"also draw every row, as {', '.join(_PLOTS)}")
     add("--device", choices=["cpu", "cuda"], type=str.lower, help="by default a GPU, if there is one")
     command.set_defaults(run=run)
@@ -86,7 +86,7 @@ def _protect(checkpoint: Path, output: Path | None) -> None:
 def _plot(text: str) -> Path:
     if not text.lower().endswith(_PLOTS):
         raise argparse.ArgumentTypeError(f"expected a name that ends in one of {', '.join(_PLOTS)}, got {text!r}")
-    return _output(text)
+    return arguments.output(text)
 
 
 def _fail(message: str) -> int:

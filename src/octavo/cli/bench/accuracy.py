@@ -1,17 +1,17 @@
 """The check that a result passes before it is timed."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import torch
 from torch import Tensor
 
+from octavo.cli.bench.sweep import WrongResult
+
 # The limits on a layer's error and on its worst row's, by its coarsest element type. E4M3 costs a GEMM about 4%, E5M2
 # 6% and E2M1 20%, and an MoE gradient passes through three. A lost row scores about 1, which E2M1's noise can hide.
 LAYER_LIMITS = {"bf16": (0.03, 0.15), "e4m3": (0.12, 0.5), "e5m2": (0.18, 0.75), "e2m1": (0.55, 2.5)}
-
-
-class WrongResult(Exception):
-    """A contender's result is too far from fp32."""
+# A block's gradients pass through seven GEMMs, where those limits allow for three, and their squared errors add.
+BLOCK_DEPTH = (7 / 3) ** 0.5
 
 
 def compare(name: str, got: Tensor, want: Tensor, *, limit: float, row_limit: float) -> tuple[float, float]:
@@ -23,32 +23,38 @@ def compare(name: str, got: Tensor, want: Tensor, *, limit: float, row_limit: fl
     # A matrix of zeros, such as an idle expert's gradient, has to be matched exactly.
     typical = norms.square().mean(-1, keepdim=True).sqrt()
     rows = (misses / norms.maximum(typical).clamp_min(1e-30)).flatten()
-    error, (worst, row) = float(misses.norm() / norms.norm().clamp_min(1e-30)), rows.max(0)
-    if not float(worst) <= row_limit:
-        raise WrongResult(f"row {int(row)} of {name} is off by {float(worst):.3g}; the limit is {row_limit}")
+    error, (largest, row) = float(misses.norm() / norms.norm().clamp_min(1e-30)), rows.max(0)
+    if not float(largest) <= row_limit:
+        raise WrongResult(f"row {int(row)} of {name} is off by {float(largest):.3g}; the limit is {row_limit}")
     if not error <= limit:
         raise WrongResult(f"{name} is off by {error:.3g}; the limit is {limit}")
-    return error, float(worst)
+    return error, float(largest)
+
+
+def worst(found: Iterable[tuple[float, float]]) -> dict[str, float]:
+    """Return as metrics the largest of the errors that `compare` has returned."""
+    errors, rows = zip(*found, strict=True)
+    return {"error": max(errors), "row_error": max(rows)}
 
 
 def of_gemm(got: Tensor, want: Tensor, name: str = "the product") -> dict[str, float]:
     """Judge a GEMM by `want`, the fp32 product of the very values that it multiplied."""
-    error, worst = compare(name, got, want, limit=0.01, row_limit=0.02)
+    error, row_error = compare(name, got, want, limit=0.01, row_limit=0.02)
     # Rounding to BF16 would hide the accumulator's error. The two are independent, so their squares add.
     rounding = float((want.to(got.dtype) - want).norm() / want.norm().clamp_min(1e-30))
-    return {"error": error, "row_error": worst, "accumulation_error": max(error**2 - rounding**2, 0) ** 0.5}
+    return {"error": error, "row_error": row_error, "accumulation_error": max(error**2 - rounding**2, 0) ** 0.5}
 
 
 def of_quantized(got: Tensor, want: Tensor, source: Tensor) -> dict[str, float]:
     """Require dequantised values to be the reference's, `want`, and return their error from `source`."""
     compare("the quantised matrix", got, want, limit=0, row_limit=0)
-    error, worst = compare("the quantised matrix", got.float(), source.float(), limit=1, row_limit=1)
-    return {"error": error, "row_error": worst}
+    return worst([compare("the quantised matrix", got.float(), source.float(), limit=1, row_limit=1)])
 
 
-def of_layer(got: Sequence[Tensor], want: Mapping[str, Tensor], element: str = "e4m3") -> dict[str, float]:
-    """Judge a layer's output and gradients by the unquantised fp32 layer's, and return the worst among them."""
+def of_layer(
+    got: Sequence[Tensor], want: Mapping[str, Tensor], element: str = "e4m3", depth: float = 1.0
+) -> dict[str, float]:
+    """Judge a layer's output and gradients by the unquantised fp32 layer's. `depth` multiplies the whole's limit."""
     limit, row_limit = LAYER_LIMITS[element]
     pairs = zip(got, want.items(), strict=True)
-    errors, rows = zip(*(compare(name, a, b, limit=limit, row_limit=row_limit) for a, (name, b) in pairs), strict=True)
-    return {"error": max(errors), "row_error": max(rows)}
+    return worst(compare(name, a, b, limit=depth * limit, row_limit=row_limit) for a, (name, b) in pairs)

@@ -3,10 +3,11 @@
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 import octavo.torch as ot
 from octavo.cli.bench import accuracy
@@ -51,6 +52,7 @@ def layer(
     dy: Tensor,
     want: Callable[[], Mapping[str, Tensor]],
     name: str = DEFAULT,
+    depth: float = 1.0,
 ) -> Contender:
     """A forward and backward step in the recipe `name`. `want` gives the output, then the gradient of each leaf."""
 
@@ -61,9 +63,13 @@ def layer(
     def check() -> dict[str, float]:
         if name == "fp8_delayed":
             step()  # Its first step has no amax to go by.
-        return accuracy.of_layer(step(), want(), coarsest(name))
+        return accuracy.of_layer(step(), want(), coarsest(name), depth)
 
     return Contender(step, check, forward)
+
+
+def with_cached_weights(contender: Contender, module: nn.Module) -> Contender:
+    return replace(contender, context=partial(ot.cached_weights, module))
 
 
 def normal(*shape: int) -> Tensor:
@@ -92,6 +98,12 @@ def coarsest(name: str) -> str:
 
 def operand(x: Tensor, format: Format | None, axis: int = -1, group_sizes: Tensor | None = None) -> Operand:
     return x if format is None else ot.quantize(x, format, axis, group_sizes)
+
+
+def gemm_operands(a: Tensor, b: Tensor, name: str, gemm: str = "fprop") -> tuple[Operand, Operand]:
+    """Return the operands of a [M, K] @ b [N, K].T in one of a recipe's GEMMs."""
+    left, right = formats(name, gemm)
+    return operand(a, left), operand(b, right).mT
 
 
 def values(operand: Operand) -> Tensor:

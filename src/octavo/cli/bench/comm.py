@@ -16,8 +16,10 @@ from torch import Tensor
 import octavo.torch as ot
 import octavo.torch.distributed as od
 from octavo.cli.bench import accuracy, case, measure, report
-from octavo.cli.bench.case import Operand
-from octavo.cli.info import environment
+from octavo.cli.bench.case import Operand, gemm_operands
+from octavo.cli.bench.sweep import WrongResult
+from octavo.cli.info import environment, print_facts
+from octavo.torch.distributed import collectives
 
 _OPS = "all_gather_gemm", "gemm_reduce_scatter", "gemm_all_reduce"
 _BASELINE, _STEPS = "unfused", 10
@@ -41,8 +43,8 @@ def run(args: argparse.Namespace) -> int:
 def compare(ctx: od.CommContext, args: argparse.Namespace) -> int:
     say = print if ctx.rank == 0 else lambda *_: None
     facts = environment() | {"ranks": f"{ctx.size}, over {dist.get_backend(ctx.group)}", "recipe": args.recipe}
-    for name, value in facts.items():
-        say(f"{name:<10}{value}")
+    if ctx.rank == 0:
+        print_facts(facts)
     torch.manual_seed(ctx.rank)
     results = []
     for m, n, k in args.sizes:
@@ -65,12 +67,15 @@ def compare(ctx: od.CommContext, args: argparse.Namespace) -> int:
 
 def _contest(ctx: od.CommContext, op: str, m: int, n: int, k: int, args: argparse.Namespace) -> dict[str, Any]:
     x, w = case.normal(m // ctx.size if op == _OPS[0] else m, k), case.normal(n, k)
-    own, peer = _operands(x, w, args.recipe), "none" if args.recipe == "none" else "fp8_row"
+    own, peer = gemm_operands(x, w, args.recipe), "none" if args.recipe == "none" else "fp8_row"
     keywords = {"sizes": ctx.shard_sizes(m)} if op == _OPS[0] else {}
     entries = {_BASELINE: (partial(_unfused, ctx, op), own)}
     entries |= {algo: (partial(getattr(od, op), ctx, algo=algo, **keywords), own) for algo in od.ALGORITHMS}
     if op != _OPS[2] and x.is_cuda:
-        entries["pytorch" if peer == "none" else f"pytorch-{peer}"] = partial(_fused, ctx, op), _operands(x, w, peer)
+        entries["pytorch" if peer == "none" else f"pytorch-{peer}"] = (
+            partial(_fused, ctx, op),
+            gemm_operands(x, w, peer),
+        )
     results = {name: _trial(ctx, op, function, *operands) for name, (function, operands) in entries.items()}
     samples: dict[str, list[float]] = {name: [] for name, result in results.items() if "error" in result}
     for _ in range(args.repeats):
@@ -84,11 +89,6 @@ def _contest(ctx: od.CommContext, op: str, m: int, n: int, k: int, args: argpars
     return results
 
 
-def _operands(x: Tensor, w: Tensor, recipe: str) -> tuple[Operand, Operand]:
-    left, right = case.formats(recipe, "fprop")
-    return case.operand(x, left), case.operand(w, right).mT
-
-
 def _trial(ctx: od.CommContext, op: str, function: Callable[..., Tensor], a: Operand, b: Operand) -> dict[str, Any]:
     """Return the worst outcome of any rank, so that all go on alike."""
     want = _unfused(ctx, op, case.values(a), case.values(b))
@@ -98,7 +98,7 @@ def _trial(ctx: od.CommContext, op: str, function: Callable[..., Tensor], a: Ope
         with warnings.catch_warnings():
             warnings.filterwarnings("error", "Octavo is using the split schedule")
             result = {"error": accuracy.of_gemm(function(a, b), want)["error"]}
-    except accuracy.WrongResult as error:
+    except WrongResult as error:
         result = {"wrong": f"WRONG: {error}"}
     except (RuntimeError, RuntimeWarning, ValueError) as error:
         result = {"unavailable": str(error).partition("\n")[0][:140]}
@@ -108,9 +108,7 @@ def _trial(ctx: od.CommContext, op: str, function: Callable[..., Tensor], a: Ope
 def _unfused(ctx: od.CommContext, op: str, a: Operand, b: Operand) -> Tensor:
     def gathered(x: Tensor) -> Tensor:
         whole = x.new_empty(ctx.size * len(x), x.shape[1])
-        dist.all_gather_into_tensor(
-            whole.view(torch.uint8), x.reshape(-1).view(torch.uint8).view(len(x), -1), ctx.group
-        )
+        collectives.all_gather(whole.view(torch.uint8), x.reshape(-1).view(torch.uint8).view(len(x), -1), ctx.group)
         return whole
 
     if op == _OPS[0]:
@@ -118,7 +116,7 @@ def _unfused(ctx: od.CommContext, op: str, a: Operand, b: Operand) -> Tensor:
     y = a @ b if isinstance(a, Tensor) else ot.gemm(a, b)
     if op == _OPS[1]:
         shard = y.new_empty(len(y) // ctx.size, y.shape[1])
-        dist.reduce_scatter_tensor(shard, y, group=ctx.group)
+        collectives.reduce_scatter(shard, y, group=ctx.group)
         return shard
     if op == _OPS[2]:
         dist.all_reduce(y, group=ctx.group)

@@ -1,6 +1,7 @@
 """`octavo bench comm` in one process: what a single GPU can tell of the distributed GEMMs."""
 
 import argparse
+import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -13,7 +14,8 @@ import octavo.torch as ot
 from octavo.cli.bench import accuracy, case, comm_model, measure, report
 from octavo.cli.bench.case import Contender, Operand
 from octavo.cli.bench.comm_model import RANKS
-from octavo.cli.info import environment
+from octavo.cli.bench.sweep import WrongResult
+from octavo.cli.info import environment, print_facts
 from octavo.torch.distributed import algorithms, atomic, chunks, schedules
 from octavo.torch.distributed.lane import Lane
 from octavo.torch.distributed.transports import Laned
@@ -56,13 +58,15 @@ class _FromHost(Laned):
 
 
 def run(args: argparse.Namespace) -> int:
-    facts = environment() | {"recipe": args.recipe}
-    for name, value in facts.items():
-        print(f"{name:<10}{value}")
+    print_facts(facts := environment() | {"recipe": args.recipe})
     found: dict[str, Any] = {"overlap": []}
     for m, n, k in args.sizes:
         m += -m % RANKS
-        seconds = _overlap(m, n, k, args)
+        try:
+            seconds = _overlap(m, n, k, args)
+        except WrongResult as error:
+            print(f"octavo bench: Octavo failed at {m},{n},{k}: {error}", file=sys.stderr)
+            return 1
         found["overlap"].append({"sizes": [m, n, k], "seconds": seconds})
         _print_overlap(m, n, k, seconds)
     if args.projection:
@@ -74,8 +78,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _operands(m: int, n: int, k: int, recipe: str, gemm: str = "fprop") -> tuple[Operand, Operand]:
-    left, right = case.formats(recipe, gemm)
-    return case.operand(case.normal(m, k), left), case.operand(case.normal(n, k), right).mT
+    return case.gemm_operands(case.normal(m, k), case.normal(n, k), recipe, gemm)
 
 
 def _time(runs: Mapping[str, Callable[[], object]], repeats: int) -> dict[str, float]:

@@ -2,7 +2,6 @@
 
 import copy
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -11,11 +10,9 @@ from torch import Tensor, nn
 
 import octavo.torch as ot
 from octavo.cli.bench import accuracy
-from octavo.cli.bench.case import Case, Contender, coarsest, device, normal, recipe
+from octavo.cli.bench.case import Case, Contender, coarsest, device, normal, recipe, with_cached_weights
+from octavo.cli.bench.layer import attention_flops
 from octavo.cli.bench.suites import DEFAULT, label
-
-# A layer's gradients pass through seven GEMMs, where the limits allow for three, and their squared errors add.
-_DEPTH = (7 / 3) ** 0.5
 
 
 def _model(layers: int, hidden: int, heads: int, kv_heads: int, size: int, width: int, experts: int, k: int) -> Any:
@@ -79,14 +76,11 @@ def _check(model: Any, plain: Any, x: Tensor, dy: Tensor, name: str) -> dict[str
     for hook in hooks:
         hook.remove()
     limit, row_limit = accuracy.LAYER_LIMITS[coarsest(name)]
-    depth = _DEPTH * len(model.layers) ** 0.5
-    found = [
-        accuracy.compare(
-            key, _rows(key, got[key]), _rows(key, want[key]), limit=depth * limit, row_limit=_DEPTH * row_limit
-        )
+    limit, row_limit = accuracy.BLOCK_DEPTH * len(model.layers) ** 0.5 * limit, accuracy.BLOCK_DEPTH * row_limit
+    return accuracy.worst(
+        accuracy.compare(key, _rows(key, got[key]), _rows(key, want[key]), limit=limit, row_limit=row_limit)
         for key in want
-    ]
-    return {"error": max(error for error, _ in found), "row_error": max(worst for _, worst in found)}
+    )
 
 
 def case(*sizes: int, recipes: Sequence[str] = ()) -> Case:
@@ -100,9 +94,10 @@ def case(*sizes: int, recipes: Sequence[str] = ()) -> Case:
     def octavo(name: str = DEFAULT, *, cached: bool = False, norms: bool = False) -> Contender:
         model = ot.convert(_twin(plain), recipe(name), norms=norms)
         made = contender(model, partial(_check, model, plain, x, dy, name))
-        return replace(made, context=partial(ot.cached_weights, model)) if cached else made
+        return with_cached_weights(made, model) if cached else made
 
     tokens, weights = batch * length, sum(parameter.numel() for parameter in plain.parameters())
+    attention = attention_flops(layers * tokens, length, hidden, heads, kv_heads, size)
     return Case(
         # The baseline is what the others are checked against.
         {
@@ -111,11 +106,7 @@ def case(*sizes: int, recipes: Sequence[str] = ()) -> Case:
             "octavo-norms": partial(octavo, norms=True),
             "octavo-cached": partial(octavo, cached=True),
         },
-        flops={
-            "projections": layers * 12 * tokens * hidden * (heads + kv_heads) * size,
-            "attention": layers * 6 * tokens * length * heads * size,
-            "experts": layers * 18 * tokens * k * hidden * width,
-        },
+        flops=attention | {"experts": layers * 18 * tokens * k * hidden * width},
         bytes=2 * (5 * layers * x.numel() + 3 * weights),
         weights=weights,
         asked={label(name): partial(octavo, name) for name in recipes},

@@ -2,7 +2,6 @@
 
 import copy
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -12,16 +11,13 @@ from torch import Tensor
 
 import octavo.torch as ot
 from octavo.cli.bench import accuracy, baseline_layer
-from octavo.cli.bench.accuracy import WrongResult
-from octavo.cli.bench.case import Case, Contender, coarsest, device, layer, normal, recipe
+from octavo.cli.bench.case import Case, Contender, device, layer, normal, recipe, with_cached_weights
 from octavo.cli.bench.suites import DEFAULT, label
-from octavo.torch.nn.transformer import TransformerLayer
+from octavo.cli.bench.sweep import WrongResult
 
 _ROPE_BASE = 500_000
 # The least share of the best experts' probability that the chosen ones must have.
 _ROUTING_LIMIT = 0.9
-# A block's gradients pass through seven GEMMs, where a layer's limits allow for three, and their squared errors add.
-_DEPTH = (7 / 3) ** 0.5
 
 
 def exact(block: baseline_layer.Block, x: Tensor, angles: Tensor, ids: Tensor | None, dy: Tensor) -> dict[str, Tensor]:
@@ -57,21 +53,16 @@ def _experts(moe: baseline_layer.MoE, x: Tensor, ids: Tensor) -> Tensor:
     return y
 
 
-def _check(step: Callable[[], Any], want: Callable[[], dict[str, Tensor]], name: str) -> dict[str, float]:
-    if name == "fp8_delayed":
-        step()  # Its first step has no amax to go by.
-    limit, row_limit = accuracy.LAYER_LIMITS[coarsest(name)]
-    found = [
-        accuracy.compare(key, got, wanted, limit=_DEPTH * limit, row_limit=row_limit)
-        for got, (key, wanted) in zip(step(), want().items(), strict=True)
-    ]
-    return {"error": max(error for error, _ in found), "row_error": max(worst for _, worst in found)}
+def attention_flops(tokens: int, length: int, hidden: int, heads: int, kv_heads: int, size: int) -> dict[str, int]:
+    return {
+        "projections": 12 * tokens * hidden * (heads + kv_heads) * size,
+        # Causality halves each product, and there are two forward and four backward.
+        "attention": 6 * tokens * length * heads * size,
+    }
 
 
 def case(*sizes: int, recipes: Sequence[str] = ()) -> Case:
     batch, length, hidden, heads, kv_heads, size, width, experts, k = sizes
-    if heads % kv_heads or size % 2:
-        raise ValueError(f"KV_HEADS must divide HEADS, and HEAD_SIZE be even, got {kv_heads}, {heads} and {size}")
     x, dy = normal(batch, length, hidden).requires_grad_(), normal(batch, length, hidden)
     with device():
         angles = torch.outer(torch.arange(length), _ROPE_BASE ** -(torch.arange(size // 2) / (size // 2)))
@@ -90,8 +81,7 @@ def case(*sizes: int, recipes: Sequence[str] = ()) -> Case:
         def want() -> dict[str, Tensor]:
             return exact(plain, x, angles, latest["ids"], dy)
 
-        contender = layer(forward, [x, *plain.parameters()], dy, want, name)
-        return replace(contender, check=partial(_check, contender.run, want, name))
+        return layer(forward, [x, *plain.parameters()], dy, want, name, accuracy.BLOCK_DEPTH)
 
     def compiled() -> Contender:
         torch.compiler.reset()  # Each workload gets kernels for its own static shapes, however many came before.
@@ -99,7 +89,7 @@ def case(*sizes: int, recipes: Sequence[str] = ()) -> Case:
 
     def octavo(name: str = DEFAULT, *, cached: bool = False) -> Contender:
         routed = not plain.dense
-        module: Any = TransformerLayer(
+        module: Any = ot.TransformerLayer(
             hidden,
             width,
             heads,
@@ -123,17 +113,13 @@ def case(*sizes: int, recipes: Sequence[str] = ()) -> Case:
             return (result[0], result[1].expert_ids) if routed else (result, None)
 
         contender = step_of(run, name)
-        return replace(contender, context=partial(ot.cached_weights, module)) if cached else contender
+        return with_cached_weights(contender, module) if cached else contender
 
     tokens, weights = batch * length, sum(parameter.numel() for parameter in plain.parameters())
     return Case(
         {"baseline": compiled, "octavo": octavo, "octavo-cached": partial(octavo, cached=True)},
-        flops={
-            "projections": 12 * tokens * hidden * (heads + kv_heads) * size,
-            # Causality halves each product, and there are two forward and four backward.
-            "attention": 6 * tokens * length * heads * size,
-            "mlp": 18 * tokens * k * hidden * width,
-        },
+        flops=attention_flops(tokens, length, hidden, heads, kv_heads, size)
+        | {"mlp": 18 * tokens * k * hidden * width},
         # In BF16: x and the weights are read by both passes; y, dy, dx and the weight gradients move once.
         bytes=2 * (5 * x.numel() + 3 * weights),
         weights=weights,

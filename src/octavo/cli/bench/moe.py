@@ -1,7 +1,6 @@
 """An MoE layer's step: SwiGLU experts without biases, given routing, and gradients for all four inputs."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import cache, partial
 
 import torch
@@ -10,7 +9,7 @@ from torch import Tensor, nn
 
 import octavo.torch as ot
 from octavo.cli.bench import baseline, te
-from octavo.cli.bench.case import Case, Contender, device, layer, normal, recipe
+from octavo.cli.bench.case import Case, Contender, device, layer, normal, recipe, with_cached_weights
 from octavo.cli.bench.suites import DEFAULT, label
 
 
@@ -64,7 +63,7 @@ def case(tokens: int, hidden: int, width: int, experts: int, k: int, *, recipes:
         module.gate_up_proj, module.down_proj = gate_up, down
         ids, weights = routes[skewed]
         contender = layer(partial(module, x, ids, weights), [x, weights, gate_up, down], dy, wants[skewed], name)
-        return replace(contender, context=partial(ot.cached_weights, module)) if cached else contender
+        return with_cached_weights(contender, module) if cached else contender
 
     unit, elements = 2 * tokens * k * hidden * width, gate_up.numel() + down.numel()
     return Case(

@@ -41,11 +41,10 @@ class Op:
 
 def errors(got: Sequence[Any], want: Sequence[Any], limit: float, name: str = "result") -> dict[str, float]:
     """Return the worst errors among pairs of tensors or `Quantized`, or raise if one is past `limit`."""
-    found = [
+    return accuracy.worst(
         accuracy.compare(f"{name} {index}", _rows(a), _rows(b), limit=limit, row_limit=4 * limit)
         for index, (a, b) in enumerate(zip(got, want, strict=True))
-    ]
-    return {"error": max(whole for whole, _ in found), "row_error": max(row for _, row in found)}
+    )
 
 
 def case(task: str, op: Op, tokens: int, width: int) -> Case | None:

@@ -1,16 +1,15 @@
 """The command line of `octavo bench`."""
 
 import argparse
-import math
 import os
 from fnmatch import fnmatchcase
 from functools import partial
 from importlib.util import find_spec
-from pathlib import Path
 
+from octavo.cli.arguments import count, output, positive, sizes
 from octavo.cli.bench import comm_options
 from octavo.cli.bench.jax.suites import SUITES as JAX_SUITES
-from octavo.cli.bench.suites import SUITES, Suite, Workload
+from octavo.cli.bench.suites import DEFAULT, SUITES, Suite, Workload
 from octavo.cli.info import NO_TORCH
 from octavo.formats import FORMATS
 from octavo.recipes import RECIPES
@@ -24,7 +23,7 @@ def declare(parser: argparse.ArgumentParser) -> None:
         command = commands.add_parser(name, help=suite.summary, description=f"Check and time {suite.summary}.")
         command.set_defaults(run=partial(_run, command), tasks=None, recipe=[], format=[], first_step=False)
         _declare_common(command, suite, JAX_SUITES.get(name))
-    comm_options.declare(commands.add_parser("comm", help=comm_options.SUMMARY), _count, _positive, _output)
+    comm_options.declare(commands.add_parser("comm", help=comm_options.SUMMARY))
     add = commands.choices["quantize"].add_argument
     add(
         "--format",
@@ -41,9 +40,6 @@ def declare(parser: argparse.ArgumentParser) -> None:
     )
     add("--list", action="store_true", help="only print the chosen ops' names")
     commands.choices["linear"].add_argument("--bias", action="store_true", help="give the layers a bias")
-    for name in ("convert", "layer", "moe"):
-        add = commands.choices[name].add_argument
-        add("--round-seconds", type=_positive, default=0.25, metavar="S", help="of a repeat (default: %(default)s)")
     add = commands.choices["moe"].add_argument
     add("--first-step", action="store_true", help="time the first workload in a new process, cache cold, then warm")
 
@@ -69,6 +65,7 @@ def _declare_common(command: argparse.ArgumentParser, suite: Suite, for_jax: Sui
     add(
         "--contenders",
         nargs="+",
+        type=str.lower,
         choices=dict.fromkeys(suite.contenders + suite.on_request + (for_jax.contenders if for_jax else ())),
         metavar="NAME",
         help=f"among {', '.join(suite.contenders)} (default: all that are installed)"
@@ -88,17 +85,19 @@ def _declare_common(command: argparse.ArgumentParser, suite: Suite, for_jax: Sui
             f"{' and '.join(suite.beside)}: {suite.recipes}",
         )
     if len(suite.tasks) > 1:
-        add("--tasks", nargs="+", choices=list(suite.tasks), help="the tables to make (default: all)")
+        add("--tasks", nargs="+", type=str.lower, choices=list(suite.tasks), help="the tables to make (default: all)")
     usual = f"{suite.repeats}, or for JAX {for_jax.repeats}" if for_jax else suite.repeats
-    add("--repeats", type=_count, metavar="N", help=f"timings a median (default: {usual})")
-    add("--json", type=_output, metavar="FILE", help="also write the results, hardware and versions here")
+    add("--repeats", type=count, metavar="N", help=f"timings a median (default: {usual})")
+    if suite.sustained:
+        add("--round-seconds", type=positive, default=0.25, metavar="S", help="of a repeat (default: %(default)s)")
+    add("--json", type=output, metavar="FILE", help="also write the results, hardware and versions here")
     add(
         "--profile",
         action="store_true",
         help="split a step by kernel, beside the floor that FLOPs and bytes allow; profiling can raise host times",
     )
-    add("--peak-tflops", type=_positive, default=1202.0, metavar="X", help="for the floor (default: 1202, an H100's)")
-    add("--peak-tbps", type=_positive, default=2.98, metavar="X", help="for the floor (default: 2.98, an H100's)")
+    add("--peak-tflops", type=positive, default=1202.0, metavar="X", help="for the floor (default: 1202, an H100's)")
+    add("--peak-tbps", type=positive, default=2.98, metavar="X", help="for the floor (default: 2.98, an H100's)")
 
 
 def _run_all(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
@@ -148,7 +147,8 @@ def _run_torch(command: argparse.ArgumentParser, suite: Suite, args: argparse.Na
         command.error("this needs transformers; install octavo[transformers]")
     import torch
 
-    from octavo.cli.bench import runner
+    from octavo.cli.bench import case, runner
+    from octavo.torch.backends import explain
 
     ops = _ops(command, args.ops or ["*"]) if args.suite == "ops" else {}
     if ops and args.list:
@@ -157,13 +157,17 @@ def _run_torch(command: argparse.ArgumentParser, suite: Suite, args: argparse.Na
     args.workloads = _workloads(command, suite, args, torch.cuda.is_available())
     if args.profile and not torch.cuda.is_available():
         command.error("--profile lists GPU kernels, and no GPU was found")
+    try:
+        backend = "{}: {}".format(*explain(DEFAULT, case.device()))
+    except (ValueError, RuntimeError) as error:  # OCTAVO_BACKEND names one that is unknown or cannot serve.
+        command.error(str(error))
     if ops:
         args.workloads = [
             Workload(op if len(args.workloads) == 1 else f"{op}@{size.name}", size.sizes, family, op)
             for size in args.workloads
             for op, family in ops.items()
         ]
-    return runner.run(args)
+    return runner.run(args, backend)
 
 
 def _ops(command: argparse.ArgumentParser, patterns: list[str]) -> dict[str, str]:
@@ -189,32 +193,9 @@ def _workload(suite: Suite, text: str) -> Workload:
 
 
 def _sizes(suite: Suite, text: str) -> Workload:
-    names, parts = suite.dimensions.split(","), text.lower().replace("x", ",").split(",")
-    if len(parts) != len(names):
-        raise argparse.ArgumentTypeError(f"expected {len(names)} sizes, {suite.dimensions}, got {text!r}")
-    sizes = dict(zip(names, map(_count, parts), strict=True))
-    if "TOP_K" in sizes and sizes["TOP_K"] > sizes["EXPERTS"]:
+    named = dict(zip(suite.dimensions.split(","), sizes(suite.dimensions, text), strict=True))
+    if "TOP_K" in named and named["TOP_K"] > named["EXPERTS"]:
         raise argparse.ArgumentTypeError(f"TOP_K must be at most EXPERTS, got {text!r}")
-    return Workload.of(*sizes.values(), family="own sizes")
-
-
-def _count(text: str) -> int:
-    if not text.strip().isdecimal() or not 0 < int(text) < 2**31:
-        raise argparse.ArgumentTypeError(f"expected a whole number from 1 to {2**31 - 1}, got {text!r}")
-    return int(text)
-
-
-def _positive(text: str) -> float:
-    try:
-        if 0 < float(text) < math.inf:
-            return float(text)
-    except ValueError:
-        pass
-    raise argparse.ArgumentTypeError(f"expected a positive number, got {text!r}")
-
-
-def _output(text: str) -> Path:
-    path = Path(text)
-    if not path.parent.is_dir() or (path.exists() and not path.is_file()):
-        raise argparse.ArgumentTypeError(f"expected a regular file in a folder that exists, got {text!r}")
-    return path
+    if "HEADS" in named and (named["HEADS"] % named["KV_HEADS"] or named["HEAD_SIZE"] % 2):
+        raise argparse.ArgumentTypeError(f"KV_HEADS must divide HEADS, and HEAD_SIZE be even, got {text!r}")
+    return Workload.of(*named.values(), family="own sizes")

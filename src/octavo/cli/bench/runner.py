@@ -1,12 +1,9 @@
 """Checks, times and reports every contender on every workload of a suite."""
 
 import argparse
-import gc
-import sys
-import traceback
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import asdict, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 from importlib.util import find_spec
 
 import torch
@@ -25,76 +22,46 @@ from octavo.cli.bench import (
     profile,
     quantize,
     report,
+    sweep,
 )
-from octavo.cli.bench.accuracy import WrongResult
-from octavo.cli.bench.case import Case, Contender, device
+from octavo.cli.bench.case import Case, Contender
 from octavo.cli.bench.report import Result
-from octavo.cli.bench.suites import DEFAULT, LISTED, PACKED, SUITES, Workload, label
-from octavo.cli.info import environment
-from octavo.torch.backends import explain
+from octavo.cli.bench.suites import LISTED, PACKED, SUITES, Workload, label
+from octavo.cli.info import environment, print_facts
 
 _PEER_MODULES = {"deepgemm": "deep_gemm", "te-block": "transformer_engine"}
 
 
-def run(args: argparse.Namespace) -> int:
-    """Return 1 if Octavo failed anywhere. A peer's failure is only reported."""
+def run(args: argparse.Namespace, backend: str) -> int:
     suite = SUITES[args.suite]
     usual = suite.beside if args.recipe else [name for name in suite.contenders if _installed(name)]
     args.contenders = [*(args.contenders or usual), *map(label, args.recipe)]
-    facts = environment() | {"backend": "{}: {}".format(*explain(DEFAULT, device()))}
-    for name, value in facts.items():
-        print(f"{name:<10}{value}")
+    print_facts(facts := environment() | {"backend": backend})
     if not torch.cuda.is_available():
         print("These CPU times say nothing about a GPU's. Nothing is compiled here.")
-    results: list[Result] = []
-    extras: dict[str, object] = {}
-
-    def save(*, complete: bool) -> None:
-        if args.json:
-            method = {key: value for key, value in vars(args).items() if isinstance(value, int | float)}
-            found = {"results": list(map(asdict, results)), "means": report.means(results), **extras}
-            head = {"suite": args.suite, "dimensions": suite.dimensions.split(","), "complete": complete}
-            report.write_json(args.json, head | {"environment": facts, "options": method} | found)
-
     rivals = [name for name in suite.rivals if name in args.contenders]
     if args.recipe and args.suite == "grouped":
         rivals.append(PACKED)
     # With room for a suffix.
     width = max((len(f"octavo-{name}-{LISTED}") for name in (*args.recipe, *args.format)), default=13)
     table = report.Table([workload.name for workload in args.workloads], rivals, suite, width)
-    for task in dict.fromkeys(args.tasks):
-        table.heading(f"{suite.tasks[task]} ({suite.dimensions})")
-        for workload in args.workloads:
-            rows = _contest(args, task, workload)
-            for row in rows:
-                table.row(row)
-            report.print_profiles(rows)
-            results += rows
-            save(complete=False)  # A run that is cut short keeps what it measured.
-            gc.collect()
-            torch.cuda.empty_cache()
-        report.print_means([result for result in results if result.task == task])
-    table.legend()
-    if args.first_step:
-        extras["first_step"] = times = first_step.measure(args.workloads[0])
-        print(
-            "\nFirst step of {workload}: {cold_s:.2f} s with a cold kernel cache, {warm_s:.2f} s warm".format_map(times)
-        )
-    save(complete=True)
-    failures = sum(1 for result in results if result.failure and _ours(result.contender))
-    if failures:
-        print(f"octavo bench: Octavo failed {failures} of its runs", file=sys.stderr)
-    return 1 if failures else 0
+    method = {key: value for key, value in vars(args).items() if isinstance(value, int | float)}
+    head, contest = {"environment": facts, "options": method}, partial(_contest, args)
+    return sweep.run(args, suite, table, head, contest, torch.cuda.empty_cache, partial(_first_step, args))
+
+
+def _first_step(args: argparse.Namespace) -> dict[str, object]:
+    if not args.first_step:
+        return {}
+    times = first_step.measure(args.workloads[0])
+    print("\nFirst step of {workload}: {cold_s:.2f} s with a cold kernel cache, {warm_s:.2f} s warm".format_map(times))
+    return {"first_step": times}
 
 
 def _installed(name: str) -> bool:
     if not torch.cuda.is_available():
         return name not in (*_PEER_MODULES, "cublas-fp8")
     return name not in _PEER_MODULES or find_spec(_PEER_MODULES[name]) is not None
-
-
-def _ours(name: str) -> bool:
-    return name.startswith("octavo")
 
 
 def _case(args: argparse.Namespace, task: str, workload: Workload) -> Case | None:
@@ -122,14 +89,14 @@ def _contest(args: argparse.Namespace, task: str, workload: Workload) -> list[Re
     try:
         case = _case(args, task, workload)
     except Exception as error:  # Mostly sizes that are past a limit, or do not fit in memory.
-        return [Result(task, workload.name, workload.sizes, workload.family, "octavo", _describe(error))]
+        return [Result(task, workload.name, workload.sizes, workload.family, "octavo", sweep.describe(error))]
     if case is None:
         return []
     makers = {name: make for name, make in case.contenders.items() if name in args.contenders}
     makers.update(case.asked)
     results = {name: Result(task, workload.name, workload.sizes, workload.family, name) for name in makers}
     sound = {name: contender for name, make in makers.items() if (contender := _checked(make, results[name]))}
-    if args.suite in ("moe", "layer", "convert"):
+    if SUITES[args.suite].sustained:
         seconds = measure.sustained(sound, args.repeats, args.round_seconds)
     else:
         seconds = measure.burst(sound, args.repeats)
@@ -141,7 +108,7 @@ def _contest(args: argparse.Namespace, task: str, workload: Workload) -> list[Re
     if torch.cuda.is_available():
         layers = {name: contender for name, contender in sound.items() if contender.forward}
         for name, time in measure.host(layers, args.repeats, seconds).items():
-            with _reporting(results[name]):
+            with sweep.reporting(results[name]):
                 results[name].metrics |= {"host_us": time * 1e6, **measure.memory(layers[name])}
         measured = {name: results[name].metrics for name in layers if not results[name].failure}
         if (baseline := SUITES[args.suite].beside[0]) in measured:
@@ -154,20 +121,9 @@ def _contest(args: argparse.Namespace, task: str, workload: Workload) -> list[Re
     return list(results.values())
 
 
-@contextmanager
-def _reporting(result: Result) -> Iterator[None]:
-    """Put any failure into `result`, so that it spares the other contenders."""
-    try:
-        yield
-    except Exception as error:  # Peers refuse shapes with exceptions of every type.
-        result.failure = _describe(error)
-        if _ours(result.contender) and not isinstance(error, WrongResult):
-            traceback.print_exc()
-
-
 def _checked(make: Callable[[], Contender], result: Result) -> Contender | None:
     """Build a contender and check it, which also compiles it. If it fails later, it does nothing from then on."""
-    with _reporting(result):
+    with sweep.reporting(result):
         contender = make()
         with contender.context():
             result.metrics |= contender.check()
@@ -177,8 +133,8 @@ def _checked(make: Callable[[], Contender], result: Result) -> Contender | None:
     def run() -> object:
         try:
             return None if result.failure else contender.run()
-        except Exception as error:  # As in `_reporting`, which would add to the host's time.
-            result.failure = _describe(error)
+        except Exception as error:  # As in `sweep.reporting`, which would add to the host's time.
+            result.failure = sweep.describe(error)
             return None
 
     return replace(contender, run=run)
@@ -205,10 +161,6 @@ def _speedups(name: str, rivals: Sequence[str], seconds: Mapping[str, float]) ->
     if name.endswith(f"-{LISTED}"):
         others[PACKED] = name.removesuffix(f"-{LISTED}")
     return {key: seconds[other] / seconds[name] for key, other in others.items() if other in seconds}
-
-
-def _describe(error: Exception) -> str:
-    return " ".join(f"{type(error).__name__}: {error}".split())[:500]
 
 
 def _costs(own: dict[str, float], baseline: dict[str, float], weights: int) -> dict[str, float]:

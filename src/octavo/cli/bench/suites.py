@@ -30,7 +30,8 @@ class Workload:
 class Suite:
     """One subcommand. Each task is a table; `rivals` are the contenders that get a column of ratios.
 
-    `recipes` says what `--recipe` adds, and `beside` are the contenders that then run by default.
+    `recipes` says what `--recipe` adds, and `beside` are the contenders that then run by default. A `sustained` suite
+    is timed by the wall clock over many steps, and the others a call at a time.
     """
 
     summary: str
@@ -45,6 +46,7 @@ class Suite:
     rate: str = "tflops"
     on_request: tuple[str, ...] = ()
     repeats: int = 21
+    sustained: bool = False
 
 
 SUITES = {
@@ -125,6 +127,7 @@ SUITES = {
         recipes="octavo-NAME is ot.Experts in that recipe",
         metrics=("host_us", "held_mib", "held_ratio", "peak_mib", "peak_excess"),
         repeats=5,
+        sustained=True,
     ),
     "layer": Suite(
         summary="a transformer block, forward and backward, against compiled BF16 PyTorch; one expert means dense",
@@ -140,6 +143,7 @@ SUITES = {
         recipes="octavo-NAME is ot.TransformerLayer in that recipe",
         metrics=("host_us", "held_mib", "held_ratio", "peak_mib"),
         repeats=5,
+        sustained=True,
     ),
     "convert": Suite(
         summary="decoder layers of transformers' Qwen3-MoE, forward and backward, before and after convert",
@@ -153,6 +157,7 @@ SUITES = {
         recipes="octavo-NAME is converted to that recipe",
         metrics=("host_us", "held_mib", "held_ratio", "peak_mib"),
         repeats=5,
+        sustained=True,
     ),
     "quantize": Suite(
         summary="quantising a BF16 matrix, against a copy of it",

@@ -5,9 +5,9 @@ from functools import partial
 import torch
 import torch.nn.functional as F
 
-from octavo.cli.bench.accuracy import WrongResult
 from octavo.cli.bench.case import normal
 from octavo.cli.bench.op import Function, Op, errors
+from octavo.cli.bench.sweep import WrongResult
 from octavo.torch.ops.dropout.api import dropout
 
 _P = 0.1
