@@ -2,13 +2,13 @@
 
 import json
 import statistics
-import tempfile
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from octavo import drafts
 from octavo.cli.bench.suites import PACKED, Suite
 
 
@@ -123,8 +123,5 @@ def print_profiles(results: Sequence[Result]) -> None:
 
 
 def write_json(path: Path, document: Mapping[str, object]) -> None:
-    """Replace `path` whole or not at all."""
-    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-        draft = Path(folder, path.name)
+    with drafts.replacing(path) as draft:
         draft.write_text(json.dumps(document, indent=1, allow_nan=False) + "\n", encoding="utf-8")
-        draft.replace(path)

@@ -24,13 +24,14 @@ def _route(tokens: int, width: int, *, experts: int, score: str, groups: int | N
         favoured = torch.rand(tokens, groups, device=device()).argsort(1) < top_groups
         logits -= 3 * ~favoured.repeat_interleave(experts // groups, 1)
     rule = make_rule(experts, _K, score, True, groups, top_groups, 1.0)
-    chosen = tokens * _K * 12
+    # Each pick has an id, a weight or its gradient, and its logit, which forward saves for backward.
+    moved = logits.nbytes + tokens * _K * 16
     return Op(
         (logits.requires_grad_(),),
         lambda logits: route(logits, _K, score=score, groups=groups, top_groups=top_groups)[1],
         lambda logits: reference.route(logits, None, rule)[1],
-        logits.nbytes + chosen,
-        2 * logits.nbytes + chosen,
+        moved,
+        moved,
     )
 
 
