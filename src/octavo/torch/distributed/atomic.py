@@ -17,7 +17,7 @@ from octavo.torch.distributed.chunks import Operand, Packet
 from octavo.torch.distributed.schedules import Product
 from octavo.torch.distributed.transports import Laned
 from octavo.torch.ops.gemm import hopper, layouts
-from octavo.torch.ops.gemm.reference import Options
+from octavo.torch.ops.gemm.reference import Options, Terms
 
 
 def gather(transport: Laned, packet: Packet, slots: Tensor, sizes: Sequence[int], product: Product) -> None:
@@ -73,7 +73,7 @@ def _serves(a: Operand, sizes: Sequence[int], product: Product, incoming: bool) 
         return False
     # With a limit on SMs, a bare product is not left to cuBLAS.
     options = product.options._replace(max_sms=product.options.max_sms or 2)
-    why = hopper.refusal(a, product.b, None, None, product.out, None, None, None, None, options)
+    why = hopper.refusal(a, product.b, product.out, Terms(options))
     if incoming and not (isinstance(a, Tensor) or (hopper.is_fp8(a) and hopper.is_fp8(product.b))):
         why = why or "these chunks must be decoded after they have come"
     if len(sizes) > signals.MAX_CHUNKS:

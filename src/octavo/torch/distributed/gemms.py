@@ -152,12 +152,13 @@ def _terms(ctx: CommContext, call: Call) -> Tensor:
 
 def _finish(terms: Tensor, product: Product) -> None:
     out, options = product.out, product.options._replace(alpha=1.0)
-    if reference.is_bare(None, None, options) and terms.dtype == out.dtype:
+    epilogue = reference.Terms(options, gelu_input=product.gelu_gradient)
+    if reference.is_bare(epilogue) and terms.dtype == out.dtype:
         # PyTorch adds in fp32, and rounds once.
         torch.sum(terms, 0, out=out)
     else:
         total = terms.sum(0, dtype=torch.float32)
-        reference.finish(total, None, None, out, product.pre_activation, product.gelu_gradient, None, None, options)
+        reference.finish(total, out, product.pre_activation, epilogue)
 
 
 def _sum_rows(ctx: CommContext, call: Call, rows: slice) -> None:

@@ -11,7 +11,7 @@ from octavo.torch import backends, checks, outputs
 from octavo.torch.ops import arguments
 from octavo.torch.ops.bias_gradient.api import sum_rows
 from octavo.torch.ops.gemm import custom, hopper, operands, reference, triton
-from octavo.torch.ops.gemm.reference import Options
+from octavo.torch.ops.gemm.reference import Options, Terms
 from octavo.torch.ops.quantize.api import quantize
 from octavo.torch.quantized import Quantized
 
@@ -76,8 +76,8 @@ def gemm(
         alpha, beta, fast_accumulation, gelu, pre_activation, gelu_gradient, max_sms, batch_invariant
     )
     target = checked_target(out_format, out_axis, out_factor, shape, None, a.device)
-    buffers = pre_activation, gelu_gradient, bias_gradient
-    return _run(a, b, None, bias, out, shape, out_dtype, buffers, None, None, options, target)
+    terms = Terms(options, None, bias, gelu_gradient)
+    return _run(a, b, out, shape, out_dtype, pre_activation, bias_gradient, terms, target)
 
 
 def grouped_gemm(
@@ -151,8 +151,8 @@ def grouped_gemm(
         alpha, beta, fast_accumulation, gelu, pre_activation, gelu_gradient, max_sms, batch_invariant
     )
     target = checked_target(out_format, out_axis, out_factor, shape, None if stack is None else group_sizes, a.device)
-    buffers = pre_activation, gelu_gradient, bias_gradient
-    return _run(a, right, group_sizes, bias, results, shape, out_dtype, buffers, alphas, betas, options, target)
+    terms = Terms(options, group_sizes, bias, gelu_gradient, alphas, betas)
+    return _run(a, right, results, shape, out_dtype, pre_activation, bias_gradient, terms, target)
 
 
 def _per_group(name: str, factor: float | Tensor, group_sizes: Tensor) -> tuple[float, Tensor | None]:
@@ -220,18 +220,15 @@ def checked_target(
 def _run(
     a: Any,
     b: Any,
-    group_sizes: Tensor | None,
-    bias: Tensor | None,
     out: Tensor | list[Tensor] | None,
     shape: tuple[int, ...],
     out_dtype: torch.dtype | None,
-    buffers: tuple[Tensor | None, Tensor | None, Tensor | None],
-    alphas: Tensor | None,
-    betas: Tensor | None,
-    options: Options,
+    pre_activation: Tensor | None,
+    sums: Tensor | None,
+    terms: Terms,
     target: Target | None,
 ) -> Any:
-    (pre_activation, gelu_input, sums), device, given = buffers, a.device, out
+    (options, group_sizes, bias, gelu_input, alphas, betas), device, given = terms, a.device, out
     checks.dtype("out_dtype", out_dtype)
     checks.optional("pre_activation", pre_activation, shape, device)
     checks.optional("gelu_gradient", gelu_input, shape, device)
@@ -251,15 +248,16 @@ def _run(
         inputs |= {"out_factor": None if target is None else target.factor} | ({} if customs else {"a": a, "b": b})
         outputs.claim({"out": given, "pre_activation": pre_activation, "bias_gradient": sums}, inputs)
 
-    epilogue = group_sizes, bias, out, pre_activation, gelu_input, alphas, betas, options
     if customs:
-        dtype = out.dtype if isinstance(out, Tensor) and reference.is_bare(bias, alphas, options) else torch.float32
+        dtype = out.dtype if isinstance(out, Tensor) and reference.is_bare(terms) else torch.float32
         with torch.no_grad():
-            reference.finish(custom.product(a, b, group_sizes, dtype, options.fast_accumulation), *epilogue)
+            reference.finish(
+                custom.product(a, b, group_sizes, dtype, options.fast_accumulation), out, pre_activation, terms
+            )
     else:
         # A Quantized never requires a gradient, and no_grad would be a sixth of the simple call's host time.
         tracked = not (type(a) is type(b) is Quantized and bias is gelu_input is alphas is betas is None)
-        _multiply((a, b, *epilogue), tracked)
+        _multiply(a, b, out, pre_activation, terms, tracked)
     if sums is not None:
         sum_rows(a.mT, group_sizes, sums)
     if target is None or isinstance(out, list):
@@ -267,16 +265,14 @@ def _run(
     return quantize(out, target.format, target.axis, target.group_sizes, factor=target.factor)
 
 
-def _multiply(call: tuple[Any, ...], tracked: bool) -> None:
-    """Give a backend the arguments of `reference.gemm`."""
-    a, b, group_sizes, options = *call[:3], call[-1]
+def _multiply(a: Any, b: Any, out: Any, pre_activation: Tensor | None, terms: Terms, tracked: bool) -> None:
     member = b[0] if isinstance(b, list) else b
     # The reference cannot limit its SMs, so with a limit a fall to it must be told.
-    plain = not (isinstance(a, Quantized) and isinstance(member, Quantized)) and options.max_sms is None
-    empty = checks.any_empty(a, member, group_sizes)
-    name = backends.choose(a.device, empty, hopper.refusal(*call), triton.refusal(*call) if plain else None, plain)
+    plain = not (isinstance(a, Quantized) and isinstance(member, Quantized)) and terms.options.max_sms is None
+    refusals = hopper.refusal(a, b, out, terms), triton.refusal(a, b, out, terms) if plain else None
+    backend = _BACKENDS[backends.choose(a.device, checks.any_empty(a, member, terms.group_sizes), *refusals, plain)]
     if tracked:
         with torch.no_grad():
-            _BACKENDS[name].gemm(*call)
+            backend.gemm(a, b, out, pre_activation, terms)
     else:
-        _BACKENDS[name].gemm(*call)
+        backend.gemm(a, b, out, pre_activation, terms)

@@ -17,7 +17,7 @@ from octavo.hopper.operands import Operand
 from octavo.torch import bridge
 from octavo.torch.library import Operands
 from octavo.torch.ops.gemm import few_rows, layouts
-from octavo.torch.ops.gemm.reference import Options, gemm_op
+from octavo.torch.ops.gemm.reference import Options, Terms, gemm_op
 from octavo.torch.ops.quantize.decoded import decoded
 from octavo.torch.quantized import Quantized, restack
 
@@ -32,27 +32,16 @@ def _sixteen_bit_type(x: Tensor | Quantized) -> torch.dtype | None:
     return torch.bfloat16 if is_exact(x.format) else None
 
 
-def refusal(
-    a: Tensor | Quantized,
-    b: Operands,
-    group_sizes: Tensor | None,
-    bias: Tensor | None,
-    out: Tensor | list[Tensor],
-    pre_activation: Tensor | None,
-    gelu_input: Tensor | None,
-    alphas: Tensor | None,
-    betas: Tensor | None,
-    options: Options,
-) -> str | None:
+def refusal(a: Tensor | Quantized, b: Operands, out: Tensor | list[Tensor], terms: Terms) -> str | None:
     right = b[0] if isinstance(b, list) else b
-    if options.max_sms == 1:
+    if terms.options.max_sms == 1:
         return "the Hopper GEMM runs on pairs of SMs"
     if is_fp8(a) and is_fp8(right):
         return None
     if _sixteen_bit_type(a) is None or _sixteen_bit_type(a) != _sixteen_bit_type(right):
         return "the Hopper GEMM needs two FP8 operands in blocks of 128 or more, or two that one 16-bit type holds"
     plain = not isinstance(a, Quantized) and not isinstance(right, Quantized)
-    bare = group_sizes is None and bias is None and options == Options()
+    bare = terms.group_sizes is None and terms.bias is None and terms.options == Options()
     if plain and bare and isinstance(out, Tensor) and out.dtype == a.dtype:
         return "cuBLAS serves a bare dense product"
     return None
@@ -60,17 +49,9 @@ def refusal(
 
 @gemm_op
 def gemm(
-    a: Tensor | Quantized,
-    b: Operands,
-    group_sizes: Tensor | None,
-    bias: Tensor | None,
-    out: Tensor | list[Tensor],
-    pre_activation: Tensor | None,
-    gelu_input: Tensor | None,
-    alphas: Tensor | None,
-    betas: Tensor | None,
-    options: Options,
+    a: Tensor | Quantized, b: Operands, out: Tensor | list[Tensor], pre_activation: Tensor | None, terms: Terms
 ) -> None:
+    options, group_sizes, bias, gelu_input, alphas, betas = terms
     saved = gelu_input if pre_activation is None else pre_activation
     copies: list[tuple[Tensor, Tensor]] = []
     if a.ndim > 2:

@@ -24,22 +24,24 @@ class Options(NamedTuple):
     batch_invariant: bool = False
 
 
+class Terms(NamedTuple):
+    """All that a GEMM reads but its two operands."""
+
+    options: Options
+    group_sizes: Tensor | None = None
+    bias: Tensor | None = None
+    gelu_input: Tensor | None = None
+    alphas: Tensor | None = None
+    betas: Tensor | None = None
+
+
 # Registers a backend's `gemm`.
 gemm_op = opaque(lambda *_: None, mutates=("out", "pre_activation"))
 
 
 @gemm_op
 def gemm(
-    a: Tensor | Quantized,
-    b: Operands,
-    group_sizes: Tensor | None,
-    bias: Tensor | None,
-    out: Tensor | list[Tensor],
-    pre_activation: Tensor | None,
-    gelu_input: Tensor | None,
-    alphas: Tensor | None,
-    betas: Tensor | None,
-    options: Options,
+    a: Tensor | Quantized, b: Operands, out: Tensor | list[Tensor], pre_activation: Tensor | None, terms: Terms
 ) -> None:
     """Set out = f(alpha * a @ b + bias) + beta * out in fp32, rounded once. Where beta is 0, `out` is not read.
 
@@ -75,12 +77,13 @@ def gemm(
     take no such bound, so the reference ignores it. With options.batch_invariant, a row's bits do not depend on the
     other rows, or on how many there are.
 
-    Another backend has this function and `refusal`, which takes the same arguments and returns why it cannot serve
+    Another backend has this function and `refusal(a, b, out, terms)`, which returns why it cannot serve
     them, or None. That is traced by torch.compile, so it looks at types, formats, dtypes and options, and at no address
     or token count. Only the reference gets an operand or `group_sizes` with an axis of size zero.
     """
+    options, group_sizes = terms.options, terms.group_sizes
     if isinstance(a, Tensor) and isinstance(b, Tensor) and isinstance(out, Tensor) and a.is_cuda:
-        alike = is_bare(bias, alphas, options) and a.dtype == b.dtype == out.dtype and not options.batch_invariant
+        alike = is_bare(terms) and a.dtype == b.dtype == out.dtype and not options.batch_invariant
         native = _native(a, b, group_sizes) if alike else None
         if native is not None:
             out.copy_(native)
@@ -90,26 +93,18 @@ def gemm(
     if group_sizes is not None:
         rows = a.shape[0 if right.ndim == 3 else 1]
         spoil_if_regrouped(result, group_sizes, rows, a, None if isinstance(b, list) else b)
-    finish(result, group_sizes, bias, out, pre_activation, gelu_input, alphas, betas, options)
+    finish(result, out, pre_activation, terms)
 
 
-def is_bare(bias: Tensor | None, alphas: Tensor | None, options: Options) -> bool:
+def is_bare(terms: Terms) -> bool:
     """Whether the result is the product itself."""
+    options, _, bias, _, alphas, _ = terms
     return bias is None and alphas is None and options.alpha == 1 and options.beta == 0 and options.gelu == "none"
 
 
-def finish(
-    result: Tensor,
-    group_sizes: Tensor | None,
-    bias: Tensor | None,
-    out: Tensor | list[Tensor],
-    pre_activation: Tensor | None,
-    gelu_input: Tensor | None,
-    alphas: Tensor | None,
-    betas: Tensor | None,
-    options: Options,
-) -> None:
+def finish(result: Tensor, out: Tensor | list[Tensor], pre_activation: Tensor | None, terms: Terms) -> None:
     """Do all that `gemm` does after the packed product, `result`, which this changes."""
+    options, group_sizes, bias, gelu_input, alphas, betas = terms
     alpha, beta, ragged_m = options.alpha, options.beta, result.ndim == 2 and group_sizes is not None
     if alphas is not None or alpha != 1:
         result *= _factors(alpha, alphas, 0, group_sizes, result)

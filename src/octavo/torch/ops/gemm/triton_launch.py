@@ -8,10 +8,9 @@ import torch
 from torch import Tensor
 
 from octavo.formats import BLOCK, cdiv
-from octavo.torch.checks import MAX_DIMENSION
 from octavo.torch.library import Operands
 from octavo.torch.ops.gemm import triton_kernel as kernel
-from octavo.torch.ops.gemm.reference import Options
+from octavo.torch.ops.gemm.reference import Terms
 from octavo.torch.ops.gemm.triton_kernel import Epilogue, Factor, Problem, Result, Variant
 from octavo.torch.ops.gemm.triton_mainloop import Storage, scales_sums
 from octavo.torch.ops.gemm.triton_operands import Described, describe
@@ -23,28 +22,21 @@ from octavo.torch.triton.memory import KINDS
 _FP8, _PLAIN = {"e4m3", "e5m2"}, {"bf16", "fp16", "fp32"}
 
 
-def dense(
-    a: Tensor | Quantized,
-    b: Tensor | Quantized,
-    bias: Tensor | None,
-    out: Tensor,
-    saved: Tensor | None,
-    options: Options,
-) -> None:
+def dense(a: Tensor | Quantized, b: Tensor | Quantized, out: Tensor, saved: Tensor | None, terms: Terms) -> None:
     target, buffer = out, saved
     if a.ndim > 2:
         # Rows with scales of their own, times one matrix, are one tall GEMM. Anything else is one stack.
         tall = b.ndim == 2 and (isinstance(a, Tensor) or a.format.per_line)
-        last = a.ndim - (2 if tall and a.shape[:-1].numel() <= MAX_DIMENSION else 3)
+        last = a.ndim - (2 if tall else 3)
         a, b = _flatten(a, last), b if b.ndim == 2 else _flatten(b, last)
         target, buffer = out.flatten(0, last), None if saved is None else saved.flatten(0, last)
     height, width = target.shape[-2:]
     problem = Problem(kernel.DENSE.value, len(target) if target.ndim == 3 else 1, height, width, a.shape[-1])
-    _launch(problem, describe(a), describe(b.mT), bias, [target], buffer, None, None, options)
+    _launch(problem, describe(a), describe(b.mT), [target], buffer, terms)
     # Flattening copies where strides cannot express it.
     if target.data_ptr() != out.data_ptr():
         out.copy_(target.view(out.shape))
-    if options.gelu == "forward" and saved is not None and buffer is not None and buffer.data_ptr() != saved.data_ptr():
+    if terms.gelu_input is None and saved is not None and buffer is not None and buffer.data_ptr() != saved.data_ptr():
         saved.copy_(buffer.view(saved.shape))
 
 
@@ -56,12 +48,9 @@ def grouped(
     a: Tensor | Quantized,
     b: Operands,
     group_sizes: Tensor,
-    bias: Tensor | None,
     out: Tensor | list[Tensor],
     saved: Tensor | None,
-    alphas: Tensor | None,
-    betas: Tensor | None,
-    options: Options,
+    terms: Terms,
 ) -> None:
     device, count, (height, length) = a.device, len(group_sizes), a.shape
     ragged_k = not isinstance(b, list) and b.ndim == 2
@@ -91,20 +80,13 @@ def grouped(
     launcher.launch(kernel.plan, device, jobs, address(plan), schedule, sizes, one, other, launcher.OneWarp())
     shape = height if ragged_k else BLOCK, width, length
     problem = Problem(schedule, jobs, *shape, address(plan), count, address(b_members), address(out_members))
-    _launch(problem, left, right[0], bias, out if isinstance(out, list) else [out], saved, alphas, betas, options)
+    _launch(problem, left, right[0], out if isinstance(out, list) else [out], saved, terms)
 
 
 def _launch(
-    problem: Problem,
-    a: Described,
-    b: Described,
-    bias: Tensor | None,
-    outs: list[Tensor],
-    saved: Tensor | None,
-    alphas: Tensor | None,
-    betas: Tensor | None,
-    options: Options,
+    problem: Problem, a: Described, b: Described, outs: list[Tensor], saved: Tensor | None, terms: Terms
 ) -> None:
+    options, _, bias, _, alphas, betas = terms
     device, by_rows = outs[0].device, problem.schedule == kernel.RAGGED_M.value
     aligned = all(map(_aligned, outs)) and (saved is None or _aligned(saved))
     gelu, capability = options.gelu != "none", devices.capability(device)

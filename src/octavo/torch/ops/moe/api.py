@@ -193,7 +193,7 @@ def _experts(
         parts = x, qx, order, weights, *layers, form, interleaved, recipe, dtype
         return unfused.experts(*parts) if defer is None else uncompiled(unfused.experts, *parts)
 
-    recipe = recipe or UNQUANTIZED
+    recipe = recipe if isinstance(recipe, Recipe) else UNQUANTIZED
     if isinstance(first, Quantized) and first.ndim == 3 and implementation is not hopper_outer:
         first = restack(first, lambda buffer: buffer.unflatten(1, (2, buffer.shape[1] // 2)))
     if interleaved:

@@ -22,10 +22,7 @@ def scale_factor(
     """
     format = Format.named(format)
     checks.tensor("amax", amax)
-    if not isinstance(margin, int):
-        raise TypeError(f"margin must be an int, got {type(margin).__name__}")
-    if not 0 <= margin <= 32:
-        raise ValueError(f"margin must be from 0 to 32, got {margin}")
+    checks.count("margin", margin, most=32)
     if previous is not None:
         checks.tensor("previous", previous, (torch.float32,))
         checks.like("previous", previous, amax.shape, amax.device)
@@ -37,8 +34,8 @@ def scale_factor(
 def _factor(amax: Tensor, format: Format, margin: int, previous: Tensor | None) -> Tensor:
     amax, largest = amax.float().abs().nan_to_num_(torch.inf, torch.inf), ELEMENTS[format.element].largest
     if format.scale in ("fp32", "two_level"):
-        factors = scaling._stretch(amax, largest * (ELEMENTS["e4m3"].largest if format.scale == "two_level" else 1))
+        factors = scaling.stretch(amax, largest * (ELEMENTS["e4m3"].largest if format.scale == "two_level" else 1))
     else:
-        factors = codes.multipliers(scaling._power_of_two(amax, largest, format.scale)).reciprocal()
+        factors = codes.multipliers(scaling.power_of_two(amax, largest, format.scale)).reciprocal()
     factors = torch.where(amax == 0, factors, factors * 2.0**-margin)
     return (factors if previous is None else torch.where((amax > 0) & amax.isfinite(), factors, previous)).contiguous()

@@ -54,28 +54,28 @@ def scale(
     if height is None:
         amax = share(amax)
     if format.scale == "fp32":
-        factors = _stretch(amax, largest)
+        factors = stretch(amax, largest)
         scales = factors.reciprocal()
     else:
         if format.scale == "two_level":
             whole = F.pad(amax.flatten(-4), (0, 1)).amax(-1)[..., None, None, None, None]
-            outer = _stretch(share(whole), largest * ELEMENTS["e4m3"].largest)
+            outer = stretch(share(whole), largest * ELEMENTS["e4m3"].largest)
             inner = (amax * (outer * (1 / largest))).clamp_(max=ELEMENTS["e4m3"].largest)
             scales, tensor_scale = codes.encode(inner, "e4m3").view(torch.float8_e4m3fn), outer.reciprocal()
         else:
-            scales = _power_of_two(amax, largest, format.scale)
+            scales = power_of_two(amax, largest, format.scale)
         factors = codes.multipliers(scales, tensor_scale).reciprocal().clamp_(max=_FP32_MAX)
     return Scaled((x * factors).clamp_(-largest, largest), scales, tensor_scale)
 
 
-def _stretch(amax: Tensor, largest: float) -> Tensor:
+def stretch(amax: Tensor, largest: float) -> Tensor:
     """Return the factor that takes amax to `largest`."""
     # PyTorch divides a number by a tensor through the reciprocal, which rounds twice.
     factors = (torch.full_like(amax, largest) / amax).clamp_(max=_FP32_MAX)
     return factors.masked_fill_(amax == 0, 1).masked_fill_(amax.isinf(), math.nan)
 
 
-def _power_of_two(amax: Tensor, largest: float, rule: str) -> Tensor:
+def power_of_two(amax: Tensor, largest: float, rule: str) -> Tensor:
     fraction, exponent = math.frexp(largest)
     if rule == "e8m0":
         bits = (amax * (1 / largest)).view(torch.int32)
