@@ -44,6 +44,15 @@ def test_styles_match_the_plain_modules(mesh):
         same_gradients(model, plain, 2**-7)
 
 
+def test_a_weight_changed_before_backward_raises_as_in_a_plain_layer(mesh):
+    model = parallelize_module(ot.Linear(16, 16, device=mesh.device_type), mesh, ColumnParallel())
+    y = model(torch.randn(4, 16, device=mesh.device_type, requires_grad=True))
+    with torch.no_grad():
+        model.weight.mul_(2)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        y.sum().backward()
+
+
 def test_weights_gathered_in_fp8_give_the_same_bits(mesh):
     plain, x = ot.Linear(200, 130, device=mesh.device_type), torch.randn(5, 200, device=mesh.device_type)
     model = fully_shard(copy.deepcopy(plain), mesh=mesh)

@@ -68,6 +68,7 @@ class _Local(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, parameter: DTensor, summed: bool, scale: float) -> Tensor:
         ctx.summed, ctx.scale, ctx.spec = summed, scale, parameter._spec
+        ctx.parameter, ctx.version = parameter, parameter._version if ctx.needs_input_grad[0] else 0
         # A gradient that went to `main_grad` must not come back as zeros.
         ctx.set_materialize_grads(False)
         return parameter._local_tensor.view_as(parameter._local_tensor)
@@ -75,6 +76,9 @@ class _Local(torch.autograd.Function):
     @staticmethod
     @arguments.first_order
     def backward(ctx: Any, dy: Tensor | None) -> tuple[Tensor | None, ...]:
+        # A write to a DTensor does not count in its shard's version, which is the one that autograd checks.
+        if ctx.parameter.ndim > 1 and ctx.parameter._version != ctx.version:
+            raise RuntimeError("a sharded weight was modified by an inplace operation between forward and backward")
         if dy is None:
             return None, None, None
         spec, dy = ctx.spec, (dy * ctx.scale if ctx.summed or ctx.scale != 1 else dy).contiguous()
