@@ -21,7 +21,7 @@ from octavo.jax.mesh.plan import Dim, Dims, Op, Shard, Spec
 
 def run(op: Op, operands: Sequence[Array], mesh: AbstractMesh) -> list[Array]:
     """Return the op's results, on a mesh whose axes are all Auto."""
-    if not jax.config.jax_use_shardy_partitioner:
+    if not jax.config.jax_use_shardy_partitioner:  # type: ignore[attr-defined]
         # The other partitioner would end the process.
         raise NotImplementedError("on Auto mesh axes, Octavo needs jax_use_shardy_partitioner, which is JAX's default")
     ring, tokens = op.labels.ring, op.labels.tokens
