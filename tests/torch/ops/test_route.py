@@ -80,6 +80,14 @@ def test_ties_go_to_the_lower_index_and_nan_wins(op_target):
     assert ids.tolist() == [[0, 1, 2, 3], [2, 0, 1, 3]]
 
 
+@pytest.mark.parametrize("normalize", [True, False])
+@pytest.mark.parametrize("score", SCORES)
+def test_a_nan_reaches_the_gradient(op_target, score, normalize):
+    logits = torch.tensor([[1, NAN, 0], [1, 2, 0]], device=op_target.device)
+    dlogits = step(route, logits, op_target.randn(2, 2), score=score, normalize=normalize)[2]
+    assert dlogits[0, 1].isnan() and dlogits[1].isfinite().all()
+
+
 @pytest.mark.parametrize("sign", [1, -1])
 @pytest.mark.parametrize("k", [1, 2, 3])
 def test_logits_that_differ_only_in_their_last_bit_keep_their_order(op_target, sign, k):

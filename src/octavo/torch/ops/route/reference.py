@@ -51,7 +51,9 @@ def _scores(logits: Tensor, score: str) -> Tensor:
 
 def _log_scores(logits: Tensor, score: str) -> Tensor:
     if score == "sqrtsoftplus":
-        return 0.5 * torch.where(logits < FAR, logits, F.softplus(logits.clamp(min=FAR)).log())
+        # `clamp` would give a NaN a gradient of zero.
+        far = logits < FAR
+        return 0.5 * torch.where(far, logits, F.softplus(logits.masked_fill(far, FAR)).log())
     return F.logsigmoid(logits) if score == "sigmoid" else logits
 
 
