@@ -11,6 +11,12 @@ from octavo.cli.bench.op import Function, Op, errors
 from octavo.torch import optim
 from octavo.torch.ops.multi_tensor import reference
 from octavo.torch.ops.multi_tensor.api import l2_norm, scale_tensors
+from octavo.torch.ops.multi_tensor.reference import Update
+
+_LR, _MOMENTUM = 0.1, 0.9
+# The optimisers' settings as the reference takes them. Each case's check holds them to PyTorch's own.
+_ADAMW = Update("adam", _LR, 0.9, 0.999, 1e-8, 0.01, decoupled=True, nesterov=False, maximize=False)
+_SGD = Update("sgd", _LR, _MOMENTUM, 0.0, 0.0, 0.0, decoupled=False, nesterov=False, maximize=False)
 
 
 def _tensors(tokens: int, width: int) -> list[Tensor]:
@@ -37,17 +43,14 @@ def _norm(tokens: int, width: int) -> Op:
     return Op(_tensors(tokens, width), lambda *tensors: l2_norm(tensors).view(1), plain, 2 * tokens * width, limit=1e-5)
 
 
-def _step(tokens: int, width: int, *, name: str, **options: Any) -> Op:
+def _step(tokens: int, width: int, *, name: str, settings: Update, moments: tuple[str, ...], **options: Any) -> Op:
     params = [nn.Parameter(x) for x in _tensors(tokens, width)]
     for param in params:
         param.grad = normal(*param.shape)
-    optimizer = getattr(optim, name)(params, 0.1, **options)
+    optimizer = getattr(optim, name)(params, _LR, **options)
     optimizer.step()
-    settings, states = optimizer._settings(optimizer.param_groups[0]), [optimizer.state[param] for param in params]
-    moments = [*optimizer._MOMENTS, None][:2]
-    rows: list[Any] = [
-        (p.detach(), p.grad, *map(s.get, ("master", *moments, "step"))) for p, s in zip(params, states, strict=True)
-    ]
+    states, keys = [optimizer.state[param] for param in params], ("master", *(*moments, None)[:2], "step")
+    rows: list[Any] = [(p.detach(), p.grad, *map(s.get, keys)) for p, s in zip(params, states, strict=True)]
 
     def plain() -> None:
         for row in rows:
@@ -58,23 +61,21 @@ def _step(tokens: int, width: int, *, name: str, **options: Any) -> Op:
     def check(function: Function) -> dict[str, float]:
         """Take one step from the same state as PyTorch's own optimiser does on the masters."""
         masters = [state["master"].clone() for state in states]
-        peer = getattr(torch.optim, name)(masters, 0.1, **options)
+        peer = getattr(torch.optim, name)(masters, _LR, **options)
         for master, param, state in zip(masters, params, states, strict=True):
             master.grad = param.grad.float()  # type: ignore[union-attr]
-            peer.state[master] = {key: state[key].clone() for key in optimizer._MOMENTS} | {
-                "step": state["step"].cpu() + 0
-            }
+            peer.state[master] = {key: state[key].clone() for key in moments} | {"step": state["step"].cpu() + 0}
         peer.step(), function()
         return errors([state["master"] for state in states], masters, 1e-5)
 
     # The gradient is read; the parameter, its master and the moments are read and written.
-    each = 2 + 2 * (2 + 4 + 4 * len(optimizer._MOMENTS))
+    each = 2 + 2 * (2 + 4 + 4 * len(moments))
     return Op((), optimizer.step, plain, each * tokens * width, check=check)
 
 
 CASES = {
     "scale-tensors": _scale,
     "l2-norm": _norm,
-    "adamw": partial(_step, name="AdamW"),
-    "sgd": partial(_step, name="SGD", momentum=0.9),
+    "adamw": partial(_step, name="AdamW", settings=_ADAMW, moments=("exp_avg", "exp_avg_sq")),
+    "sgd": partial(_step, name="SGD", settings=_SGD, moments=("momentum_buffer",), momentum=_MOMENTUM),
 }
