@@ -37,6 +37,8 @@ LIMITS = {
     "an activation's rows": (MAX_DIMENSION, lambda n: ot.activation(folded(n, 1), "gelu")),
     "an activation's width": (MAX_DIMENSION, lambda n: ot.activation(blank(1, n), "gelu")),
     "softmax's keys": (MAX_DIMENSION, lambda n: ot.softmax(blank(1, n))),
+    "softmax's rows": (MAX_DIMENSION, lambda n: ot.softmax(folded(n, 1))),
+    "packed QKV's tokens": (MAX_DIMENSION, lambda n: ot.rope_qkv(folded(n, 6), blank(MAX_DIMENSION, 1), 1)),
     "RoPE's tokens": (MAX_DIMENSION, lambda n: ot.rope(folded(n, 1, 2), blank(MAX_DIMENSION, 1))),
     "attention's keys": (MAX_DIMENSION, lambda n: ot.attention(blank(1, 1, 1, 8), *[blank(1, n, 1, 8)] * 2)),
     "a cache's length": (MAX_DIMENSION, lambda n: ot.KVCache(1, n, 1, 8, device="meta")),
@@ -47,7 +49,7 @@ LIMITS = {
 def test_a_limit_is_reached_and_one_past_it_is_refused(name):
     limit, call = LIMITS[name]
     call(limit)
-    with pytest.raises(ValueError, match=f"{limit}, got .*{limit + 1}"):
+    with pytest.raises(ValueError, match=f"{limit}(, got .*{limit + 1}| lines)"):
         call(limit + 1)
 
 

@@ -128,7 +128,7 @@ X, ANGLES, INTS = torch.ones(1, 4, 2, 8), torch.ones(4, 4), torch.arange(4)
         (lambda: rope(X, ANGLES, positions=INTS[:3]), ValueError, "positions must have shape"),
         (lambda: rope(X, ANGLES, cu_seqlens=INTS), ValueError, "needs packed tokens"),
         (lambda: rope_qkv(X.flatten(-2), ANGLES, 1), ValueError, "divide into 3 heads"),
-        (lambda: rope_qkv(X.flatten(-2), ANGLES, 2, 0), ValueError, "num_kv_heads must be at least 1"),
+        (lambda: rope_qkv(X.flatten(-2), ANGLES, 2, 0), ValueError, "num_kv_heads must be from 1"),
     ],
 )
 def test_bad_input_names_its_cause(call, error, message):

@@ -1,6 +1,5 @@
 """The public activation function and its gradient."""
 
-import math
 from typing import Any
 
 import torch
@@ -42,7 +41,6 @@ def activation(
     checks.tensor("x", x)
     shape, device = x.shape, x.device
     checks.dimensions("x", shape, "[..., C]", 1)
-    checks.at_most("the number of rows of x", math.prod(shape[:-1]), checks.MAX_DIMENSION)
     if function.gated and shape[-1] % 2:
         raise ValueError(f"the last axis of x must be even for a gated activation, got shape {list(shape)}")
     check_interleaved(interleaved, function)

@@ -79,7 +79,6 @@ def _norm(
     checks.tensor("x", x)
     shape, device = x.shape, x.device
     checks.dimensions("x", shape, "[..., C]", 1)
-    checks.at_most("the number of rows of x", math.prod(shape[:-1]), checks.MAX_DIMENSION)
     checks.tensor("weight", weight)
     checks.like("weight", weight, shape[-1:], device)
     checks.optional("bias", bias, shape[-1:], device)

@@ -1,6 +1,5 @@
 """The public rotary embeddings, and their gradient."""
 
-import math
 from typing import Any
 
 import torch
@@ -56,12 +55,7 @@ def rope_qkv(
     checks.tensor("qkv", qkv)
     checks.dimensions("qkv", qkv.shape, "[B, S, C] or [T, C]", 2, 3)
     num_kv_heads = num_heads if num_kv_heads is None else num_kv_heads
-    for name, count in (("num_heads", num_heads), ("num_kv_heads", num_kv_heads)):
-        if not isinstance(count, int):
-            raise TypeError(f"{name} must be an int, got {type(count).__name__}")
-        if count < 1:
-            raise ValueError(f"{name} must be at least 1, got {count}")
-    heads = num_heads + 2 * num_kv_heads
+    heads = checks.count("num_heads", num_heads, 1) + 2 * checks.count("num_kv_heads", num_kv_heads, 1)
     if qkv.shape[-1] % heads:
         raise ValueError(f"qkv's last axis must divide into {heads} heads, got shape {list(qkv.shape)}")
     x = qkv.unflatten(-1, (heads, qkv.shape[-1] // heads))
@@ -78,7 +72,6 @@ def _apply(
     positions: Tensor | None,
     cu_seqlens: Tensor | None,
 ) -> list[Tensor]:
-    checks.at_most("the number of tokens", math.prod(x.shape[:-2]), checks.MAX_DIMENSION)
     checks.tensor("angles", angles)
     checks.dimensions("angles", angles.shape, "[P, d/2]", 2, 2)
     checks.like("angles", angles, angles.shape, x.device)

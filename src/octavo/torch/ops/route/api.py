@@ -1,6 +1,5 @@
 """The public router and its gradient."""
 
-import math
 import sys
 from typing import Any
 
@@ -39,7 +38,6 @@ def route(
     """
     checks.tensor("logits", logits)
     checks.dimensions("logits", logits.shape, "[..., E]", 1)
-    checks.at_most("the number of tokens", math.prod(logits.shape[:-1]), checks.MAX_DIMENSION)
     experts = logits.shape[-1]
     rule = make_rule(experts, k, score, normalize, groups, top_groups, scale)
     checks.optional("bias", bias, (experts,), logits.device)
