@@ -88,6 +88,15 @@ def test_a_nan_reaches_the_gradient(op_target, score, normalize):
     assert dlogits[0, 1].isnan() and dlogits[1].isfinite().all()
 
 
+@pytest.mark.parametrize("options", [{}, {"groups": 3, "top_groups": 1}], ids=["biased", "grouped"])
+def test_a_logit_that_spoils_the_softmax_is_chosen_and_reaches_the_weights(op_target, options):
+    rows = [[0, 1, 2, 3, 4, NAN], [-INF, -INF, 2, 3, INF, 4], [-INF] * 6, [0, 1, 2, 3, 4, 5]]
+    logits, bias = torch.tensor(rows, device=op_target.device), torch.arange(6.0, device=op_target.device) / 64
+    ids, weights, dlogits = step(route, logits, op_target.randn(4, 2), bias=bias, **options)
+    assert ids.tolist() == [[5, 4], [4, 5], [5, 4], [5, 4]]
+    assert weights.isnan().all(1).tolist() == dlogits.isnan().any(1).tolist() == [True, True, True, False]
+
+
 @pytest.mark.parametrize("sign", [1, -1])
 @pytest.mark.parametrize("k", [1, 2, 3])
 def test_logits_that_differ_only_in_their_last_bit_keep_their_order(op_target, sign, k):

@@ -62,6 +62,9 @@ def _select(logits: Tensor, bias: Tensor | None, rule: Rule) -> Tensor:
         # Every score rises with its logit, and logits stay apart where scores round to one value.
         return _best(logits, rule.k)
     merits = _scores(logits, rule.score)
+    if rule.score == "softmax":
+        # A NaN or an infinity spoils every score. It alone must win, or normalised weights would not show it.
+        merits = torch.where(logits < torch.inf, merits.nan_to_num(0), torch.nan)
     if bias is not None:
         merits = merits + bias
     if rule.groups == 1:

@@ -221,7 +221,8 @@ def _value(keys: tl.tensor) -> tl.tensor:
 def _merits(x: tl.tensor, top: tl.tensor, inverse: tl.tensor, SCORE: tl.constexpr) -> tl.tensor:
     """Return the scores, for the choice. `top` and `inverse` are the softmax's largest logit and its divisor's."""
     if SCORE == "softmax":
-        scores = tl.exp(x - top) * inverse
+        # Of a spoilt row, only the logits that spoil it score NaN.
+        scores = tl.exp(x - tl.where(top == _NOTHING, 0.0, top)) * tl.where(inverse == inverse, inverse, 0.0)
     elif SCORE == "sigmoid":
         scores = 1 / (1 + tl.exp2(x * -1.4426950408889634))
     else:
