@@ -7,9 +7,10 @@ from torch import nn
 
 import octavo.torch as ot
 from octavo.torch.optim import SGD, AdamW
-from tests.support import BF16, FP16, FP32, assert_same
+from tests.support import BF16, FP16, FP32, Target, assert_same
 from tests.support.graphs import capture
 
+CPU = Target("reference", "cpu")
 PEERS = {AdamW: torch.optim.AdamW, SGD: torch.optim.SGD}
 both = pytest.mark.parametrize(("kind", "options"), [(AdamW, {}), (SGD, {"momentum": 0.9, "dampening": 0.5})])
 
@@ -134,6 +135,30 @@ def test_a_checkpoint_continues_with_the_same_bits(reference_target, kind, optio
     optimizer.step(), fresh.step(), clone.step()
     assert_same([snapshot(fresh), snapshot(clone)], [snapshot(optimizer)] * 2)
     assert saved["state"][0]["step"] == 2
+
+
+@both
+@pytest.mark.parametrize("steps", [0, 1])
+def test_state_that_a_checkpoint_lacks_starts_afresh_in_the_tensors_that_a_graph_holds(kind, options, steps):
+    used, fresh, theirs = (make(CPU, 7) for _ in range(3))
+    ours, plain, peer = kind(used, 0.1, **options), kind(fresh), PEERS[kind](theirs, 0.1, **options)
+    for _ in range(steps):
+        give_gradients(theirs), peer.step()
+    give_gradients(used), ours.step()
+    held = dict(ours.state[used[0]])
+    fresh[0].data.copy_(used[0])
+    ours.load_state_dict(peer.state_dict()), plain.load_state_dict(peer.state_dict())
+    give_gradients(used, fresh), ours.step(), plain.step()
+    assert_same(held, plain.state[fresh[0]])
+
+
+def test_groups_that_share_a_tensor_lr_load_their_own_rates():
+    groups, lr = [{"params": param} for param in make(CPU, 1, 1, 1)], torch.tensor(1.0)
+    saved = SGD([group | {"lr": rate} for group, rate in zip(groups, (0.5, 0.25, 0.5), strict=True)]).state_dict()
+    optimizer = SGD(groups, lr)
+    optimizer.load_state_dict(saved)
+    first, second, third = (group["lr"] for group in optimizer.param_groups)
+    assert first is third is lr and (lr.item(), second.item()) == (0.5, 0.25)
 
 
 @pytest.mark.parametrize(

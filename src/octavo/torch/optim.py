@@ -30,6 +30,9 @@ class _Optimizer(torch.optim.Optimizer):
     def _moments(self, group: Group) -> tuple[str, ...]:
         return self._MOMENTS
 
+    def _keys(self) -> list[str]:
+        return ["master", "step", *self._MOMENTS]
+
     def add_param_group(self, param_group: Group) -> None:
         super().add_param_group(param_group)
         group = self.param_groups.pop()
@@ -112,10 +115,7 @@ class _Optimizer(torch.optim.Optimizer):
                 raise RuntimeError(
                     "take a step before capturing one, or every replay would reset the optimiser's state"
                 )
-            if key == "step":
-                state[key] = torch.zeros((), dtype=torch.float32, device=param.device)
-            else:
-                state[key] = param.float() if key == "master" else torch.zeros_like(param, dtype=torch.float32)
+            state[key] = _initial(param, key)
         value: Tensor = state[key]
         if value.dtype != torch.float32 or value.device != param.device or value.shape != _shape(param, key):
             raise ValueError(
@@ -141,19 +141,25 @@ class _Optimizer(torch.optim.Optimizer):
 
         @torch.no_grad()
         def install(_: Any) -> None:
-            for param, state in loaded.items():
-                kept = old.get(param, {})
-                self.state[param] = {key: _stored(param, key, value, kept.get(key)) for key, value in state.items()}
+            for param in [param for group in self.param_groups for param in group["params"]]:
+                kept, given = old.get(param, {}), loaded.get(param, {})
+                # A graph would go on writing to state that was dropped.
+                reset = {key: _initial(param, key) for key in self._keys() if key in kept and key not in given}
+                for key, value in (given | reset).items():
+                    self.state[param][key] = _stored(param, key, value, kept.get(key))
+            filled: dict[Tensor, float] = {}
             for group, rate in zip(self.param_groups, rates, strict=True):
                 if isinstance(rate, Tensor):
-                    group["lr"] = rate.fill_(float(group["lr"]))
+                    # Groups may share one tensor, which can hold only one rate.
+                    lr = float(group["lr"])
+                    group["lr"] = (rate if filled.setdefault(rate, lr) == lr else rate.clone()).fill_(lr)
 
         with self.register_load_state_dict_pre_hook(withhold), self.register_load_state_dict_post_hook(install, True):
             super().load_state_dict(state_dict)
 
     def _checked_state(self, param: Tensor, index: Any, saved: dict[str, Any]) -> dict[str, Tensor]:
         state = {key: torch.as_tensor(value) for key, value in saved.items() if value is not None}
-        known = ["master", "step", *self._MOMENTS]
+        known = self._keys()
         for key, value in state.items():
             if key not in known:
                 raise ValueError(f"the state of parameter {index} must have keys among {known}, got {key!r}")
@@ -276,6 +282,12 @@ def _local(tensor: Tensor) -> Tensor:
 
 def _shape(param: Tensor, key: str) -> tuple[int, ...]:
     return () if key == "step" else param.shape
+
+
+def _initial(param: Tensor, key: str) -> Tensor:
+    if key == "step":
+        return torch.zeros((), dtype=torch.float32, device=param.device)
+    return param.float() if key == "master" else torch.zeros_like(param, dtype=torch.float32)
 
 
 def _stored(param: Tensor, key: str, value: Tensor, kept: Tensor | None) -> Tensor:
