@@ -59,26 +59,35 @@ class Gemm(NamedTuple):
             return ot.gemm(self.a, self.b, **options)
         return ot.grouped_gemm(self.a, self.b, self.target.ints(self.sizes), **options)
 
+    def packed(self, out):
+        """Return `out`, a tensor or a list, as one tensor on the CPU. Rows that no member holds are zero."""
+        if not isinstance(out, list):
+            return out.to("cpu", copy=True)
+        whole = torch.zeros(self.shape, dtype=out[0].dtype)
+        for part, member in zip(self.members(whole), out, strict=True):
+            part.copy_(member)
+        return whole
+
     def check(self, **options):
         """Run with `options`, and compare each element of the result and of the pre-activation with fp64."""
-        out, h, beta = options.get("out"), options.get("gelu_gradient"), options.get("beta", 0)
-        old = torch.zeros(self.shape, dtype=torch.float64)
-        if out is not None:
-            for part, member in zip(
-                *((self.members(old), out) if isinstance(out, list) else ([old], [out])), strict=True
-            ):
-                part.copy_(member)
+        out, expected = options.get("out"), self.expected(**options)
         result = self.run(**options)
         assert out is None or result is out
+        if options.get("pre_activation") is not None:
+            assert_sum(options["pre_activation"], *expected["pre_activation"], self.target.accumulation)
+        assert_sum(self.packed(result), *expected["out"], self.target.accumulation)
+        return result
 
+    def expected(self, **options):
+        """Return, for the result and the pre-activation of a call yet to run, the fp64 values and their magnitudes."""
+        out, h = options.get("out"), options.get("gelu_gradient")
+        old = torch.zeros(self.shape) if out is None else self.packed(out)
         exact, magnitude = oracle.product(values(self.a), values(self.b), self.sizes)
-        alpha, beta = self._spread(options.get("alpha", 1), 0), self._spread(beta, 1)
+        alpha, beta = self._spread(options.get("alpha", 1), 0), self._spread(options.get("beta", 0), 1)
         bias = self._spread(options.get("bias", 0), 0, True)
         # Only the product's sum may lose more than fp32 does.
         fine = 2**-20 / self.target.accumulation
-        exact, magnitude = alpha * exact + bias, alpha.abs() * magnitude + fine * bias.abs()
-        if options.get("pre_activation") is not None:
-            assert_sum(options["pre_activation"], exact, magnitude, self.target.accumulation)
+        exact, magnitude = before = alpha * exact + bias, alpha.abs() * magnitude + fine * bias.abs()
         if options.get("gelu"):
             # GELU's slope is at most 1.13, and the rest is for its tanh.
             exact, magnitude = F.gelu(exact, approximate="tanh"), 2 * magnitude + bias.abs()
@@ -88,11 +97,8 @@ class Gemm(NamedTuple):
                 torch.autograd.grad(F.gelu(h, approximate="tanh"), h, exact)[0],
                 2 * magnitude + bias.abs(),
             )
-        kept = torch.where(beta == 0, 0, beta * old)
-        whole = result, exact + kept, magnitude + fine * kept.abs()
-        for parts in zip(result, *map(self.members, whole[1:]), strict=True) if isinstance(out, list) else [whole]:
-            assert_sum(*parts, self.target.accumulation)
-        return result
+        kept = torch.where(beta == 0, 0, beta * oracle.exact(old))
+        return {"out": (exact + kept, magnitude + fine * kept.abs()), "pre_activation": before}
 
     def _spread(self, value, tail, columns=False):
         """Return a number, or a value for each group, in a shape that broadcasts against the packed result."""
