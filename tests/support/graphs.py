@@ -1,6 +1,17 @@
-"""CUDA graph capture, which also proves that a function never waits for the device."""
+"""CUDA graph capture, and another proof that a function never waits for the device."""
+
+import contextlib
 
 import torch
+
+
+@contextlib.contextmanager
+def no_synchronisation():
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
 
 
 def capture(function):

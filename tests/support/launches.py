@@ -1,10 +1,10 @@
-"""Notes which kernels a test launches, on a real device or on an H100 that runs none of them."""
+"""Steers and notes the kernels that a test launches, on a real device or on an H100 that runs none of them."""
 
 from typing import Any, NamedTuple
 
 import pytest
 
-from octavo.hopper import replay
+from octavo.hopper import replay, tiles
 from octavo.torch import bridge
 from octavo.torch.triton import devices
 from tests.emulator import EmulatedDevice
@@ -30,6 +30,17 @@ def pretend(monkeypatch, backend):
         monkeypatch.setattr(devices, "refusal", lambda where: None)
         monkeypatch.setattr(devices, "capability", lambda where: 90)
     return Target(backend, "cpu")
+
+
+def force_tile(monkeypatch, tile):
+    """Give `tile` to each Hopper GEMM that has a kernel with it, and the square one to the others."""
+
+    def choose(row_tiles, columns, steps, sm_count, column_scales, adding, across=False):
+        lacking = (column_scales and tile.passes > 1) or (across and tile == tiles.NARROW)
+        return tiles.SQUARE if lacking else tile
+
+    monkeypatch.setattr(tiles, "choose", choose)
+    replay.forget()
 
 
 def watch(monkeypatch, target, note):

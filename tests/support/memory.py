@@ -4,6 +4,7 @@ import contextlib
 from unittest import mock
 
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils import _pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -23,6 +24,11 @@ def bits(x):
 
 def tensors(tree):
     return [leaf for leaf in _pytree.tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
+
+
+def requested_bytes():
+    """Return the bytes of all tensors on the GPU, without the allocator's rounding."""
+    return torch.cuda.memory_stats()["requested_bytes.all.current"]
 
 
 def _memory(x):
@@ -138,10 +144,17 @@ class Meter(_Allocations):
 
     def __init__(self):
         super().__init__()
+        self._made = []
         self.counts = {"operations": 0, "arithmetic": 0, "bytes": 0}
 
     def allocated(self, tensor, written):
-        self.counts["bytes"] += tensor.untyped_storage().nbytes()
+        storage = tensor.untyped_storage()
+        self.counts["bytes"] += storage.nbytes()
+        self._made.append((StorageWeakRef(storage), storage.nbytes(), tensor.device.type))
+
+    def held(self, device):
+        """Return how many of those bytes on a kind of device have not been freed."""
+        return sum(size for storage, size, kind in self._made if kind == device and not storage.expired())
 
     def ran(self, op, args, result):
         if op.is_view or op.overloadpacket in _UNWRITTEN:

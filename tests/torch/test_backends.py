@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 import warnings
@@ -84,6 +85,7 @@ def test_triton_needs_ampere_itself_and_a_c_compiler(monkeypatch):
     assert "did not load" in missing()
 
 
-def test_octavo_works_without_triton():
-    program = "import sys; sys.modules['triton'] = None; import torch, octavo.torch as ot; ot.quantize(torch.ones(4))"
-    subprocess.run([sys.executable, "-c", program], check=True)
+def test_octavo_works_without_triton_or_a_driver():
+    program = "import sys; sys.modules.update(triton=None, cuda=None); import torch, octavo.torch as ot"
+    program += f"; [ot.MoE(2, 8, 8, 1, recipe=name)(torch.ones(4, 8)).sum().backward() for name in {[*RECIPES, None]}]"
+    subprocess.run([sys.executable, "-c", program], env=os.environ | {"CUDA_VISIBLE_DEVICES": ""}, check=True)

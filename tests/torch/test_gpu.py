@@ -1,18 +1,25 @@
 """What only a GPU can show: synchronisation, graphs, streams, threads and large sizes."""
 
 import concurrent.futures
-import contextlib
+import itertools
+import math
 
 import pytest
 import torch
 
 import octavo.torch as ot
-from octavo import Recipe
-from tests.support import BF16, FP32, assert_near, assert_same, assert_sum, reference_backend, step
+from octavo.formats import FORMATS
+from octavo.hopper import replay
+from tests.hopper.variants import TILES
+from tests.support import BF16, FP32, assert_near, assert_same, assert_sum, launches, reference_backend, step, views
+from tests.support.formats import assert_same_buffers
+from tests.support.graphs import capture, no_synchronisation
 from tests.support.layers import Model, linear_inputs, mlp_inputs, model_step, moe_inputs
+from tests.support.recipes import EVERY, layer, nearest, operands, options, run
 
 pytestmark = [pytest.mark.gpu, pytest.mark.timeout(120)]
 recipes = pytest.mark.parametrize("recipe", ["fp8_block", None])
+every_recipe = pytest.mark.parametrize("recipe", EVERY)
 
 
 @pytest.fixture(autouse=True)
@@ -21,39 +28,27 @@ def _share_the_card():
     torch.cuda.empty_cache()
 
 
-@contextlib.contextmanager
-def no_synchronisation():
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        yield
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
+def quantized(x, format, *layout):
+    return x if isinstance(format, torch.dtype) else ot.quantize(x, format, *layout)
 
 
-def capture(function):
-    """Return a graph of `function`, and the results that each replay overwrites."""
-    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
-    stream.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(stream):
-        function()
-    torch.cuda.synchronize()
-    with torch.cuda.graph(graph, stream=stream):
-        results = function()
-    return graph, results
-
-
-def grouped_products(x, w, sizes):
-    columns, tiles = ot.quantize(x, "fp8_block", 0, sizes), ot.quantize(x, "fp8_tile", 0, sizes)
-    rows = ot.grouped_gemm(ot.quantize(x, group_sizes=sizes), ot.quantize(w, "fp8_tile").mT, sizes)
-    return rows, ot.grouped_gemm(columns.mT, tiles, sizes)
+def grouped_products(x, w, sizes, recipe="fp8_block"):
+    (of_rows, of_weights), wgrad = operands(recipe, "fprop"), operands(recipe, "wgrad")
+    first, second = (quantized(x, format, 0, sizes) for format in wgrad)
+    rows = ot.grouped_gemm(quantized(x, of_rows, -1, sizes), quantized(w, of_weights).mT, sizes)
+    return rows, ot.grouped_gemm(first.mT, second, sizes)
 
 
 def randn(*shape):
     return torch.randn(shape, dtype=BF16, device="cuda")
 
 
+def exact(q):
+    return q.double() if torch.is_tensor(q) else q.dequantize(torch.float64)
+
+
 def check_product(target, y, a, b):
-    a, b = a.dequantize(torch.float64), b.dequantize(torch.float64)
+    a, b = exact(a), exact(b)
     assert_sum(y, a @ b, a.abs() @ b.abs(), target.accumulation)
 
 
@@ -79,23 +74,19 @@ def test_a_graph_replays_with_new_routing(gpu_target, recipe):
         assert_same(results, step(ot.moe, inputs, dy))
 
 
-def test_a_graph_replays_with_new_sizes(gpu_target):
-    inputs, dy = linear_inputs(gpu_target, 128, sizes=[32, 32, 64])
-
-    def run():
-        return step(ot.grouped_linear, inputs, dy), grouped_products(
-            inputs["x"], inputs["weight"], inputs["group_sizes"]
-        )
-
-    graph, results = capture(run)
-    for sizes in ([0, 127, 1], [5, 0, 0], [0, 0, 0]):
-        inputs["group_sizes"].copy_(gpu_target.ints(sizes))
+@every_recipe
+def test_a_graph_replays_with_new_sizes(gpu_target, recipe):
+    x, w, sizes = randn(128, 200), randn(3, 136, 200), gpu_target.ints([32, 32, 64])
+    graph, results = capture(lambda: grouped_products(x, w, sizes, recipe))
+    for new in ([0, 127, 1], [5, 0, 0], [0, 0, 0]):
+        sizes.copy_(gpu_target.ints(new))
         graph.replay()
-        assert_same(results, run())
+        assert_same(results, grouped_products(x, w, sizes, recipe))
 
 
-def test_graphs_with_and_without_cached_weights_follow_the_weights(gpu_target):
-    model = Model("cuda")
+@pytest.mark.parametrize("recipe", ["fp8_block", "fp8_tensor", "nvfp4"])
+def test_graphs_with_and_without_cached_weights_follow_the_weights(gpu_target, recipe):
+    model = Model("cuda", recipe=nearest(recipe))
     inputs = model.inputs(150)
 
     def cached():
@@ -106,31 +97,32 @@ def test_graphs_with_and_without_cached_weights_follow_the_weights(gpu_target):
     with torch.no_grad():
         for parameter in model.parameters():
             parameter.mul_(2)
-    expected = model_step(model, *inputs)
-    for graph, results in graphs:
+    for (graph, results), expected in zip(graphs, (cached(), model_step(model, *inputs)), strict=True):
         graph.replay()
         assert_same(results, expected)
 
 
-def test_a_new_row_count_inside_a_capture_adds_once(gpu_target):
-    x, w, out = randn(700, 128), ot.quantize(randn(64, 128), "fp8_tile").mT, torch.ones(700, 64, device="cuda")
-    counts = iter((3, 700))
+@every_recipe
+def test_a_new_row_count_inside_a_capture_adds_once(gpu_target, recipe):
+    (of_rows, of_weights), counts = operands(recipe, "fprop"), iter((3, 700))
+    x, w, out = randn(700, 128), quantized(randn(64, 128), of_weights).mT, torch.ones(700, 64, device="cuda")
 
-    def run():
+    def add():
         rows = next(counts)
-        return ot.gemm(ot.quantize(x[:rows]), w, out=out[:rows], beta=1.0)
+        return ot.gemm(quantized(x[:rows], of_rows), w, out=out[:rows], beta=1.0)
 
-    graph, _ = capture(run)
+    graph, _ = capture(add)
     out.fill_(1)
     graph.replay()
-    torch.testing.assert_close(out, ot.gemm(ot.quantize(x), w, out_dtype=FP32) + 1)
+    torch.testing.assert_close(out, ot.gemm(quantized(x, of_rows), w, out_dtype=FP32) + 1)
 
 
-def test_two_streams_share_nothing(gpu_target):
-    jobs = [(randn(900, 256), randn(3, n, 256), gpu_target.ints([n, 0, 500])) for n in (136, 264)]
+@every_recipe
+def test_two_streams_share_nothing(gpu_target, recipe):
+    jobs = [(randn(900, 256), randn(3, n, 256), gpu_target.ints([n, 0, 500]), recipe) for n in (136, 264)]
     expected, streams = [grouped_products(*job) for job in jobs], [torch.cuda.Stream(), torch.cuda.Stream()]
 
-    def run(repeats):
+    def side_by_side(repeats):
         main, results = torch.cuda.current_stream(), []
         for stream in streams:
             stream.wait_stream(main)
@@ -142,36 +134,38 @@ def test_two_streams_share_nothing(gpu_target):
             main.wait_stream(stream)
         return results
 
-    assert_same(run(20), expected * 20)
-    graph, results = capture(lambda: run(1))
+    assert_same(side_by_side(100), expected * 100)
+    graph, results = capture(lambda: side_by_side(1))
     for _ in range(3):
         graph.replay()
         assert_same(results, expected)
 
 
-def test_a_new_thread(gpu_target):
-    inputs, dy = moe_inputs(gpu_target)
-    expected = step(ot.moe, inputs, dy)
+@every_recipe
+def test_a_new_thread(gpu_target, recipe):
+    recipe, (inputs, dy) = nearest(recipe), moe_inputs(gpu_target)
+    expected = run(recipe, inputs, dy)
     with concurrent.futures.ThreadPoolExecutor(2) as pool:
-        assert_same(list(pool.map(lambda _: step(ot.moe, inputs, dy), range(4))), [expected] * 4)
+        got = list(pool.map(lambda _: step(layer, inputs | options(recipe, inputs), dy), range(4)))
+    assert_same(got, [expected] * 4)
 
 
-def test_tensors_on_another_gpu_than_the_current(gpu_target):
+@every_recipe
+def test_tensors_on_another_gpu_than_the_current(gpu_target, recipe):
     if torch.cuda.device_count() < 2:
         pytest.skip("needs two GPUs")
-    inputs, dy = linear_inputs(gpu_target)
-    got = step(ot.linear, {name: value.to("cuda:1") for name, value in inputs.items()}, dy.to("cuda:1"))
+    inputs, dy = linear_inputs(gpu_target, 64, 256, 64)
+    got = run(recipe, {name: value.to("cuda:1") for name, value in inputs.items()}, dy.to("cuda:1"))
     assert torch.cuda.current_device() == 0
-    assert_same(got, step(ot.linear, inputs, dy))
+    assert_same(got, run(recipe, inputs, dy))
 
 
-@recipes
+@every_recipe
 def test_every_run_gives_the_same_bits(gpu_target, recipe):
     inputs, dy = moe_inputs(gpu_target, 512, 256, 128, 16, 8)
-    inputs["recipe"] = recipe
-    first = step(ot.moe, inputs, dy)
-    for _ in range(20):
-        assert_same(step(ot.moe, inputs, dy), first)
+    first = run(recipe, inputs, dy)
+    for _ in range(50):
+        assert_same(run(recipe, inputs, dy), first)
 
 
 @pytest.mark.parametrize("shape", [(5743, 256, 512), (300, 7168, 576), (8352, 712, 896), (16, 2880, 2880)], ids=str)
@@ -181,13 +175,24 @@ def test_large_gemms(gpu_target, shape):
     check_product(gpu_target, ot.gemm(a, b), a, b)
 
 
+@pytest.mark.timeout(300)
 @pytest.mark.parametrize(("groups", "rows", "m", "n"), [(8, 4099, 2048, 768), (1, 147456, 512, 1024)])
-def test_large_weight_gradients(gpu_target, groups, rows, m, n):
+def test_large_weight_gradients_in_every_tile(gpu_target, monkeypatch, groups, rows, m, n):
     size = rows // groups
     dy, x, sizes = randn(rows, m), randn(rows, n), gpu_target.ints([size] * groups)
-    got = ot.grouped_gemm(ot.quantize(dy, "fp8_block", 0, sizes).mT, ot.quantize(x, "fp8_tile", 0, sizes), sizes)
-    a, b = (t[: size * groups].view(groups, size, -1) for t in (dy, x))
-    check_product(gpu_target, got, ot.quantize(a, "fp8_block", -2).mT, ot.quantize(b, "fp8_tile", -2))
+    # Triton takes its small tile for a result that is not aligned.
+    aligned = torch.empty(groups, m, n, device="cuda")
+    outs = [aligned, views(aligned)[2]] if gpu_target.backend == "triton" else [aligned]
+    # One test for all recipes, so that no two workers hold their gigabytes at once.
+    for formats in dict.fromkeys(operands(recipe, "wgrad") for recipe in EVERY):
+        a, b = (quantized(t, format, 0, sizes) for t, format in zip((dy, x), formats, strict=True))
+        left, right = (exact(q)[: size * groups].view(groups, size, -1) for q in (a, b))
+        expected = left.mT @ right, left.abs_().mT @ right.abs_()
+        del left, right
+        for tile, out in itertools.product(TILES.values() if gpu_target.backend == "hopper" else [None], outs):
+            launches.force_tile(monkeypatch, tile)
+            assert_sum(ot.grouped_gemm(a.mT, b, sizes, out=out.fill_(math.nan)), *expected, gpu_target.accumulation)
+    replay.forget()
 
 
 @pytest.mark.parametrize(
@@ -200,12 +205,46 @@ def test_large_moe_layers(gpu_target, shape):
         assert_near(got, step(ot.moe, inputs, dy), 0.015, 0.125)
 
 
-def test_more_rows_than_a_grid_dimension_holds(gpu_target):
-    x, w = randn(65536 * (4 if gpu_target.backend == "reference" else 128) + 131, 32), randn(16, 32)
-    recipe = Recipe(batch_invariant=True)
-    assert_same(ot.linear(x, w, recipe=recipe)[-300:], ot.linear(x[-300:], w, recipe=recipe))
-    tail = ot.quantize(x[-131:], "fp8_block", 0)
-    assert_same(ot.quantize(x, "fp8_block", 0).data[-131:].view(torch.uint8), tail.data.view(torch.uint8))
+@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("axis", [-1, -2])
+def test_quantising_more_rows_than_a_grid_dimension_holds(gpu_target, format, axis):
+    x = randn(262141, 128)
+    got = ot.quantize(x, format, axis)
+    with reference_backend():
+        assert_same_buffers(got, ot.quantize(x, format, axis))
+
+
+def check_last_group_alone(recipe, rows, k, n, groups=2):
+    """Check that the last 256 rows of a layer, as the last group, get what they get alone."""
+    sizes = torch.zeros(groups, dtype=torch.int32, device="cuda")
+    sizes[0], sizes[-1] = rows - 256, 256
+    x, weight, dy = randn(rows, k), randn(groups, n, k), randn(rows, n)
+
+    def results(x, weight, group_sizes, dy):
+        state = ot.DelayedState(recipe, len(weight), "cuda") if recipe == "fp8_delayed" else None
+        inputs = {"x": x, "weight": weight, "group_sizes": group_sizes, "recipe": nearest(recipe), "state": state}
+        return step(ot.grouped_linear, inputs, dy)
+
+    whole, alone = results(x, weight, sizes, dy), results(x[-256:], weight[-1:], sizes[-1:], dy[-256:])
+    # Another kernel may serve few rows a group, and sum in another order.
+    assert_near({name: whole[name][-len(value) :] for name, value in alone.items()}, alone, 2e-3, 1e-2)
+
+
+@pytest.mark.timeout(300)
+def test_more_tiles_than_a_grid_dimension_holds(gpu_target):
+    for recipe in EVERY:
+        check_last_group_alone(recipe, 65536 * (4 if gpu_target.backend == "reference" else 128) + 131, 32, 16)
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(300)
+def test_every_recipe_reaches_past_2_to_the_31_elements(gpu_target):
+    if gpu_target.backend == "reference":
+        pytest.skip("its fp32 temporaries would fill the card")
+    for recipe in EVERY:
+        check_last_group_alone(recipe, 300_000, 7168, 16)
+        check_last_group_alone(recipe, 256, 2112, 4096, groups=256)
+        torch.cuda.empty_cache()
 
 
 def test_more_than_2_to_the_31_elements(gpu_target):

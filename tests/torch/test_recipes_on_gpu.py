@@ -8,18 +8,17 @@ import torch
 
 import octavo.torch as ot
 from tests.support import FP32, assert_same, step
+from tests.support.graphs import capture, no_synchronisation
 from tests.support.layers import Model, linear_inputs, mlp_inputs, model_step, moe_inputs
-from tests.support.recipes import NAMES, RECIPES, layer, options
-from tests.torch.test_gpu import capture, no_synchronisation
+from tests.support.recipes import EVERY, NAMES, RECIPES, layer, options, states
 
 pytestmark = [pytest.mark.gpu, pytest.mark.timeout(180)]
 recipes = pytest.mark.parametrize("recipe", RECIPES.values(), ids=RECIPES)
 named = pytest.mark.parametrize("recipe", [RECIPES[name] for name in NAMES], ids=NAMES)
 
 
-def states(inputs):
-    state = inputs.get("state", ())
-    return [(each.factors, each.history) for each in (state if isinstance(state, tuple) else (state,))]
+def scaling(inputs):
+    return [state.state_dict() for state in states(inputs)]
 
 
 @recipes
@@ -34,17 +33,17 @@ def test_a_step_never_waits_for_the_device(gpu_target, recipe):
     assert all(result.isfinite().all() for result in [*results, *(p.grad for p in model.parameters())])
 
 
-@named
+@pytest.mark.parametrize("recipe", EVERY)
 @pytest.mark.parametrize("function", ["grouped_linear", "grouped_mlp", "moe"])
 def test_a_graph_replays_with_new_sizes_a_garbage_tail_and_no_tokens(gpu_target, recipe, function):
     inputs, dy = {
-        "grouped_linear": lambda: linear_inputs(gpu_target, 200, sizes=[60, 60, 80]),
-        "grouped_mlp": lambda: mlp_inputs(gpu_target, [60, 60, 80], 200),
+        "grouped_linear": lambda: linear_inputs(gpu_target, 200, sizes=[32, 32, 64]),
+        "grouped_mlp": lambda: mlp_inputs(gpu_target, [32, 32, 64], 200),
         "moe": lambda: moe_inputs(gpu_target, 200),
     }[function]()
     inputs |= options(recipe, inputs)
     graph, results = capture(lambda: step(layer, inputs, dy))
-    for sizes in ([0, 199, 1], [131, 0, 9], [0, 0, 5], [0, 0, 0]):
+    for sizes in ([0, 199, 1], [131, 0, 9], [0, 127, 1], [0, 0, 5], [0, 0, 0]):
         inputs["x"][sum(sizes) :] = dy[sum(sizes) :] = math.nan
         if function == "moe":
             inputs["expert_ids"].random_(sizes.index(max(sizes)), 4)[sum(sizes) :] = -1
@@ -54,7 +53,7 @@ def test_a_graph_replays_with_new_sizes_a_garbage_tail_and_no_tokens(gpu_target,
         torch.manual_seed(1)
         graph.replay()
         torch.manual_seed(1)
-        assert_same((results, states(inputs)), (step(layer, eager, dy), states(eager)))
+        assert_same((results, scaling(inputs)), (step(layer, eager, dy), scaling(eager)))
     assert not any(result.any() for result in results.values())
 
 

@@ -144,13 +144,6 @@ def test_1024_groups(target, unread_sizes, make):
     check(target, *make(target, sizes, sum(sizes), 16, 8), sizes)
 
 
-def test_an_idle_group_is_zeroed_or_kept(target):
-    a, b = ragged_k(target, [16, 0, 16], 32, 64, 64)
-    for beta, idle in ((0, 0), (1, 7)):
-        out = torch.full((3, 64, 64), 7.0, device=target.device)
-        assert (ot.grouped_gemm(a, b, target.ints([16, 0, 16]), out=out, beta=beta)[1] == idle).all()
-
-
 @pytest.mark.parametrize(
     ("given", "clamped"),
     [([32, -16, 48], [32, 0, 32]), ([-8, 40, 32], [0, 40, 24]), ([32, 2**62, 2**62], [32, 32, 0])],

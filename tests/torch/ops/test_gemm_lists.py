@@ -12,7 +12,7 @@ from octavo.formats import FORMATS
 from octavo.torch import outputs
 from tests.support import BF16, E4M3, FLOATS, FP32, assert_same, views
 from tests.support.gemms import DEFAULT, KINDS, make, operand
-from tests.torch.test_gpu import capture, no_synchronisation
+from tests.support.graphs import capture, no_synchronisation
 
 pytestmark = pytest.mark.broad
 

@@ -140,7 +140,7 @@ def test_a_quantised_result(target, kind, format):
 
 @kinds
 def test_a_given_output_factor_takes_effect(target, kind):
-    gemm = make(target, kind, sizes=[20, 0, 9], rows=33, k=40)
+    gemm = make(target, kind, sizes=[20, 0, 9], rows=64, k=64, n=64)
     out = gemm.like_result(FP32)
     # Far from zero and from saturation, so that a power of two changes no rounding.
     options = {"bias": gemm.bias().fill_(40), "alpha": 0.25, "out": out, "out_format": "fp8_tensor"}

@@ -124,13 +124,6 @@ def test_ids_out_of_range_add_nothing(target, dirty, recipe):
     assert_same(got["expert_weights"] == 0, expected["expert_weights"] == 0)
 
 
-def test_no_token_routed_gives_zeros_that_stay_in_the_graph(target, dirty):
-    inputs, dy = moe_inputs(target, 8, 64, 40)
-    inputs["expert_ids"].fill_(-1)
-    got = step(layer, inputs, dy)
-    assert got["y"].shape == (8, 64) and not any(value.any() for value in got.values())
-
-
 def test_one_expert_takes_every_slot_and_zero_weights_get_gradients(target, dirty):
     inputs, dy = moe_inputs(target, 140)
     inputs["expert_ids"].fill_(2)

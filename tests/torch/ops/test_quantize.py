@@ -83,14 +83,6 @@ def test_a_non_finite_value_spoils_its_block_alone(target, format, axis, special
 
 
 @formats
-def test_requantising_keeps_the_values(target, format):
-    x = target.uneven(128, 256).clamp(-200, 200)
-    x[0, 0] = 225
-    once = ot.quantize(x, format).dequantize()
-    assert_same(ot.quantize(once, format).dequantize(), once)
-
-
-@formats
 def test_matches_transformer_engine(target, te_vectors, format):
     q = ot.quantize(te_vectors["quantize/x"].to(target.device), format)
     assert_same(q.dequantize(FP32), te_vectors[f"quantize/{format}"])

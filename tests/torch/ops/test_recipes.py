@@ -14,19 +14,13 @@ from octavo.torch.ops.linear import hadamard
 from octavo.torch.ops.moe import api, composed
 from tests.support import BF16, FP16, FP32, Target, assert_near, assert_same, assert_sum, formats, moved, oracle, step
 from tests.support.layers import Model, linear_inputs, mlp_inputs, model_step, moe_inputs
-from tests.support.recipes import HADAMARD, NAMES, RECIPES, layer, options, products
+from tests.support.recipes import HADAMARD, NAMES, RECIPES, check_linear, layer, options, run
 
 pytestmark = pytest.mark.broad
 
 CPU = Target("reference", "cpu")
 recipes = pytest.mark.parametrize("recipe", RECIPES.values(), ids=RECIPES)
 named = pytest.mark.parametrize("recipe", [RECIPES[name] for name in NAMES], ids=NAMES)
-
-
-def run(recipe, inputs, dy):
-    """Return a step from a new state and the same seed."""
-    torch.manual_seed(1)
-    return step(layer, inputs | options(recipe, inputs), dy)
 
 
 def test_named_recipes():
@@ -72,19 +66,9 @@ def test_a_recipe_pickled_before_the_newer_fields_still_opens():
 )
 def test_linear_multiplies_the_quantised_operands(target, dirty, recipe, shape, sizes):
     inputs, dy = linear_inputs(target, *shape, sizes)
-    x, weight, bias = inputs["x"], inputs["weight"], inputs["bias"]
     if sizes is not None:
-        x[sum(sizes) :] = dy[sum(sizes) :] = math.nan
-    recipe = recipe.replace(stochastic_rounding=False)
-    inputs |= options(recipe, inputs)
-    expected = products(recipe, x, weight, dy, sizes, inputs["state"].factors if recipe.delayed else None)
-    added = oracle.exact(bias) if sizes is None else oracle.per_row(bias, sizes, len(x))
-    expected["y"] = expected["y"][0] + added, expected["y"][1] + added.abs()
-    expected["bias"] = [
-        sums.squeeze(-2) for sums in oracle.product(torch.ones(1, len(x)).double(), oracle.exact(dy), sizes)
-    ]
-    for name, got in step(layer, inputs, dy).items():
-        assert_sum(got, *expected[name], target.accumulation)
+        inputs["x"][sum(sizes) :] = dy[sum(sizes) :] = math.nan
+    check_linear(target, recipe, inputs, dy)
 
 
 def test_fp8_tensor_matches_transformer_engine(target, te_vectors):

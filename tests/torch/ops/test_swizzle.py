@@ -8,7 +8,7 @@ import octavo.torch as ot
 from octavo import Format
 from octavo.torch.ops.swizzle.api import swizzle_scales, unswizzle_scales
 from tests.support import E4M3, assert_same, oracle, views
-from tests.torch.test_gpu import capture
+from tests.support.graphs import capture
 
 HEIGHTS, WIDTHS = [130, 0, 128, 1, 37], [5, 3, 0, 8, 1]
 TILES = Format("e2m1", (16, 16), "two_level")

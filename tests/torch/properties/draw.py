@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 
 import torch
 
-from octavo.hopper import replay, tiles
 from tests.hopper.variants import TILES
 from tests.support import BF16, FLOATS
 from tests.support.memory import bits
@@ -57,16 +56,9 @@ class Draw(Choices):
         """Return choices that are the same in every case of this setup."""
         return Choices(f"{name} {self.round} {self.setup}")
 
-    def force_tile(self, monkeypatch):
-        """Give the setup's tile to each Hopper GEMM that has a kernel with it, and the square one to the others."""
-        tile = list(TILES.values())[self.setup % len(TILES)]
-
-        def choose(row_tiles, columns, steps, sm_count, column_scales, adding, across=False):
-            lacking = (column_scales and tile.passes > 1) or (across and tile == tiles.NARROW)
-            return tiles.SQUARE if lacking else tile
-
-        monkeypatch.setattr(tiles, "choose", choose)
-        replay.forget()
+    @property
+    def tile(self):
+        return list(TILES.values())[self.setup % len(TILES)]
 
     def size(self, least=1):
         return max(self.choice(_EDGES) if self.chance() else self.randint(1, 300), least)

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from octavo.hopper import replay
+from tests.support.launches import force_tile
 from tests.support.memory import Guards, bits
 from tests.torch.properties import layers, products, quantizing
 from tests.torch.properties.draw import ROUND, SETUPS, Draw, setup_of
@@ -42,7 +43,7 @@ def _forget_forced_tiles():
 
 def draw_call(monkeypatch, target, op, case):
     draw = Draw(target, op.__name__, case, OPS[op])
-    draw.force_tile(monkeypatch)
+    force_tile(monkeypatch, draw.tile)
     return op(draw)
 
 
