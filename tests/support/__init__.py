@@ -24,9 +24,9 @@ class Target(NamedTuple):
         """Normal values, the same on every device."""
         return (torch.randn(shape) * scale).to(dtype).to(self.device)
 
-    def uneven(self, *shape, dtype=BF16):
+    def uneven(self, *shape, dtype=BF16, spread=3):
         """Normal values whose size changes along both axes, so that a scale taken from the wrong block shows."""
-        rows, columns = torch.randint(-3, 4, (*shape[:-1], 1)), torch.arange(shape[-1]) // 128 % 3
+        rows, columns = torch.randint(-spread, spread + 1, (*shape[:-1], 1)), torch.arange(shape[-1]) // 128 % 3
         tiles = torch.arange(shape[-2])[:, None] // 128 % 2
         return (torch.randn(shape) * 2.0 ** (rows + columns - 2 * tiles - 3)).to(dtype).to(self.device)
 

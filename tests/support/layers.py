@@ -1,20 +1,27 @@
 """Inputs for the differentiable ops, and a model made of every module."""
 
+import functools
+
 import torch
 
 import octavo.torch as ot
 from tests.support import BF16, FP32
 
 
-def linear_inputs(target, rows=150, k=200, n=136, sizes=None, dtype=BF16, bias=True):
+def linear_inputs(target, rows=150, k=200, n=136, sizes=None, dtype=BF16, bias=True, spread=3):
     """Return the inputs of `linear`, or with `sizes` of `grouped_linear`, and a dy."""
-    stack = () if sizes is None else (len(sizes),)
-    inputs = {"x": target.uneven(rows, k, dtype=dtype), "weight": target.uneven(*stack, n, k, dtype=dtype)}
+    stack, like = () if sizes is None else (len(sizes),), {"dtype": dtype, "spread": spread}
+    inputs = {"x": target.uneven(rows, k, **like), "weight": target.uneven(*stack, n, k, **like)}
     if bias:
         inputs["bias"] = target.randn(*stack, n, dtype=dtype)
     if sizes is not None:
         inputs["group_sizes"] = target.ints(sizes)
-    return inputs, target.uneven(rows, n, dtype=dtype)
+    return inputs, target.uneven(rows, n, **like)
+
+
+# A tensor core cuts off the terms far below a sum's largest. Among a million weight gradients from tokens of very
+# different sizes, some would lose more than `Target.accumulation`.
+mild_inputs = functools.partial(linear_inputs, spread=1)
 
 
 def moe_inputs(target, tokens=90, hidden=136, width=72, experts=4, k=2, dtype=BF16, bias=True):

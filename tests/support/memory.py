@@ -26,8 +26,14 @@ def tensors(tree):
     return [leaf for leaf in _pytree.tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
 
 
+def _settle(device):
+    """Wait until backward's thread has dropped what it last worked on, which it may do after an error has come back."""
+    torch.ones((), device=device, requires_grad=True).neg().backward()
+
+
 def requested_bytes():
     """Return the bytes of all tensors on the GPU, without the allocator's rounding."""
+    _settle("cuda")
     return torch.cuda.memory_stats()["requested_bytes.all.current"]
 
 
@@ -154,6 +160,7 @@ class Meter(_Allocations):
 
     def held(self, device):
         """Return how many of those bytes on a kind of device have not been freed."""
+        _settle(device)
         return sum(size for storage, size, kind in self._made if kind == device and not storage.expired())
 
     def ran(self, op, args, result):

@@ -9,7 +9,7 @@ import octavo.torch as ot
 from octavo import Format, Recipe
 from octavo.recipes import UNQUANTIZED
 from tests.conftest import CPU_TARGETS, GPU_TARGETS
-from tests.support import BF16, assert_sum, formats, oracle, step
+from tests.support import BF16, assert_same, assert_sum, formats, oracle, step
 
 NAMES = ["fp8_block", "fp8_tensor", "fp8_delayed", "fp8_row", "mxfp8", "mxfp4", "nvfp4"]
 EVERY = [*NAMES, None]
@@ -86,6 +86,11 @@ def check_linear(target, recipe, inputs, dy):
     """Check a step of a linear layer, per element, against the products of the operands as the recipe rounds them."""
     x, weight, bias = inputs["x"], inputs["weight"], inputs.get("bias")
     sizes = inputs["group_sizes"].tolist() if "group_sizes" in inputs else None
+    if recipe is None and sizes is None:
+        # How cuBLAS sums is its own affair.
+        got = run(None, inputs, dy)
+        assert_same(got, step(lambda x, weight, bias=None: F.linear(x, weight, bias), inputs, dy))
+        return got
     inputs = inputs | options(nearest(recipe), inputs)
     expected = products(resolved(recipe), x, weight, dy, sizes, inputs["state"].factors if "state" in inputs else None)
     if bias is not None:

@@ -54,7 +54,8 @@ def test_any_allocation_may_fail(target, recipe, replayed, cached):
     training = Training(target, recipe, cached, 5, 16)
     expected, meter = training.step(), Meter()
     # PyTorch's own ops allocate hundreds of times, and Hopper's sequences a few dozen.
-    for allowed in itertools.count(0, 1 if target.backend == "hopper" and recipe in SEQUENCES else 37):
+    stride = 1 if target.backend == "hopper" and recipe in SEQUENCES else 3 if target.device == "cuda" else 11
+    for allowed in itertools.count(0, stride):
         if not replayed:
             replay.forget()
         with meter, Shortage(allowed):

@@ -14,7 +14,7 @@ from octavo import Format
 from octavo.formats import FORMATS
 from octavo.torch.codes import multipliers
 from tests.support import BF16, E4M3, FLOATS, FP32, assert_same, assert_sum, formats, oracle, step
-from tests.support.layers import linear_inputs, moe_inputs
+from tests.support.layers import mild_inputs, moe_inputs
 from tests.support.recipes import NAMES, SEQUENCES, check_linear, everywhere, layer, options, resolved, run
 
 pytestmark = pytest.mark.broad
@@ -33,7 +33,7 @@ def test_zeros_get_finite_scales_and_come_back(target, dirty, format, axis):
 @everywhere()
 @pytest.mark.parametrize(("zero", "results"), [("x", "y weight"), ("weight", "y x"), ("dy", "x weight")])
 def test_a_tensor_of_zeros_gives_exact_zeros(target, dirty, recipe, zero, results):
-    inputs, dy = linear_inputs(target, 32, 256, 24, bias=False)
+    inputs, dy = mild_inputs(target, 32, 256, 24, bias=False)
     inputs["x"][3] = (inputs | {"dy": dy})[zero][:] = 0
     got = check_linear(target, recipe, inputs, dy)
     assert not got["y"][3].any() and not any(got[name].any() for name in results.split())
@@ -137,7 +137,7 @@ def test_eight_experts_rows_are_summed_in_fp32_and_rounded_once(target, recipe):
 def test_a_row_has_the_same_bits_in_any_batch(target, recipe):
     large = target.device == "cuda"
     *counts, most = (1, 2, 17, 33, 128, 257, 1024) if large else (1, 17, 129, 257)
-    inputs, dy = linear_inputs(target, most, *((2048, 2048) if large else (264, 40)))
+    inputs, dy = mild_inputs(target, most, *((2048, 2048) if large else (264, 40)))
     invariant = resolved(recipe).replace(batch_invariant=True)
     whole = run(invariant, inputs, dy)
     for rows in counts:

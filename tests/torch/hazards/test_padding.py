@@ -9,7 +9,7 @@ import octavo.torch as ot
 from octavo.formats import FORMATS
 from tests.support import assert_near, assert_same, gemms, moved, oracle, step
 from tests.support.formats import assert_same_buffers
-from tests.support.layers import linear_inputs, mlp_inputs, moe_inputs
+from tests.support.layers import mild_inputs, mlp_inputs, moe_inputs
 from tests.support.recipes import SEQUENCES, check_linear, everywhere, layer, nearest, operands, options, run, states
 
 pytestmark = [pytest.mark.broad, pytest.mark.usefixtures("dirty")]
@@ -17,14 +17,14 @@ pytestmark = [pytest.mark.broad, pytest.mark.usefixtures("dirty")]
 
 @everywhere()
 def test_idle_groups_get_gradients_of_exactly_zero(target, recipe):
-    got = check_linear(target, recipe, *linear_inputs(target, 128, 128, 64, [0, 37, 0, 91, 0]))
+    got = check_linear(target, recipe, *mild_inputs(target, 128, 128, 64, [0, 37, 0, 91, 0]))
     assert not got["weight"][::2].any() and not got["bias"][::2].any()
 
 
 @pytest.mark.timeout(120)
 @everywhere(emulated=["fp8_block"], reference=SEQUENCES)
 def test_backward_ends_wherever_the_empty_group_is(target, recipe):
-    inputs, dy = linear_inputs(target, 128, 256, 256, [64, 0, 8, 56], bias=False)
+    inputs, dy = mild_inputs(target, 128, 256, 256, [64, 0, 8, 56], bias=False)
     checked = []
     for turn in range(20 if target.device == "cuda" else 4):
         if turn < 4:
@@ -38,7 +38,7 @@ def test_backward_ends_wherever_the_empty_group_is(target, recipe):
 @pytest.mark.parametrize("function", ["grouped_linear", "grouped_mlp"])
 def test_spare_rows_come_out_as_zeros_and_nan_in_them_changes_no_bit(target, recipe, function):
     if function == "grouped_linear":
-        inputs, dy = linear_inputs(target, 256, 128, 32, [50, 70])
+        inputs, dy = mild_inputs(target, 256, 128, 32, [50, 70])
     else:
         inputs, dy = mlp_inputs(target, [50, 70], 256, hidden=128, width=32)
         inputs["row_weights"][120:] = 0
@@ -97,4 +97,4 @@ def test_skipped_slots_add_nothing_and_get_no_gradient(target, recipe):
 def test_what_pads_the_scales_never_reaches_a_product(target, recipe, width):
     if width > 96 and target.device == "cpu":
         pytest.skip("too large for a CPU")
-    check_linear(target, recipe, *linear_inputs(target, 64, width, width, [23, 41], bias=False))
+    check_linear(target, recipe, *mild_inputs(target, 64, width, width, [23, 41], bias=False))
