@@ -1,26 +1,45 @@
-"""Run each family of kernels on small ragged shapes, for compute-sanitizer to watch."""
+"""Run each family of the layers' kernels on small ragged shapes, for compute-sanitizer to watch."""
 
 import itertools
+import os
 from unittest import mock
 
 import torch
 
 import octavo.torch as ot
-from octavo.hopper import tiles
+from octavo.hopper import gemm, tiles
+from octavo.torch import bridge
+from octavo.torch.distributed import atomic
+from octavo.torch.distributed.schedules import Product
+from octavo.torch.ops.gemm.reference import Options
 
 
 def randn(*shape, dtype=torch.bfloat16):
-    return torch.randn(shape).to("cuda", dtype).requires_grad_()
+    return torch.randn(shape).to(dtype).requires_grad_()
+
+
+def backward(*results):
+    for y in results:
+        y.backward(torch.ones_like(y))
+
+
+def default_recipe(sizes):
+    for hidden, width, dtype in ((264, 136, torch.bfloat16), (75, 41, torch.float32)):
+        x, weights, ids = randn(190, hidden, dtype=dtype), randn(190, 2), torch.randint(-1, 5, (190, 2))
+        experts = randn(4, 2 * width, hidden), randn(4, hidden, width)
+        biases = {"gate_up_bias": randn(4, 2 * width), "down_bias": randn(4, hidden)}
+        backward(ot.moe(x, ids, weights, *experts, **biases), ot.grouped_mlp(x, sizes, *experts))
+    backward(ot.grouped_mlp(x, sizes, *experts, activation="clamped_swiglu"))
+    ot.gemm(ot.transpose(ot.quantize(x)), ot.transpose(ot.quantize(x, "fp8_tile")).mT)
 
 
 def other_recipes(sizes):
-    x, weights, ids = randn(190, 136), randn(190, 2), torch.randint(-1, 5, (190, 2)).cuda()
+    x, weights, ids = randn(190, 136), randn(190, 2), torch.randint(-1, 5, (190, 2))
     gate_up, down = randn(4, 144, 136), randn(4, 136, 72)
     for recipe in ("fp8_tensor", "fp8_row", None):
-        y = ot.moe(x, ids, weights, gate_up, down, down_bias=randn(4, 136), recipe=recipe)
-        y.backward(torch.ones_like(y))
-    y = ot.grouped_linear(x[:, :75], gate_up[..., :75], sizes, recipe="nvfp4")
-    y.backward(torch.ones_like(y))
+        backward(ot.moe(x, ids, weights, gate_up, down, down_bias=randn(4, 136), recipe=recipe))
+    backward(ot.grouped_linear(x[:, :75], gate_up[..., :75], sizes, recipe="nvfp4"))
+    backward(ot.grouped_linear(x, gate_up, sizes, recipe="fp8_delayed", state=ot.DelayedState(num_groups=4)))
 
     with torch.no_grad():
         rows, members = ot.quantize(x, "mxfp8"), [ot.quantize(w, "mxfp4").mT for w in gate_up]
@@ -29,28 +48,48 @@ def other_recipes(sizes):
         ot.grouped_gemm(rows, members, sizes, out=[x.new_empty(size, 144) for size in sizes.tolist()])
 
 
-def main():
-    sizes = torch.tensor([0, 137, 1, 33], device="cuda")
-    other_recipes(sizes)
-    for hidden, width, dtype in ((264, 136, torch.bfloat16), (75, 41, torch.float32)):
-        x, weights, ids = randn(190, hidden, dtype=dtype), randn(190, 2), torch.randint(-1, 5, (190, 2)).cuda()
-        experts = randn(4, 2 * width, hidden), randn(4, hidden, width)
-        biases = {"gate_up_bias": randn(4, 2 * width), "down_bias": randn(4, hidden)}
-        for y in (ot.moe(x, ids, weights, *experts, **biases), ot.grouped_mlp(x, sizes, *experts)):
-            y.backward(torch.ones_like(y))
-
+def hopper_tiles(sizes):
     x, w = randn(190, 136), randn(4, 264, 136)
     columns, squares = ot.quantize(x, "fp8_block", 0, sizes), ot.quantize(x, "fp8_tile", 0, sizes)
     for tile, fast in itertools.product((tiles.WIDE, tiles.SQUARE, tiles.NARROW), (False, True)):
         with mock.patch.object(tiles, "choose", return_value=tile):
-            total = torch.zeros(4, 136, 136, device="cuda")
-            ot.grouped_gemm(columns.mT, squares, sizes, out=total, beta=1.0, fast_accumulation=fast)
+            ot.grouped_gemm(columns.mT, squares, sizes, out=torch.zeros(4, 136, 136), beta=1.0, fast_accumulation=fast)
             if not fast:
-                for y in (ot.linear(x[:33], w[0], w[1, :, 0]), ot.grouped_linear(x, w, sizes)):
-                    y.backward(torch.ones_like(y))
+                backward(ot.linear(x[:33], w[0], w[1, :, 0]), ot.grouped_linear(x, w, sizes))
     ot.gemm(ot.quantize(x), ot.quantize(w[0, :77]).mT)
-    torch.cuda.synchronize()
+
+
+def hopper_transposed_store():
+    """Only JAX's layers reach it."""
+
+    def sequence(context, dy, x, out):
+        left, right = bridge.operand(context, dy), bridge.operand(context, x)
+        gemm.weight_gradient(context, gemm.dense(left.lines), left, right, bridge.array(out), False)
+
+    out = torch.empty(77, 192, dtype=torch.bfloat16).mT
+    bridge.launch(sequence, ot.quantize(randn(192, 136)), ot.quantize(randn(77, 136), "fp8_tile"), out)
+
+
+def hopper_chunks():
+    """The sanitizer runs one kernel at a time, so a flag is waited for only once it is up."""
+    sizes, b = [130, 0, 17], ot.quantize(randn(72, 144), "fp8_tile").mT
+    flags, product = atomic.new_flags(3, b.device), Product(b, torch.empty(147, 72), Options(max_sms=4))
+    atomic.multiply(ot.quantize(randn(147, 144)), product, flags, sizes, [2, 1, 0], False, 60.0)
+    atomic.wait(flags, 0, 60.0)
+    atomic.multiply(ot.quantize(randn(3, 130, 144)), product, flags, sizes, [1, 2, 0], True, 60.0)
+
+
+def main(device="cuda"):
+    with torch.device(device):
+        sizes = torch.tensor([0, 137, 1, 33])
+        other_recipes(sizes)
+        default_recipe(sizes)
+        if os.environ["OCTAVO_BACKEND"] == "hopper":
+            hopper_tiles(sizes)
+            hopper_transposed_store()
+            hopper_chunks()
 
 
 if __name__ == "__main__":
     main()
+    torch.cuda.synchronize()
