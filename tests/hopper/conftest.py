@@ -3,9 +3,10 @@ import functools
 
 import pytest
 
-from octavo.hopper import replay, tiles
+from octavo.hopper import replay
 from octavo.hopper.arrays import Context
 from octavo.torch import bridge
+from tests.support import launches
 
 
 @pytest.fixture
@@ -28,10 +29,5 @@ def with_sm_count(context):
 @pytest.fixture
 def force_tile(monkeypatch):
     """Returns a function that makes every plain GEMM use one tile."""
-
-    def force(tile):
-        monkeypatch.setattr(tiles, "choose", lambda *_: tile)
-        replay.forget()
-
-    yield force
+    yield functools.partial(launches.force_tile, monkeypatch)
     replay.forget()
