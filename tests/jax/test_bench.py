@@ -16,7 +16,9 @@ def _bench(tmp_path, monkeypatch, suite):
     status = main(
         ["bench", suite, "--framework", "jax", "--sizes", SMALL[suite], "--repeats", "1", "--json", str(path), *quick]
     )
-    return status, json.loads(path.read_text())["results"]
+    saved = json.loads(path.read_text())
+    assert set(saved) == {"framework", "suite", "dimensions", "complete", "environment", "results", "means"}
+    return status, saved["results"]
 
 
 @pytest.mark.parametrize("suite", ["gemm", pytest.param("grouped", marks=slow), pytest.param("moe", marks=slow)])

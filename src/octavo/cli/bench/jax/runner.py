@@ -1,27 +1,24 @@
 """Checks, times and reports JAX's contenders. One clock serves both frameworks, which share no stream."""
 
 import argparse
-import gc
 import statistics
 import sys
 import time
-import traceback
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import asdict
+from collections.abc import Callable, Mapping
+from functools import partial
 from importlib.util import find_spec
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from octavo.cli.bench import report
+from octavo.cli.bench import report, sweep
 from octavo.cli.bench.jax import cases
 from octavo.cli.bench.jax.cases import Case, Contender
 from octavo.cli.bench.jax.suites import SUITES, TORCH
 from octavo.cli.bench.report import Result
 from octavo.cli.bench.suites import Workload
-from octavo.cli.info import environment
+from octavo.cli.info import environment, print_facts
 
 _METHOD = "wall clock over dispatches back to back, of up to 16 calls each; contenders take turns, each after a lead-in"
 # Long enough that a round's one wait is small beside it, and that the power limit acts.
@@ -29,45 +26,24 @@ _GEMM_ROUND_SECONDS = 0.1
 
 
 def run(args: argparse.Namespace) -> int:
-    """Return 1 if Octavo failed anywhere. A peer's failure is only reported."""
     suite, device = SUITES[args.suite], jax.local_devices()[0]
     names = args.contenders or [name for name in suite.contenders if name != TORCH or find_spec("torch")]
-    facts = environment() | {"jax": f"{jax.__version__} on {device.device_kind}", "method": _METHOD}
-    for name, value in facts.items():
-        print(f"{name:<10}{value}")
-    results: list[Result] = []
-
-    def save(*, complete: bool) -> None:
-        if args.json:
-            head = {"framework": "jax", "suite": args.suite, "dimensions": suite.dimensions.split(",")}
-            found = {"results": list(map(asdict, results)), "means": report.means(results)}
-            report.write_json(args.json, head | {"complete": complete, "environment": facts} | found)
-
+    print_facts(facts := environment() | {"jax": f"{jax.__version__} on {device.device_kind}", "method": _METHOD})
     table = report.Table([each.name for each in args.workloads], [r for r in suite.rivals if r in names], suite, 13)
-    for task in dict.fromkeys(args.tasks):
-        table.heading(f"{suite.tasks[task]} ({suite.dimensions})")
-        for workload in args.workloads:
-            for row in _contest(args, names, task, workload):
-                table.row(row)
-                results.append(row)
-            save(complete=False)
-            gc.collect()
-            if pytorch := sys.modules.get("octavo.cli.bench.jax.pytorch"):
-                pytorch.release()
-        report.print_means([result for result in results if result.task == task])
-    table.legend()
-    save(complete=True)
-    failures = sum(1 for result in results if result.failure and result.contender.startswith("octavo"))
-    if failures:
-        print(f"octavo bench: Octavo failed {failures} of its runs", file=sys.stderr)
-    return 1 if failures else 0
+    head = {"framework": "jax", "environment": facts}
+    return sweep.run(args, suite, table, head, partial(_contest, args, names), _release)
+
+
+def _release() -> None:
+    if pytorch := sys.modules.get("octavo.cli.bench.jax.pytorch"):
+        pytorch.release()
 
 
 def _contest(args: argparse.Namespace, names: list[str], task: str, workload: Workload) -> list[Result]:
     def result(name: str) -> Result:
         return Result(task, workload.name, workload.sizes, workload.family, name)
 
-    with _reporting(whole := result("octavo")):
+    with sweep.reporting(whole := result("octavo")):
         case: Case = getattr(cases, args.suite)(task, *workload.sizes)
     if whole.failure:
         return [whole]
@@ -81,7 +57,7 @@ def _contest(args: argparse.Namespace, names: list[str], task: str, workload: Wo
     results = {name: result(name) for name in SUITES[args.suite].contenders if name in names and name in makers}
     sound = {}
     for name in results:
-        with _reporting(results[name]):
+        with sweep.reporting(results[name]):
             contender = makers[name]()
             results[name].metrics |= _checked(contender, case)
             sound[name] = contender
@@ -92,17 +68,6 @@ def _contest(args: argparse.Namespace, names: list[str], task: str, workload: Wo
         results[name].metrics["host_us"] = host_time / case.calls * 1e6
         results[name].speedup = {r: seconds[r][0] / whole_time for r in SUITES[args.suite].rivals if r in seconds}
     return list(results.values())
-
-
-@contextmanager
-def _reporting(result: Result) -> Iterator[None]:
-    """Put any failure into `result`, so that it spares the other contenders."""
-    try:
-        yield
-    except Exception as error:  # Peers refuse shapes with exceptions of every type.
-        result.failure = " ".join(f"{type(error).__name__}: {error}".split())[:500]
-        if result.contender.startswith("octavo"):
-            traceback.print_exc()
 
 
 @cases.untuned
@@ -118,7 +83,9 @@ def _checked(contender: Contender, case: Case) -> dict[str, float]:
     for index, (got, want) in enumerate(zip(contender.arrays(contender.run()), case.want, strict=True)):
         errors = [*map(float, _errors(got, want))]
         if not all(error <= limit for error, limit in zip(errors, case.limits, strict=True)):
-            raise ArithmeticError(f"result {index} and its worst row are off by {errors}; the limits are {case.limits}")
+            raise sweep.WrongResult(
+                f"result {index} and its worst row are off by {errors}; the limits are {case.limits}"
+            )
         worst = [*map(max, worst, errors)]
     return {"error": worst[0], "row_error": worst[1]}
 
@@ -145,7 +112,7 @@ def _measure(
             past = samples[name]
             if results[name].failure or (len(past) > 2 and past[-1][0] > 2 * seconds):
                 continue
-            with _reporting(results[name]):
+            with sweep.reporting(results[name]):
                 # The first two turns warm up, and say how many dispatches fill a round.
                 dispatches = max(1, round(seconds / past[-1][0])) if past else 1
                 if len(past) >= 2:
