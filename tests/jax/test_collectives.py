@@ -11,6 +11,7 @@ from octavo import Recipe
 from octavo.jax import CollectiveOp, CollectiveOpSet
 from tests.jax import meshes
 from tests.jax.meshes import cases, compare, values
+from tests.jax.support import BF16
 
 GATHER = CollectiveOpSet(CollectiveOp.ALL_GATHER, mesh_axis="m")
 SCATTER = CollectiveOpSet(output_op=CollectiveOp.REDUCE_SCATTER, mesh_axis="m")
@@ -111,6 +112,14 @@ def test_inside_shard_map(function, name, check_vma):
     ops, specs = RINGS[name]
     ring = meshes.mapped(functools.partial(function, collective_op_set=ops), specs, check_vma)
     compare(ring, INPUTS, DY, meshes.mesh("auto", 1, 4), specs, plain=function)
+
+
+@pytest.mark.parametrize("devices", [1, 2])
+@pytest.mark.parametrize("function", [gemm, functools.partial(oj.dense, recipe=None)], ids=["gemm", "dense"])
+def test_a_scatter_adds_the_bias_before_it_rounds(function, devices):
+    inputs = {"x": np.ones((2, 2), BF16), "kernel": np.array([[256], [1]], BF16), "bias": np.array([-256], BF16)}
+    ring, mesh = functools.partial(function, collective_op_set=SCATTER), meshes.mesh("explicit", 1, devices)
+    assert meshes.step(ring, inputs, None, mesh, {"x": "- m", "kernel": "m"}).results["y"].tolist() == [[1]] * 2
 
 
 LAYOUTS = {

@@ -119,6 +119,8 @@ LAYOUTS = [
     ("bkm,kjn->bmjn", ((1,), (0,)), ("fp8_tensor", "fp8_row"), (2, 0)),
     ("mjk,jkn->mn", ((1, 2), (0, 1)), ("mxfp8", None), (2, 0)),
     ("k,kn->n", ((0,), (0,)), ("fp8_tensor", "fp8_tensor"), (0, 0)),
+    ("k,kn->n", ((0,), (0,)), ("fp8_block", "fp8_tile"), (0, 0)),
+    ("mk,k->m", ((1,), (0,)), ("mxfp8", "nvfp4"), (1, 0)),
     ("kmb,nbk->bmn", (((0,), (2,)), ((2,), (1,))), (None, None), (0, 0)),
 ]
 

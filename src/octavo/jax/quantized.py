@@ -212,7 +212,7 @@ def by_line(q: Quantized) -> Quantized:
     shape = q.payload.shape[:-1]
 
     def spread(scales: Array, height: int | None) -> Array:
-        scales = scales if height is None else scales.repeat(height, -2)[..., : shape[-1], :]
+        scales = scales if height in (None, 1) else scales.repeat(height, -2)[..., : shape[-1], :]
         return jnp.broadcast_to(scales, (*shape, scales.shape[-1]))
 
     outer = None if q.outer_scales is None else spread(q.outer_scales, None)

@@ -73,13 +73,13 @@ class _Bodies:
         parts = shard.ring_size if self.ring.scatters else 1
 
         def product(rows: Any) -> Array:
-            own = None if self.ring.scatters else flat_bias
+            own = flat_bias if parts == 1 else None
             y = composed.multiply(rows, right, None, self.recipe, F32 if summed else x.dtype, own)
             return y.reshape(self._chunk_shape(leading, parts) + columns)
 
         if self.ring.scatters:
             y = rings.reduce_scatter(shard, lambda place: product(_member(rows, place)))
-            y = y if bias is None else y + bias
+            y = y if bias is None or parts == 1 else y + bias
         else:
             y = rings.all_gather(shard, rows, product, self.ring.tokens) if self.ring.gathers else product(rows)
         return y, grads and self.keep(shard, grads, x, kernel, bias, factors, seed)

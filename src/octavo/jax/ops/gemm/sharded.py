@@ -101,16 +101,18 @@ class _Bodies:
         lhs, rhs = self._whole_blocks(shard, lhs, rhs)
         options, right = shards.partial(self.options, shard.axes(*summed)), operands.matrices("rhs", rhs, self.right).mT
         bias = layer.once(shard, bias, *(dim.label for dim in summed))
+        # A ring of one sums nothing, so its product is rounded at once and must have the bias by then.
+        late = self.ring.scatters and shard.ring_size > 1
 
         def product(chunk: Operand) -> Array:
-            own = None if bias is None or self.ring.scatters else bias.ravel()
+            own = None if bias is None or late else bias.ravel()
             y = local.gemm(options, operands.matrices("lhs", chunk, self.left), right, None, own)
             batch, rows, _ = self.left.sizes(chunk)
             return y.reshape(batch + rows + self.right.sizes(rhs)[1])
 
         if self.ring.scatters:
             y = rings.reduce_scatter(shard, lambda place: product(_chunk(shard, lhs, self.ring.tokens, place)))
-            return y if bias is None else y + bias, None
+            return y + bias if late and bias is not None else y, None
         return rings.all_gather(shard, lhs, product, self._tokens) if self.ring.gathers else product(lhs), None
 
     def backward(self, shard: Shard, grads: Grads, _: Any, dy: Array, lhs: Any, rhs: Any, bias: Any) -> list[Any]:
