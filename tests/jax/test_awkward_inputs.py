@@ -10,6 +10,7 @@ from jax.experimental.layout import Format, Layout
 
 import octavo.jax as oj
 from octavo import Recipe
+from octavo.recipes import RECIPES
 from tests.jax.support import BF16, FP32, ints, to_torch, uneven
 from tests.support import assert_near, assert_same, assert_sum, oracle
 
@@ -27,10 +28,18 @@ def _program(layer, _target, **options):
     return jax.jit(run)
 
 
-def _grouped(target, sizes, x, dy, kernel=None):
+def _in_recipe(x, kernel, sizes, bias, recipe):
+    state = oj.DelayedState.create(recipe, len(kernel)) if recipe.delayed else None
+    key = jax.random.key(0) if recipe.stochastic_rounding else None
+    return oj.grouped_dense(x, kernel, sizes, bias, recipe=recipe, state=state, key=key)
+
+
+def _grouped(target, sizes, x, dy, kernel=None, recipe="fp8_block"):
     """Return y, dx and the gradients of kernel and bias, for five groups in 256 rows of 128 to 64."""
     kernel = np.ones((5, 128, 64), BF16) if kernel is None else kernel
-    return to_torch(_program(oj.grouped_dense, target)(dy, x, kernel, ints(sizes), np.zeros((5, 64), BF16)))
+    return to_torch(
+        _program(_in_recipe, target, recipe=RECIPES[recipe])(dy, x, kernel, ints(sizes), np.zeros((5, 64), BF16))
+    )
 
 
 def _small_integers(*shape):
@@ -61,12 +70,22 @@ def test_rows_past_the_last_group_are_zero_every_time(target):
         _assert_exact(target, [50, 70, 0, 0, 0])
 
 
-def test_nan_in_the_padding_changes_no_bit(target):
+def _assert_padding_is_unread(target, recipe):
     x, dy, results = uneven(256, 128), uneven(256, 64), []
     for padding in (0, np.nan):
         x[120:] = dy[120:] = padding
-        results.append(_grouped(target, [50, 70, 0, 0, 0], x.copy(), dy.copy()))
+        results.append(_grouped(target, [50, 70, 0, 0, 0], x.copy(), dy.copy(), recipe=recipe))
     assert_same(*results)
+
+
+def test_nan_in_the_padding_changes_no_bit(target):
+    _assert_padding_is_unread(target, "fp8_block")
+
+
+@slow
+@pytest.mark.parametrize("recipe", [name for name in RECIPES if name != "fp8_block"])
+def test_nan_in_the_padding_changes_no_bit_in_other_recipes(hopper_target, recipe):
+    _assert_padding_is_unread(hopper_target, recipe)
 
 
 def test_zeros_in_x_the_kernel_or_dy_come_back_as_zeros(target):
@@ -110,6 +129,15 @@ def test_a_skipped_slot_adds_nothing_and_gets_no_gradient(target):
 def test_experts_give_the_same_bits_on_every_run(target):
     first, *others = (_experts(target, [[0, 1], [1, 1], [2, 0], [1, 2]] * 2) for _ in range(4))
     assert_same(others, [first] * 3)
+
+
+@slow
+def test_a_tokens_experts_are_summed_in_fp32_and_rounded_once(target):
+    # Each expert gives its weight. Added in BF16, 256 would swallow the ones.
+    x, weights = np.eye(8, 64, dtype=BF16), np.tile(np.float32([256, 1, 1, 1, 1, 1, 1, 2]), (8, 1))
+    gate_up, down = np.full((8, 64, 2, 16), [[32], [1 / 32]], BF16), np.full((8, 16, 64), 1 / 16, BF16)
+    y = jax.jit(lambda *inputs: oj.moe(*inputs))(x, ints([range(8)] * 8), weights, gate_up, down)
+    assert (np.asarray(y, FP32) == 264).all()
 
 
 def _assert_product(target, x, kernel, formats=("fp8_block", "fp8_tile"), sizes=None):

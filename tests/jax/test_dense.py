@@ -89,6 +89,12 @@ def test_any_size_and_dtype(target, monkeypatch, name, case):
     _check(monkeypatch, RECIPES[name], *_inputs(*case))
 
 
+@slow
+@pytest.mark.parametrize("name", [name for name in RECIPES if name in STATELESS])
+def test_every_recipe_takes_one_row_of_a_width_that_fills_no_block(hopper_target, monkeypatch, name):
+    _check(monkeypatch, RECIPES[name], *_inputs(False, 1, 96, 64))
+
+
 @pytest.mark.parametrize("master", [BF16, FP32])
 @pytest.mark.parametrize(
     ("tile", "grouped"), [(tiles.WIDE, False), (tiles.WIDE, True), (tiles.SQUARE, True), (tiles.NARROW, False)]

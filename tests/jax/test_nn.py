@@ -98,6 +98,17 @@ def test_delayed_scaling_is_updated_or_refused():
 
 
 @pytest.mark.slow
+def test_a_trained_modules_state_fits_a_fresh_one():
+    layer, fresh = (nn.Linear(16, 4, recipe="fp8_delayed", rngs=nnx.Rngs(seed)) for seed in (0, 1))
+    train = nnx.jit(lambda layer: nn.update_scaling(layer, gradients(layer, X)) or layer(X))
+    train(layer)
+    saved = jax.tree.map(np.asarray, nnx.to_pure_dict(nnx.state(layer)))
+    assert jax.tree.map(np.shape, saved) == jax.tree.map(np.shape, nnx.to_pure_dict(nnx.state(fresh)))
+    nnx.update(fresh, saved)
+    assert_close([train(fresh), nnx.state(fresh)], [train(layer), nnx.state(layer)], 0)
+
+
+@pytest.mark.slow
 def test_each_call_draws_a_new_key():
     layer = nn.Linear(16, 16, recipe=Recipe(stochastic_rounding=True), rngs=nnx.Rngs(0))
     dx = nnx.jit(nnx.grad(lambda layer, x: (layer(x) * X).sum(), argnums=1))

@@ -10,6 +10,7 @@ import torch
 
 import octavo.jax as oj
 import octavo.torch as ot
+from octavo import Recipe
 from octavo.cli.bench.suites import SUITES
 from octavo.hopper import descriptors
 from octavo.jax import bridge
@@ -180,3 +181,31 @@ def test_a_step_of_the_experts_has_pytorchs_launches(recorder):
     ours, _ = recorder.of(_lowering(*step(oj.moe, *experts(*sizes))))
     # A kernel is a weight's transpose. So its gradient is stored transposed, and its two passes change places.
     assert sorted((type.replace("TRANSPOSED", "OVERWRITE"), ctas) for type, ctas in ours) == sorted(theirs)
+
+
+def _kernels(recorder, function, *arguments):
+    return {type for type, _ in recorder.of(_lowering(function, *arguments))[0]}
+
+
+@pytest.mark.slow
+def test_token_counts_share_a_few_kernels(recorder):
+    counts = 1, 7, 129, 700, 1500, 3001, 5743, 8192
+    found = [_kernels(recorder, *step(oj.dense, shaped(count, 1024), shaped(1024, 1024))) for count in counts]
+    # Only its tile may follow the count, and each of the three GEMMs has three.
+    assert len(set.union(*found)) <= len(found[0]) + 3 * 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["gemm", "fp8_block", "fp8_row"])
+def test_fast_accumulation_reaches_every_gemm(recorder, name):
+    def programs(fast):
+        if name == "gemm":
+            operands = quantized(X.shape, "fp8_block", 1), quantized(KERNELS.shape, "fp8_tile", 1)
+            return [(functools.partial(oj.grouped_gemm, fast_accumulation=fast), *operands, SIZES)]
+        recipe = Recipe.named(name).replace(fast_accumulation=fast)
+        layers = (oj.grouped_dense, X, KERNELS, SIZES), (oj.moe, *experts(256, 384, 128, 2, 2))
+        return [step(functools.partial(layer, recipe=recipe), *inputs) for layer, *inputs in layers]
+
+    for pair in zip(programs(False), programs(True), strict=True):
+        usual, fast = ({type for type in _kernels(recorder, *program) if "Gemm<" in type} for program in pair)
+        assert usual and usual.isdisjoint(fast)

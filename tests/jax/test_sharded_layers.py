@@ -192,6 +192,15 @@ def test_delayed_scaling_sees_the_amaxes_of_all_shards(kind, name):
     compare(function, inputs, dy, meshes.mesh(kind, 2, 2), specs)
 
 
+COLUMNS = {"dense": COLUMN, "grouped": {"kernel": "d - m", "y": "- m"}, "moe": experts("-", "d", "m")}
+
+
+@pytest.mark.parametrize(("kind", "name"), cases(COLUMNS, []))
+def test_delayed_scaling_sees_the_amaxes_of_all_columns(kind, name):
+    function, inputs, dy, _ = delayed(name)
+    compare(function, inputs, dy, meshes.mesh(kind, 2, 2), COLUMNS[name])
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["auto", "explicit"])
 def test_delayed_scaling_sees_the_amaxes_of_a_sharded_vmap(kind):
