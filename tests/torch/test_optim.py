@@ -265,6 +265,14 @@ def test_a_captured_step_follows_its_tensors(gpu_target, kind, options):
 
 
 @pytest.mark.gpu
+def test_a_parameter_of_more_than_2_to_the_31_elements():
+    param = nn.Parameter(torch.ones(2**31 + 4099, device="cuda", dtype=BF16))
+    param.grad = torch.ones_like(param)
+    SGD([param], 0.25).step()
+    assert (param == 0.75).all()
+
+
+@pytest.mark.gpu
 def test_capturing_the_first_step_is_refused():
     param = nn.Parameter(torch.ones(3, device="cuda"))
     with torch.cuda.graph(torch.cuda.CUDAGraph()):

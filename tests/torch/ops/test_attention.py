@@ -12,6 +12,7 @@ from octavo.torch.ops.attention.cache import KVCache, PagedKVCache
 from octavo.torch.ops.attention.sequences import pack_sequences, unpack_sequences
 from tests.support import BF16, FP16, FP32, Target, assert_near, assert_same, moved, step, views
 from tests.support.attention import exact, stand_ins
+from tests.support.graphs import capture
 
 CPU, CUDA = Target("reference", "cpu"), Target("kernels", "cuda")
 pytestmark = pytest.mark.filterwarnings("ignore:Octavo is using its slow reference attention")
@@ -226,6 +227,29 @@ def test_a_long_sequence_takes_little_memory(options):
     assert torch.cuda.max_memory_allocated() - before < 32768**2
     last = attention(inputs["q"][:, -8:].float(), inputs["k"].float(), inputs["v"].float(), **options)
     assert_near({"y": y[:, -8:]}, {"y": last}, 1e-2, 3e-2)
+
+
+@pytest.mark.parametrize("options", [{"causal": True}, {"window": (1, 0)}], ids=["plain", "window"])
+def test_more_sequences_than_a_kernels_grid_holds(where, options, monkeypatch):
+    inputs = operands(where, 3, 3, batch=(65536,), heads=1, kv_heads=1, size=2, value=2)
+    tail = {name: x[-3:] for name, x in inputs.items()}
+    # A CPU has no grid to overflow.
+    monkeypatch.setattr(api.sdpa, "attention", None)
+    monkeypatch.setattr(api.flash, "attention", None)
+    got = step(partial(attention, **options), inputs, inputs["q"])
+    want = step(partial(exact, **options), moved(tail, where.device, torch.float64), tail["q"])
+    assert_near({name: x[-3:] for name, x in got.items()}, want, 1e-2, 3e-2)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("name", "key"), [("padded", "lengths"), ("packed", "cu_seqlens")])
+def test_a_graph_replays_with_new_sequences(name, key):
+    _, inputs, options = build(CUDA, name)
+    run = partial(step, partial(attention, **options), inputs, inputs["q"])
+    graph, results = capture(run)
+    options[key].floor_divide_(2)
+    graph.replay()
+    torch.testing.assert_close(results, run(), rtol=0.02, atol=1e-3)
 
 
 def test_a_promise_that_is_too_short_is_never_silent(where, unread_sizes):

@@ -108,6 +108,16 @@ class TestOnGpu:
             whole = step(function, {"x": x}, x)
             assert_same({name: t[-69:] for name, t in whole.items()}, step(function, {"x": x[-69:]}, x[-69:]))
 
+    def test_the_norm_of_q_and_k_of_more_than_2_to_the_31_elements(self):
+        qkv = torch.randn(2**17 + 1, 4, 34, 128, device="cuda", dtype=BF16)
+        weights, angles = (CUDA.randn(128), CUDA.randn(128)), CUDA.randn(4, 64, dtype=FP32)
+
+        def last(qkv):
+            results = step(lambda x: split_normed(x, [32, 1, 1], weights, 1e-5, angles)[0], {"x": qkv}, qkv[:, :, :32])
+            return {name: t[-1].clone() for name, t in results.items()}
+
+        assert_same(last(qkv), last(qkv[-1:]))
+
     def test_a_graph_captured_at_a_new_token_count_replays_with_new_sizes(self, gpu_target):
         prepare(gpu_target, 100)[0]()
         (run, sizes), graph = prepare(gpu_target, 128, [32, 32, 64]), torch.cuda.CUDAGraph()
