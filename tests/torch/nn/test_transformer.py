@@ -137,6 +137,32 @@ def test_packed_sequences_are_independent(options):
     torch.testing.assert_close(layer(x, angles=angles, positions=positions, cu_seqlens=torch.tensor([0, 3, 9])), apart)
 
 
+@pytest.mark.parametrize("qk_norm", [False, True])
+def test_each_option_of_attention_has_its_effect(qk_norm):
+    options = {"causal": False, "scale": 0.7, "alibi": True, "eps": 0.5, "interleaved": True}
+    module, x = shaken(Attention(16, 2, qk_norm=qk_norm, recipe=None, **options)), torch.randn(2, 5, 16)
+    q, k, v = module.qkv(x).double().unflatten(2, (3, 2, 8)).unbind(2)
+    if qk_norm:
+        q, k = normed(q, module.q_norm_weight.double(), 0.5), normed(k, module.k_norm_weight.double(), 0.5)
+    # The scores do not mind the order of the channels.
+    q, k = (turned(torch.cat([y[..., ::2], y[..., 1::2]], -1), table(5, 8)) for y in (q, k))
+    y = exact(q, k, v, scale=0.7, alibi=torch.tensor([2**-4, 2**-8]))
+    torch.testing.assert_close(module(x, angles=table(5, 8)), module.out(y.flatten(2).float()))
+
+
+@pytest.mark.parametrize("experts", [{}, EXPERTS | {"moe_options": {"score": "sigmoid"}}], ids=["dense", "moe"])
+def test_a_layers_options_reach_each_part(experts):
+    options = {"eps": 0.5, "zero_centered": True, "activation": "geglu", "scale": 0.7, "layout": "sbhd"}
+    layer = TransformerLayer(16, 8, 2, cross_attention=True, alibi=True, **options, **experts)
+    for name, count in {"eps": 5, "zero_centered": 3, "activation": 1, "layout": 2}.items():
+        assert [getattr(part, name) for part in layer.modules() if hasattr(part, name)] == [options[name]] * count
+    assert [(part.scale, part.alibi) for part in (layer.attention, layer.cross_attention)] == [
+        (0.7, True),
+        (0.7, False),
+    ]
+    assert not experts or layer.moe.score == "sigmoid"
+
+
 def test_a_context_may_have_its_own_width():
     layer = TransformerLayer(16, 8, 2, cross_attention=True, context_size=24, recipe=None)
     assert layer.cross_attention.kv.in_features == 24
