@@ -88,6 +88,7 @@ def test_a_nan_reaches_the_gradient(op_target, score, normalize):
     assert dlogits[0, 1].isnan() and dlogits[1].isfinite().all()
 
 
+@pytest.mark.filterwarnings("ignore:All-NaN slice")
 @pytest.mark.parametrize("options", [{}, {"groups": 3, "top_groups": 1}], ids=["biased", "grouped"])
 def test_a_logit_that_spoils_the_softmax_is_chosen_and_reaches_the_weights(op_target, options):
     rows = [[0, 1, 2, 3, 4, NAN], [-INF, -INF, 2, 3, INF, 4], [-INF] * 6, [0, 1, 2, 3, 4, 5]]
