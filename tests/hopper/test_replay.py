@@ -12,7 +12,7 @@ import octavo.torch as ot
 from octavo.hopper import experts, groups, replay
 from octavo.hopper.arrays import Context, contiguous
 from octavo.torch import bridge
-from tests.support import FP32, assert_same, step, views
+from tests.support import FP32, assert_same, assert_sum, oracle, step, views
 from tests.support.layers import linear_inputs, mlp_inputs, moe_inputs
 
 
@@ -123,3 +123,14 @@ def test_calls_that_differ_only_in_a_constant_or_a_view_are_told_apart(hopper_ta
         expected.append(run(*call))
     for _ in range(3):
         assert_same([run(*call) for call in calls], expected)
+
+
+def test_the_same_bytes_with_and_without_a_last_half_byte_are_told_apart(hopper_target, monkeypatch):
+    whole = ot.quantize(hopper_target.randn(80, 32), "mxfp4")
+    odd = ot.Quantized(whole.data, whole.scales, "mxfp4", odd=True)
+    out = hopper_target.randn(80, 80, dtype=FP32)
+    # A recording is repeated only in its own workspace.
+    monkeypatch.setattr(bridge, "_empty", functools.cache(bridge._empty))
+    for q in [whole, odd] * 3:
+        values = q.dequantize(torch.float64).cpu()
+        assert_sum(ot.gemm(q, q.mT, out=out), *oracle.product(values, values.mT), hopper_target.accumulation)

@@ -78,6 +78,13 @@ def test_whole_blocks_and_no_rows(target, dirty, rows):
     check(*moe_inputs(target, rows, 24, 8, 2, 1, dtype=FP32), "fp8_block", main_grad=True, deferred=False)
 
 
+def test_skipped_slots_beside_groups_of_whole_blocks(target, dirty):
+    """A slot that is counted for an expert shows only if it starts a new block."""
+    inputs, dy = moe_inputs(target, 260, 24, 8, 2, 1, dtype=FP32)
+    inputs["expert_ids"][:, 0] = target.ints([-1, 2, *[0, 1] * 128, -7, 9])
+    check(inputs, dy, "fp8_block", main_grad=True, deferred=False)
+
+
 @pytest.mark.parametrize("main_grad", [False, True])
 def test_a_ready_gate_up_in_halves_that_runs_unfused(main_grad):
     inputs, dy = FUNCTIONS["moe"](Target("reference", "cpu"))

@@ -169,6 +169,14 @@ def test_stochastic_rounding_touches_only_dy_and_has_no_bias(target):
         assert errors.mean(0).norm() < 0.4 * errors.norm() / 4
 
 
+def test_the_two_copies_of_dy_are_rounded_independently(target):
+    # Beside identities the gradients are the two copies themselves, which one seed would make equal if dy is symmetric.
+    eye, half = torch.eye(32, device=target.device), target.randn(32, 32, dtype=FP32)
+    got = run(RECIPES["mxfp8"].replace(stochastic_rounding=True), {"x": eye, "weight": eye}, half + half.mT)
+    # Two independent roundings disagree a third of the time.
+    assert 0.25 < (got["x"] != got["weight"]).float().mean() < 0.42
+
+
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_recompute_draws_the_same_seeds(reference_target, reentrant):
     model = Model(reference_target.device, recipe="nvfp4")
