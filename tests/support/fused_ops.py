@@ -1,7 +1,5 @@
 """Comparisons for ops that compute in fp32 and round once."""
 
-import math
-
 import torch
 import torch.nn.functional as F
 
@@ -26,8 +24,8 @@ def plain_activation(x, name, interleaved=False, limit=7.0, alpha=1.702, offset=
     gate, up = (x[..., ::2], x[..., 1::2]) if interleaved else x.tensor_split(2, -1)
     if name != "clamped_swiglu":
         return _FUNCTIONS[_GATES[name]](gate) * up
-    gate = gate.clamp(-math.inf, limit)
-    return gate * torch.sigmoid(alpha * gate) * (up.clamp(-limit, limit) + offset)
+    gate, up = torch.where(gate > limit, limit, gate), torch.where(up.abs() > limit, limit * up.sign(), up)
+    return gate * torch.sigmoid(alpha * gate) * (up + offset)
 
 
 def assert_rounded(actual, exact):

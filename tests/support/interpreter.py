@@ -63,7 +63,9 @@ def _launch(buffers, kernel, programs, *arguments):
 
     def checked(access, mask_at):
         def call(pointers, *rest):
-            used = pointers.data[np.broadcast_to(rest[mask_at].data.astype(bool), pointers.data.shape)]
+            # The interpreter splats a scalar condition as integers, which Triton 3.9's own accesses refuse.
+            mask = rest[mask_at].data = rest[mask_at].data.astype(bool)
+            used = pointers.data[np.broadcast_to(mask, pointers.data.shape)]
             if used.size:
                 index, size = np.searchsorted(starts, used.min(), "right") - 1, pointers.get_element_ty().itemsize
                 assert index >= 0 and used.max() + size <= ends[index], "an access is out of bounds"

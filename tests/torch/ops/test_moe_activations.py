@@ -126,3 +126,15 @@ def test_interleaved_compiles(fresh_compiler):
 def test_bad_arguments(options, message):
     with pytest.raises(ValueError, match=message):
         ot.moe(**draw(CPU)[0], **options)
+
+
+@pytest.mark.parametrize("invariant", [False, True])
+@pytest.mark.parametrize("name", ["fp8_block", "mxfp8"])
+def test_a_value_at_the_limit_keeps_its_gradient(target, name, invariant):
+    # h is the bias: gates at the limit and past it, then ups at the lower limit and past it.
+    bias = torch.tensor([[7.0, 8.0, -7.0, -8.0]], device=target.device)
+    x, gate_up, down = bias.new_zeros(1, 8), bias.new_zeros(1, 4, 8), bias.new_ones(1, 8, 2)
+    recipe = Recipe.named(name).replace(batch_invariant=invariant)
+    options = {"activation": "clamped_swiglu", "gate_up_bias": bias.requires_grad_(), "recipe": recipe}
+    ot.grouped_mlp(x, target.ints([1]), gate_up, down, **options).sum().backward()
+    torch.testing.assert_close(bias.grad.cpu(), torch.tensor([[-48.0, 0.0, 56.0, 0.0]]), rtol=1e-3, atol=0)

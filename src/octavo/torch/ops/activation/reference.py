@@ -97,7 +97,9 @@ def _clamp(gate: Tensor, up: Tensor, activation: Activation) -> tuple[Tensor, Te
     if not activation.clamped:
         return gate, up
     limit = activation.limit
-    return gate.clamp(max=limit), up.clamp(-limit, limit) + activation.offset
+    # Whether `clamp` gives a value at the limit its gradient depends on PyTorch's release.
+    up = up.masked_fill(up > limit, limit).masked_fill_(up < -limit, -limit)
+    return gate.masked_fill(gate > limit, limit), up + activation.offset
 
 
 def _function(x: Tensor, activation: Activation) -> Tensor:
