@@ -7,6 +7,7 @@ import torch
 import octavo.torch as ot
 from octavo.torch.conversion import gates
 from tests.support import assert_same
+from tests.support.options import assert_each_state_follows_its_weight, assert_gradients_wait_and_reach_main_grad
 from tests.support.pretrained import (
     FAMILIES,
     error,
@@ -81,14 +82,26 @@ def test_an_unknown_gate_is_called(change):
     torch.testing.assert_close(step(ours), step(eager), rtol=1e-3, atol=1e-4)
 
 
-@pytest.mark.parametrize("activation", ["relu2", "mish"])
-def test_experts_with_no_gate(activation):
+def ungated_experts(activation, hidden=32):
     from transformers.models.nemotron_h import NemotronHConfig, modeling_nemotron_h
 
-    sizes = {"hidden_size": 32, "moe_intermediate_size": 48, "n_routed_experts": 3}
-    eager = modeling_nemotron_h.NemotronHExperts(NemotronHConfig(**sizes, mlp_hidden_act=activation))
-    for parameter in eager.parameters():
+    sizes = {"hidden_size": hidden, "moe_intermediate_size": 48, "n_routed_experts": 3}
+    experts = modeling_nemotron_h.NemotronHExperts(NemotronHConfig(**sizes, mlp_hidden_act=activation))
+    for parameter in experts.parameters():
         torch.nn.init.normal_(parameter, std=0.2)
+    return experts
+
+
+@pytest.mark.parametrize("check", [assert_gradients_wait_and_reach_main_grad, assert_each_state_follows_its_weight])
+@pytest.mark.parametrize("kind", ["qwen3_moe", "relu2", "mish"])
+def test_converted_experts_hand_their_options_on(kind, check):
+    experts = experts_of(small_model(kind)) if kind in FAMILIES else ungated_experts(kind, 128)
+    check(ot.convert(experts, filter=lambda *_: True), torch.randn(9, 128), torch.randint(3, (9, 2)), torch.rand(9, 2))
+
+
+@pytest.mark.parametrize("activation", ["relu2", "mish"])
+def test_experts_with_no_gate(activation):
+    eager = ungated_experts(activation)
     inputs = torch.randn(5, 32), torch.randint(3, (5, 1)), torch.rand(5, 1)
     ours = ot.convert(copy.deepcopy(eager), None, lambda *_: True)
     torch.testing.assert_close(ours(*inputs), eager(*inputs))

@@ -18,7 +18,7 @@ def each_recipe():
         compare(styled(plain, ExpertParallel()), plain, torch.randn(37, 160), (0, 0), 1e-5)
     for options in (
         {"activation": "gelu"},
-        {"interleaved": True},
+        {"interleaved": True, "bias": True},
         {"shared_intermediate_size": 32, "shared_gate": True},
     ):
         plain = ot.MoE(6, 128, 32, 3, **options)
