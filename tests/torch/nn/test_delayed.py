@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 import octavo.torch as ot
 from octavo import Delayed, Recipe
 from tests.support import BF16, FP32, assert_near, assert_same, moved, step
-from tests.support.layers import Model, model_step
+from tests.support.layers import Model, mlp_inputs, model_step
 
 LIMITS = torch.tensor([448.0, 448.0, 57344.0])
 
@@ -199,3 +199,22 @@ MLP = X, torch.tensor([4]), X[None], X[None, :, :2]
 def test_bad_input_is_refused(make, error, message):
     with pytest.raises(error, match=message):
         make()
+
+
+@pytest.mark.parametrize(
+    ("trained", "weighted", "moved"),
+    [
+        *[(name, True, [True, True]) for name in ("x", "gate_up", "gate_up_bias")],
+        *[(name, True, [False, True]) for name in ("row_weights", "down")],
+        ("down_bias", True, [False, False]),
+        ("down_bias", False, [False, True]),
+    ],
+)
+def test_only_a_projection_that_a_gradient_reaches_records_its_amaxes(target, trained, weighted, moved):
+    inputs, dy = mlp_inputs(target, [3, 5], 8, hidden=16, width=8)
+    if not weighted:
+        del inputs["row_weights"]
+    inputs[trained].requires_grad_()
+    states = [ot.DelayedState(num_groups=2, device=target.device) for _ in range(2)]
+    ot.grouped_mlp(**inputs, recipe="fp8_delayed", state=states).backward(dy)
+    assert [bool(state.history.any()) for state in states] == moved

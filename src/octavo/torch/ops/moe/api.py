@@ -289,8 +289,8 @@ class _Experts(torch.autograd.Function):
             count = sum([dtype is not None for dtype in grads])
             if amaxes is not None:
                 *results, of_dy = results
-                for index, each in enumerate(options):
-                    each.record(recipe, amaxes[index], of_dy[index], results[:count])
+                for index in _reached(call):
+                    options[index].record(recipe, amaxes[index], of_dy[index], results[:count])
             if split:
                 sizes = sizes if ids is None else routing.counts(ids, down.shape[0])
                 _hand_over(options, results[count:], row_count(dy, call), sizes, down.shape[2], recipe)
@@ -298,6 +298,14 @@ class _Experts(torch.autograd.Function):
         if interleaved and gradients[2] is not None:
             gradients[2] = as_halves(gradients[2], False).transpose(1, 2).flatten(1, 2)
         return *gradients, None, None, None
+
+
+def _reached(call: Call) -> list[int]:
+    """Return which of gate_up and down would have a backward if they ran unfused, so that every path scales alike."""
+    x, weights, gate_up, down, gate_up_bias, down_bias = call.grads
+    if x or gate_up or gate_up_bias:
+        return [0, 1]
+    return [1] if weights or down or (down_bias and call.weights is None) else []
 
 
 def _hand_over(
