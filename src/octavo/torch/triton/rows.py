@@ -37,7 +37,6 @@ class Layout:
     dtype: tl.dtype = tl.float32
     axes: int = 1
     vector: int = 1
-    eviction: str = ""
 
 
 def readable(x: Tensor | None, vector: int) -> Tensor | None:
@@ -53,14 +52,14 @@ def readable(x: Tensor | None, vector: int) -> Tensor | None:
     return x.clone(memory_format=torch.contiguous_format)
 
 
-def describe(x: Tensor | None, vector: int, eviction: str = "") -> tuple[Rows, Layout]:
+def describe(x: Tensor | None, vector: int) -> tuple[Rows, Layout]:
     if x is None:
         return Rows(), Layout()
     if x.ndim > 1 and x.is_contiguous():
-        return Rows(launcher.address(x), x.shape[-1] // vector), Layout(True, DTYPES[x.dtype], 1, vector, eviction)
+        return Rows(launcher.address(x), x.shape[-1] // vector), Layout(True, DTYPES[x.dtype], 1, vector)
     axes = _leading(x)
     words = [word for size, stride in axes for word in (stride // vector, size)]
-    return Rows(launcher.address(x), *words[:5]), Layout(True, DTYPES[x.dtype], len(axes), vector, eviction)
+    return Rows(launcher.address(x), *words[:5]), Layout(True, DTYPES[x.dtype], len(axes), vector)
 
 
 def _leading(x: Tensor) -> list[tuple[int, int]]:
@@ -77,7 +76,7 @@ def _leading(x: Tensor) -> list[tuple[int, int]]:
 @triton.jit
 def load(x: Rows, rows: tl.tensor, columns: tl.tensor, mask: tl.tensor, L: tl.constexpr) -> tl.tensor:
     """Return in fp32 the tile of int32 `rows` [R, 1] and `columns` [1, C], with zeros where `mask` is false."""
-    return tl.load(_pointers(x, rows, L) + columns, mask, 0.0, eviction_policy=L.eviction).to(tl.float32)
+    return tl.load(_pointers(x, rows, L) + columns, mask, 0.0).to(tl.float32)
 
 
 @triton.jit

@@ -16,8 +16,6 @@ from octavo.torch.triton import launcher, rows
 ROWS, COLUMNS, WARPS = 8, 256, 4
 # The rows that a program sums for the bias's gradient, and the stages in which it prefetches them.
 SUMMED_ROWS, STAGES = 64, 4
-# Nothing reads x again before backward, so its place in L2 is better left to y.
-EVICTION = "evict_first"
 
 
 def forward(
@@ -28,7 +26,7 @@ def forward(
     count, (form, parameters, wide) = y.numel() // width, _form(settings, width)
     inputs = rows.readable(x, wide), rows.readable(bias, wide), _column(row_scale)
     vectors = wide, wide, 1, form.vector
-    tensors, layouts = zip(*map(rows.describe, (*inputs, y), vectors, (EVICTION, "", "", "")), strict=True)
+    tensors, layouts = zip(*map(rows.describe, (*inputs, y), vectors), strict=True)
     copy, blocks = triton_emitted.target(buffers, settings.emit, form.vector)
     arguments = *tensors, copy, parameters, count, width // form.vector, Forward(form, blocks, WARPS, *layouts)
     launcher.launch(kernels.forward, x.device, cdiv(count, form.rows) * cdiv(width, form.columns), *arguments)

@@ -9,9 +9,9 @@ from octavo.torch.ops.route.reference import Rule
 from octavo.torch.triton import launcher, vectors
 
 # The logits of a warp in forward, and of a program in backward.
-FORWARD_TILE, BACKWARD_TILE = 1024, 2048
+FORWARD_TILE, BACKWARD_TILE = 512, 2048
 # The threads that share a row or, if there are groups, a group.
-ROW_LANES, GROUP_LANES = 4, 2
+ROW_LANES, GROUP_LANES = 8, 2
 
 
 def route(logits: Tensor, bias: Tensor | None, rule: Rule, results: list[Tensor]) -> None:
