@@ -1,5 +1,6 @@
 """Inputs, and comparisons with PyTorch's reference, which defines every result."""
 
+import contextlib
 from typing import NamedTuple
 
 import jax
@@ -58,11 +59,14 @@ def step(function, inputs, dy):
     return to_torch(jax.jit(run)(inputs, dy))
 
 
-def assert_like_pytorch(ours, theirs, inputs, dy, overall=3e-3, per_row=1e-2):
-    """Both functions of `inputs` agree in their result and gradients, within the rounding of a few sums."""
-    actual = step(ours, inputs, dy)
-    with support.reference_backend():
-        expected = support.step(theirs, to_torch(inputs), to_torch(dy))
+def assert_like_pytorch(ours, theirs, inputs, dy, overall=3e-3, per_row=1e-2, on_gpu=False):
+    """Both functions of `inputs` agree in their result and gradients, within the rounding of a few sums.
+
+    PyTorch runs its reference on the CPU or, `on_gpu`, the backend that JAX ran.
+    """
+    actual, device = step(ours, inputs, dy), "cuda" if on_gpu else "cpu"
+    with contextlib.nullcontext() if on_gpu else support.reference_backend():
+        expected = support.step(theirs, support.moved(to_torch(inputs), device), to_torch(dy).to(device))
     assert {name: x.dtype for name, x in actual.items()} == {name: x.dtype for name, x in expected.items()}
     assert all(x.isfinite().all() for x in actual.values())
     support.assert_near(actual, expected, overall, per_row)

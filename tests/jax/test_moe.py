@@ -36,10 +36,9 @@ def _theirs(gate_up, down, **others):
     return ot.moe(gate_up=gate_up.mT, down=down.mT, **others)
 
 
-def _check(inputs, dy, **options):
-    assert_like_pytorch(
-        functools.partial(oj.moe, **options), functools.partial(_theirs, **options), inputs, dy, *TOLERANCE
-    )
+def _check(inputs, dy, on_gpu=False, **options):
+    ours, theirs = (functools.partial(each, **options) for each in (oj.moe, _theirs))
+    assert_like_pytorch(ours, theirs, inputs, dy, *TOLERANCE, on_gpu)
 
 
 def test_agrees_with_pytorch(target):
@@ -49,7 +48,10 @@ def test_agrees_with_pytorch(target):
 @slow
 @pytest.mark.parametrize("name", NEAREST)
 def test_agrees_with_pytorch_in_any_recipe(target, name):
-    _check(*_inputs(hidden=192, width=136), recipe=NEAREST[name])
+    # One activation here lies midway between two FP8 values, and is most of a row of `down`'s gradient. The tensor
+    # cores' short sums round it the other way than exact ones, so both frameworks must use them.
+    on_gpu = target == ("hopper", "cuda") and torch.cuda.is_available()
+    _check(*_inputs(hidden=192, width=136), on_gpu, recipe=NEAREST[name])
 
 
 @slow

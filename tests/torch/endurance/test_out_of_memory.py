@@ -71,13 +71,22 @@ def test_any_allocation_may_fail(target, recipe, replayed, cached):
     training.assert_no_copy_is_left()
 
 
+def take_the_gaps():
+    """Return tensors that fill the allocator's large gaps, where a step could fit without asking for more memory."""
+    torch.cuda.empty_cache()
+    stream = torch.cuda.current_stream().cuda_stream
+    segments = [each for each in torch.cuda.memory_snapshot() if each["stream"] == stream]
+    sizes = [block["size"] for each in segments for block in each["blocks"] if block["state"] == "inactive"]
+    return [torch.empty(size, dtype=torch.uint8, device="cuda") for size in sorted(sizes, reverse=True) if size > 2**20]
+
+
 @pytest.mark.parametrize("recipe", [name for name in EVERY if name != "fp8_delayed"])
 @cached
 def test_a_gpu_that_is_full_recovers(gpu_target, recipe, cached):
     training = Training(gpu_target, recipe, cached, 8192, 1024)
     expected, total = training.step(), torch.cuda.get_device_properties(0).total_memory
     gc.collect()
-    held = requested_bytes()
+    _taken, held = take_the_gaps(), requested_bytes()
     # A cap on this process makes the allocator fail as on a full card, and spares the others that share it.
     try:
         for turn in range(80):
