@@ -74,8 +74,8 @@ def _linear(draw, sizes, rows):
             infos = map(torch.finfo, {wanted.dtype, wanted.dtype if fixed.recipe else fixed.dtype})
             bound = sum(info.eps * wanted.double().abs().clamp(min=info.tiny) for info in infos)
             bound += 0 if "amax" in name else slack * magnitudes[name].cpu().nan_to_num(0, 0)
-            excess = (actual.double() - wanted).abs() / bound
-            assert (excess <= 1).all(), f"{name}: {(excess > 1).sum()} wrong, worst {excess.max():.3g}x"
+            error = (actual.double() - wanted).abs()
+            assert (error <= bound).all(), f"{name}: {(error > bound).sum()} wrong, worst {(error / bound).max():.3g}x"
 
     return Call(step.run, (step.inputs, step.dy), step.main_grads, compare)
 
@@ -208,5 +208,6 @@ class Step:
         def absolute(a, b, *rest):
             return product(a.abs(), b.abs(), *rest)
 
-        with reference_backend(), mock.patch.object(reference, "product", absolute):
+        # On a GPU, plain operands would go past `product` to PyTorch's own kernel, and keep their signs.
+        with reference_backend(), mock.patch.multiple(reference, product=absolute, _native=lambda *_: None):
             return self.run(lambda tensor: tensor.float().abs() if tensor.is_floating_point() else tensor)
