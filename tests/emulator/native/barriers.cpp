@@ -59,15 +59,6 @@ void barrier_wait(u32 barrier, u32 parity, Site site) {
     while (!has_passed(barrier, parity, site)) block("barrier_wait", self->barrier->phase);
 }
 
-bool barrier_test(u32 barrier, u32 parity, Site site) {
-    if (has_passed(barrier, parity, site)) return true;
-    // The caller may be polling, so others get a turn.
-    self->waits_in = "barrier_test";
-    give_way();
-    self->barrier = nullptr;
-    return false;
-}
-
 void barrier_arrive(u32 barrier, Site site) { barrier_expect(barrier, 0, site); }
 void barrier_expect(u32 barrier, u32 bytes, Site site) { self->site = site, arrive(own(barrier), bytes, site); }
 void remote_arrive(u32 barrier, Site site) { arrive(barrier, 0, site); }

@@ -21,7 +21,6 @@ template <int COUNT> inline void give_registers(CALLER) { emulator::set_register
 void barrier_init(u32 barrier, u32 arrivals, CALLER);
 inline void publish_barriers() {}
 void barrier_wait(u32 barrier, u32 parity, CALLER);
-bool barrier_test(u32 barrier, u32 parity, CALLER);
 void barrier_arrive(u32 barrier, CALLER);
 void barrier_expect(u32 barrier, u32 bytes, CALLER);
 u32 in_cta(u32 address, u32 rank, CALLER);

@@ -6,7 +6,7 @@ emulator::Index threadIdx, blockIdx, blockDim, gridDim;
 namespace emulator {
 namespace {
 
-constexpr int MAX_FRUITLESS_POLLS = 1000, REGISTERS_PER_SM = 65536;
+constexpr int REGISTERS_PER_SM = 65536;
 
 std::vector<u32> shuffled(u32 count) {
     std::vector<u32> order(count);
@@ -95,13 +95,13 @@ std::string describe(const Thread& thread) {
 }
 
 void run_cluster() {
-    for (int polls = 0; machine.meeting.living;) {
+    while (machine.meeting.living) {
         const u64 changes = machine.changes;
         bool ran = false;
         for (u32 warp : shuffled(machine.warps.size())) ran |= take_turn(machine.warps[warp]);
-        if (machine.changes != changes) polls = 0;
-        else if (!machine.in_flight.empty()) land_until_a_phase_ends();
-        else if (!ran || ++polls > MAX_FRUITLESS_POLLS) report_deadlock();
+        if (machine.changes != changes) continue;
+        if (!machine.in_flight.empty()) land_until_a_phase_ends();
+        else if (!ran) report_deadlock();
     }
     for (Warp& warp : machine.warps)
         if (const u32 first = warp.lanes->index; warp.mma_digest != (&warp - first / 32 % 4)->mma_digest)

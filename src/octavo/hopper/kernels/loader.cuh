@@ -53,6 +53,7 @@ template <int PASSES_, int PASS_COLUMNS_, int STAGES, bool GATED_, Scales SCALES
     static constexpr int B_SCALES = COLUMN_SCALES ? COLUMNS : PASSES;
     static constexpr int SCALE_BYTES = SCALES == OUTER ? 0 : 4 * (BLOCK + (B_SCALES + 3) / 4 * 4);
     static constexpr int OPERAND_BYTES = STAGES * STAGE_BYTES, SMALL_BYTES = STAGES * SCALE_BYTES + Ring<STAGES>::BYTES;
+    static_assert(STAGES >= 2, "the mainloop holds one stage while it waits for the next");
 
     struct Arguments {
         Operand a, b;

@@ -18,6 +18,11 @@ template <class Loader, int PASSES, bool FAST> struct Reduction {
     struct Step {
         Loader stage;
         float factors[PASSES][2];
+
+        INLINE void take(const Step& other) {
+            stage.ring = other.stage.ring;
+            UNROLL for (int i = 0; i < 2 * PASSES; i++) factors[i / 2][i % 2] = other.factors[i / 2][i % 2];
+        }
     };
 
     Loader& loader;
@@ -27,28 +32,26 @@ template <class Loader, int PASSES, bool FAST> struct Reduction {
     float units[PASSES][2] = {}, floors[PASSES][2] = {};  // Of FAST.
 
     INLINE void run(int k_blocks) {
-        ROLLED for (int k = 0; k < k_blocks;) {
-            loader.ring.wait_full();
-            Step step = read_step();
-            start(step, 0);
-            // Waiting here for a late stage would keep the current one from the loader, so that ends the inner loop.
-            ROLLED while (true) {
-                if constexpr (PASSES == 2) {
-                    change_units(step, 1);
-                    finish(step, 0);
-                    start(step, 1);
-                }
-                loader.ring.advance();
-                k++;
-                if (!(loader.ring.is_full() & (k < k_blocks))) break;
-                const Step next = read_step();
-                finish(step, PASSES - 1);
-                start(next, 0);
-                step.stage.ring = next.stage.ring;
-                UNROLL for (int i = 0; i < 2 * PASSES; i++) step.factors[i / 2][i % 2] = next.factors[i / 2][i % 2];
+        if (k_blocks == 0) return;
+        loader.ring.wait_full();
+        Step step = read_step();
+        start(step, 0);
+        ROLLED for (int k = 1;; k++) {
+            if constexpr (PASSES == 2) {
+                change_units(step, 1);
+                finish(step, 0);
+                start(step, 1);
             }
+            loader.ring.advance();
+            if (k == k_blocks) break;
+            // Going round a late stage would part the warps, which must all execute the same MMA instructions.
+            loader.ring.wait_full();
+            const Step next = read_step();
             finish(step, PASSES - 1);
+            start(next, 0);
+            step.take(next);
         }
+        finish(step, PASSES - 1);
         if constexpr (FAST) UNROLL for (int pass = 0; pass < PASSES; pass++) multiply(pass, units[pass]);
     }
 

@@ -16,7 +16,6 @@ template <int SLOTS> struct Ring {
     INLINE u32 full() const { return barriers + 8 * slot; }
     INLINE u32 empty() const { return barriers + 8 * (SLOTS + slot); }
     INLINE void wait_full() const { barrier_wait(full(), parity); }
-    INLINE bool is_full() const { return barrier_test(full(), parity); }
     INLINE void wait_empty() const { barrier_wait(empty(), parity ^ 1); }
 
     INLINE void advance() {
