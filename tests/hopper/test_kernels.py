@@ -1,4 +1,4 @@
-"""Compile the kernels for sm_90a, which needs no GPU, and read the assembler's report."""
+"""Compile the kernels for sm_90a, which needs no GPU, and read the assembler's report and its code."""
 
 import itertools
 import os
@@ -8,6 +8,7 @@ import pytest
 
 from octavo.hopper import compiler, groups, quantize
 from tests.emulator import EmulatedDevice, KernelFault
+from tests.hopper import machine_code
 from tests.hopper.variants import variants
 
 pytest.importorskip("cuda.bindings.nvrtc")
@@ -42,10 +43,26 @@ COMPILED = variants() if os.environ.get("OCTAVO_TEST_ALL_KERNELS") else covering
 
 
 @pytest.mark.parametrize("kernel", COMPILED, ids=lambda kernel: kernel.type.replace(" ", ""))
-def test_compiles_with_no_spill_or_warning(kernel):
+def test_compiles_with_no_spill_warning_or_early_release(kernel, tmp_path):
     cubin, report = compiler.build(kernel)
     assert cubin.startswith(b"\x7fELF")
     assert _NO_SPILLS in report and not complaints(report), report
+    if kernel.header == "gemm.cuh":
+        # The math warps, both loaders and the storer each take tiles from the queue.
+        assert machine_code.loads_unfinished_at_release(machine_code.instructions(cubin, tmp_path)) == [[]] * 4
+
+
+def test_an_early_release_is_noticed(monkeypatch, tmp_path):
+    headers = compiler._headers()
+    hasty = re.sub(
+        rb"if \(tile.is_none\(\)\) return false;(.*?)return true;",
+        rb"\1return tile.flags >= 0;",
+        headers[b"schedulers.cuh"],
+        flags=re.DOTALL,
+    )
+    monkeypatch.setattr(compiler, "_headers", lambda: headers | {b"schedulers.cuh": hasty})
+    cubin, _ = compiler.build(next(kernel for kernel in COMPILED if kernel.header == "gemm.cuh"))
+    assert any(machine_code.loads_unfinished_at_release(machine_code.instructions(cubin, tmp_path)))
 
 
 def test_a_spill_is_noticed():

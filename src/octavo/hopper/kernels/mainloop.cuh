@@ -33,6 +33,8 @@ template <class Loader, int PASSES, bool FAST> struct Reduction {
 
     INLINE void run(int k_blocks) {
         if (k_blocks == 0) return;
+        // Otherwise the compiler zeroes the second pass's sums during the first MMAs, and adds a wait for them.
+        if constexpr (FAST) pin<PASSES * PER_PASS>(total);
         loader.ring.wait_full();
         Step step = read_step();
         start(step, 0);

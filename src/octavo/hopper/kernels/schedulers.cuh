@@ -5,12 +5,15 @@
 #include "ring.cuh"
 
 struct Tile {
-    enum { SHARES_A = 1, SHARES_B = 2, IDLE = 4 /* a copy of its partner, to make a pair */, TAIL = 8, NO_MORE = 16 };
+    enum { SHARES_A = 1, SHARES_B = 2, IDLE = 4 /* a copy of its partner, to make a pair */, TAIL = 8 };
     int a_row, out_row, rows, column, group, first_k, k_blocks, flags;
 
     // How many zeros lead the first step, so that a sum over unpadded rows ends with its group. They are out of the
     // map's bounds, where rows after the group's last would not be.
     INLINE int zeros() const { return flags >> 8; }
+
+    static INLINE Tile none() { return {-1, -1, -1, -1, -1, -1, -1, -1}; }
+    INLINE bool is_none() const { return (a_row & out_row & rows & column & group & first_k & k_blocks & flags) == -1; }
 
     INLINE Tile from_lane(int lane) const {
         const auto get = [lane](int value) { return __shfl_sync(ALL_LANES, value, lane); };
@@ -191,7 +194,7 @@ struct TileQueue {
             if (work.groups.table && lane == 0) pair = atomicInc(work.groups.counter(), pairs - 1);
             pair = clusters + __shfl_sync(ALL_LANES, pair, 0);
         }
-        push({0, 0, 0, 0, 0, 0, 0, Tile::NO_MORE});
+        push(Tile::none());
     }
 
     INLINE void push(const Tile& t) {
@@ -211,9 +214,12 @@ struct TileQueue {
         const int4 a = load_shared<int4>(from), b = load_shared<int4>(from + 16);
         // Broadcasting tells the compiler that the warp agrees, so that it branches on these without diverging.
         tile = Tile{a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w}.from_lane(0);
+        // An arrival alone does not keep the next tile's asynchronous store behind these loads. This test does, since
+        // it needs every word, and it costs less than a fence. The broadcast does not: the assembler drops it.
+        if (tile.is_none()) return false;
         __syncwarp();
         if (threadIdx.x % 32 == 0) remote_arrive(in_cta(ring.empty(), 0));
         ring.advance();
-        return !(tile.flags & Tile::NO_MORE);
+        return true;
     }
 };
