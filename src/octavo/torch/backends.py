@@ -45,6 +45,17 @@ def fused(device: torch.device, empty: bool = False) -> str:
     return choose(device, empty, "this op has no Hopper kernel")
 
 
+@torch.compiler.assume_constant_result
+def lacks_triton(device: torch.device) -> bool:
+    """Whether `device` has our Hopper kernels and no Triton, as with no C compiler. The main job must not warn then."""
+    return bridge.refusal(device) is None and devices.refusal(device) is not None
+
+
+def allows_kernels() -> bool:
+    """Whether PyTorch's own fused kernels may run. They need no backend of ours."""
+    return _forced() != "reference"
+
+
 def _forced() -> str:
     return os.environ.get("OCTAVO_BACKEND", "").strip().lower()
 

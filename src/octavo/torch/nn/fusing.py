@@ -10,7 +10,7 @@ from octavo.torch.nn import calls
 from octavo.torch.nn.linear import Linear
 from octavo.torch.nn.norm import RMSNorm
 from octavo.torch.ops.blocks.api import Norm, Projection, Rotation, fuses
-from octavo.torch.ops.rope.api import rope
+from octavo.torch.ops.rope.api import tables
 
 
 def norm(module: Any) -> Norm | None:
@@ -34,8 +34,4 @@ def rotation(tokens: torch.Size, angles: Tensor, start: Any, positions: Any, cu_
     if valid and not by_token and cu_seqlens is None:
         angles = angles[: tokens[-1]]
         return Rotation(angles.cos(), angles.sin(), 2 * pairs)
-    # Turning (1, 0) gives each token's cosines and sines, and leaves positions and errors to `rope`.
-    unit = (torch.arange(2 * pairs, device=angles.device) < pairs).float()
-    unit = unit.expand(*(tokens if by_token else tokens[-1:]), 1, 2 * pairs)
-    cos, sin = rope(unit, angles, start=start, positions=positions, cu_seqlens=cu_seqlens).squeeze(-2).chunk(2, -1)
-    return Rotation(cos, sin, 2 * pairs)
+    return Rotation(*tables(tokens if by_token else tokens[-1:], angles, start, positions, cu_seqlens), 2 * pairs)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from octavo.torch import checks
+from octavo.torch import backends, checks
 from octavo.torch.conversion.blocks import children
 from octavo.torch.conversion.blocks.layers import Operands, read
 from octavo.torch.ops import arguments
@@ -170,6 +170,9 @@ def _norm(of: NormOf, x: Tensor, dtype: torch.dtype, exact: bool = False) -> blo
     module, role = of
     weight = module.weight
     if not _is_plain(weight) or weight.device != x.device:
+        return None
+    # Only Triton has a kernel that writes a norm in fp32.
+    if exact and dtype == torch.float32 and backends.lacks_triton(x.device):
         return None
     agrees = weight.dtype == dtype or (role.keeps_dtype and weight.dtype == torch.float32)
     if agrees or (not exact and torch.is_autocast_enabled(x.device.type)):

@@ -110,7 +110,8 @@ def _implementation(q: Tensor, k: Tensor, v: Tensor, problem: Problem) -> Module
         return flash
     if q.shape[1] < flex.BLOCK:
         return reference  # So few queries have few scores, and are not worth a compile.
-    if not transformed and q.dtype != torch.float32 and q.shape[0] <= flash.MAX_SEQUENCES and flex.takes(q, v, problem):
+    compiles = not transformed and (not q.is_cuda or backends.fused(q.device) == "triton")
+    if compiles and q.dtype != torch.float32 and q.shape[0] <= flash.MAX_SEQUENCES and flex.takes(q, v, problem):
         return flex
     _warn_of_reference()
     return reference
@@ -122,7 +123,7 @@ def has_kernels(device: torch.device) -> bool:
     cuda = torch.backends.cuda
     if not (cuda.flash_sdp_enabled() or cuda.cudnn_sdp_enabled() or cuda.mem_efficient_sdp_enabled()):
         return False
-    return backends.fused(device, False) != "reference" and device.type == "cuda" and _is_ampere_or_later(device)
+    return backends.allows_kernels() and device.type == "cuda" and _is_ampere_or_later(device)
 
 
 @functools.cache

@@ -1,5 +1,6 @@
 """The public rotary embeddings, and their gradient."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -64,6 +65,17 @@ def rope_qkv(
     return q, k, v
 
 
+def tables(
+    tokens: Sequence[int], angles: Tensor, start: int | Tensor, positions: Tensor | None, cu_seqlens: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """Return the cosines and sines by which `rope` would turn tokens [B, S] or [T]. They are (1, 0), turned."""
+    pairs, device = angles.shape[1], angles.device
+    unit = (torch.arange(2 * pairs, device=device) < pairs).float().expand(*tokens, 1, 2 * pairs)
+    backend = "reference" if backends.lacks_triton(device) else None
+    cos, sin = _apply(unit, [1], angles, False, start, positions, cu_seqlens, backend)[0].squeeze(-2).chunk(2, -1)
+    return cos, sin
+
+
 def _apply(
     x: Tensor,
     heads: list[int],
@@ -72,6 +84,7 @@ def _apply(
     start: int | Tensor,
     positions: Tensor | None,
     cu_seqlens: Tensor | None,
+    backend: str | None = None,
 ) -> list[Tensor]:
     checks.tensor("angles", angles)
     if angles.dtype != torch.float32:
@@ -98,7 +111,7 @@ def _apply(
         starts = starts.expand(sequences) if starts.ndim == 0 else starts
         checks.like("start", starts, (sequences,), x.device)
 
-    backend = backends.fused(x.device, checks.any_empty(x))
+    backend = backend or backends.fused(x.device, checks.any_empty(x))
     turning = Turning(angles, starts, positions, cu_seqlens, bool(interleaved))
     arguments = x if x.ndim == 4 else x[None], heads
     if torch.is_grad_enabled() and autograd.tracked(x):
