@@ -76,6 +76,14 @@ def test_every_recipe_runs_beside_the_baseline(tmp_path, suite, beside):
         assert 2 * errors[0] < errors[1] < errors[2] / 2
 
 
+def test_the_experts_run_through_their_exchange_on_request(tmp_path):
+    status, document = bench(tmp_path, "moe", "--contenders", "octavo", "octavo-parallel")
+    plain, parallel = document["results"]
+    assert status == 0 and parallel["speedup"]["octavo"] > 0
+    assert parallel["metrics"]["error"] == pytest.approx(plain["metrics"]["error"], rel=0.01)
+    assert not torch.distributed.is_initialized()
+
+
 def test_mx_recipes_are_also_folded_and_few_rows_also_stay_in_bf16(tmp_path):
     _, document = bench(tmp_path, "gemm", "--sizes", "130,32,64", "--recipe", "mxfp4", "nvfp4")
     few, many = ([r["contender"] for r in document["results"][1:] if r["sizes"][0] == m] for m in (48, 130))

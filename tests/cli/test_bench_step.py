@@ -39,7 +39,7 @@ def bench(tmp_path, config, *options, suite="step"):
 def test_every_task_is_checked_and_timed(tmp_path, capsys, config):
     status, results, _ = bench(tmp_path, config)
     assert status == 0
-    assert [key for key in results if key[1] == "baseline"] == [("step", "baseline"), ("lora", "baseline")]
+    assert [task for task, contender in results if contender == "baseline"] == ["step", "lora", "fsdp"]
     assert results["step", "baseline"]["metrics"]["error"] < 0.05
     out = capsys.readouterr().out
     for task in SUITES["step"].tasks:

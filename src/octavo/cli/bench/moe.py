@@ -1,5 +1,6 @@
 """An MoE layer's step: SwiGLU experts without biases, given routing, and gradients for all four inputs."""
 
+import itertools
 from collections.abc import Sequence
 from functools import cache, partial
 
@@ -8,10 +9,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import octavo.torch as ot
-from octavo.cli.bench import baseline
+from octavo.cli.bench import accuracy, baseline, one_rank
 from octavo.cli.bench.case import (
     Case,
     Contender,
+    coarsest,
     device,
     layer,
     normal,
@@ -20,6 +22,9 @@ from octavo.cli.bench.case import (
     with_changing_shapes,
 )
 from octavo.cli.bench.suites import DEFAULT, FAST, label
+from octavo.torch import _private
+
+_ROUTINGS = 32
 
 
 def routing(tokens: int, experts: int, k: int, *, skewed: bool = False) -> tuple[Tensor, Tensor]:
@@ -78,6 +83,26 @@ def case(tokens: int, hidden: int, width: int, experts: int, k: int, *, recipes:
             return with_changing_shapes(contender, module, [x, ids, weights], [gate_up, down], dy)
         return with_cached_weights(contender, module) if cached else contender
 
+    def parallel() -> Contender:
+        """`ExpertParallel` on one rank, with other routing at each step."""
+        from torch.distributed.tensor.parallel import parallelize_module
+
+        from octavo.torch.distributed import ExpertParallel
+
+        module = ot.Experts(experts, hidden, width, device=x.device, dtype=x.dtype)
+        module.load_state_dict({"gate_up_proj": gate_up, "down_proj": down})
+        parallelize_module(module, one_rank.mesh(), ExpertParallel())
+        turns = itertools.cycle([routing(tokens, experts, k) for _ in range(_ROUTINGS)])
+
+        def step(ids: Tensor, weights: Tensor) -> list[Tensor]:
+            y = module(x, ids, weights)
+            return [y.detach(), *map(_private.local, torch.autograd.grad(y, [x, weights, *module.parameters()], dy))]
+
+        def check() -> dict[str, float]:
+            return accuracy.of_layer(step(*routes[False]), wants[False](), coarsest(DEFAULT))
+
+        return Contender(lambda: step(*next(turns)), check, partial(module, x, *routes[False]))
+
     unit, elements = 2 * tokens * k * hidden * width, gate_up.numel() + down.numel()
     return Case(
         {
@@ -87,6 +112,7 @@ def case(tokens: int, hidden: int, width: int, experts: int, k: int, *, recipes:
             "octavo-skewed": partial(octavo, skewed=True),
             "octavo-changing": partial(octavo, changing=True),
             "octavo-fast": partial(octavo, FAST, fast=True),
+            "octavo-parallel": parallel,
         },
         flops={"up": 2 * unit, "down": unit, "d down": unit, "dW down": unit, "dW up": 2 * unit, "d up": 2 * unit},
         # In BF16: x and the weights are read by both passes, and the pre-activation is kept between them;

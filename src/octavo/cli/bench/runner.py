@@ -17,6 +17,7 @@ from octavo.cli.bench import (
     linear,
     measure,
     moe,
+    one_rank,
     op,
     ops,
     profile,
@@ -51,7 +52,8 @@ def run(args: argparse.Namespace, backend: str) -> int:
     method = {key: value for key, value in vars(args).items() if isinstance(value, int | float)}
     head = {"environment": facts, "options": method}
     contest = partial(step.run if args.suite == "step" else _contest, args)
-    return sweep.run(args, suite, table, head, contest, torch.cuda.empty_cache, partial(_first_step, args))
+    with one_rank.LIFETIME:
+        return sweep.run(args, suite, table, head, contest, torch.cuda.empty_cache, partial(_first_step, args))
 
 
 def _first_step(args: argparse.Namespace) -> dict[str, object]:

@@ -19,7 +19,7 @@ from octavo.cli.bench.suites import DEFAULT, Workload, label
 EAGER, BASELINE = "eager", "baseline"
 _SMALL_STATE, _PACKED = "octavo-8bit", "octavo-packed"
 # The other tasks change shapes or masks, for which the baseline would compile again.
-_STEADY = "step", "lora"
+_STEADY = "step", "lora", "fsdp"
 
 
 def run(args: argparse.Namespace, task: str, workload: Workload) -> list[Result]:

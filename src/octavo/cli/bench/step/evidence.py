@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from octavo.cli.bench import accuracy
 from octavo.cli.bench.sweep import WrongResult
+from octavo.torch import _private
 
 _SAMPLES = 1 << 16  # of each gradient
 _EMBEDDING_RMS = 16
@@ -30,7 +31,8 @@ def of_step(backward: Callable[[], Tensor], model: Any) -> dict[str, Tensor]:
         if not parameter.requires_grad:
             continue
         picks = torch.randint(parameter.numel(), (_SAMPLES,), generator=generator, device=loss.device)
-        sample = parameter.new_zeros(_SAMPLES) if parameter.grad is None else parameter.grad.flatten()[picks]
+        own = _private.local(parameter if parameter.grad is None else parameter.grad)
+        sample = own.new_zeros(_SAMPLES) if parameter.grad is None else own.flatten()[picks]
         kinds["d " + re.sub(r"\.\d+\.", ".*.", name)].append(sample)
     return {"loss": loss.float().cpu()} | {kind: torch.stack(rows).float().cpu() for kind, rows in kinds.items()}
 

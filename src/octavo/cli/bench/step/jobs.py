@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 import octavo.torch as ot
-from octavo.cli.bench import configs
+from octavo.cli.bench import configs, one_rank
 from octavo.cli.bench.case import device, recipe
 from octavo.cli.bench.step import evidence
 from octavo.cli.bench.suites import Workload
@@ -55,10 +55,23 @@ def build(workload: Workload) -> Any:
 def compiled(model: Any) -> Any:
     """The baseline: each decoder layer and the loss under torch.compile."""
     if device().type == "cuda":
-        stacks = [each for each in model.modules() if isinstance(each, nn.ModuleList)]
-        for layer in max(stacks, key=lambda stack: sum(parameter.numel() for parameter in stack.parameters())):
+        for layer in _layers(model):
             layer.compile(dynamic=False)
         model.loss_function = torch.compile(model.loss_function, dynamic=False)
+    return model
+
+
+def _layers(model: Any) -> nn.ModuleList:
+    stacks = [each for each in model.modules() if isinstance(each, nn.ModuleList)]
+    return max(stacks, key=lambda stack: sum(parameter.numel() for parameter in stack.parameters()))
+
+
+def _sharded(model: Any) -> Any:
+    from torch.distributed.fsdp import fully_shard
+
+    mesh = one_rank.mesh()
+    for part in (*_layers(model), model):
+        fully_shard(part, mesh=mesh)
     return model
 
 
@@ -92,7 +105,7 @@ def job(task: str, model: Any, workload: Workload, small_state: bool = False) ->
         case "decode":
             return _decoding(model, tokens(_PROMPTS, max(min(_PROMPT_LENGTH, length - _NEW_TOKENS), 1)))
         case _:
-            model = _adapted(model) if task == "lora" else model
+            model = _adapted(model) if task == "lora" else _sharded(model) if task == "fsdp" else model
             return _training(model, map(batch, itertools.repeat(length)), rows * length, small_state)
 
 
