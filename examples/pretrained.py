@@ -27,10 +27,7 @@ def load(name: str, recipe: str, device: str) -> nn.Module:
     if recipe == "bf16":
         return model
     # A model this narrow gains no speed, so on a GPU only a filter converts it.
-    ot.convert(model, recipe, None if device == "cpu" else lambda name, _: ".layers." in name)
-    for module in model.modules():
-        module.fast_decoding = False  # or a few tokens would be scored without the recipe
-    return model
+    return ot.convert(model, recipe, None if device == "cpu" else lambda name, _: ".layers." in name)
 
 
 def perplexity(model: nn.Module, windows: Tensor) -> float:

@@ -16,7 +16,7 @@ from octavo import Recipe
 from octavo.torch import _private
 from octavo.torch.conversion import head, logits
 from tests.support import assert_near, assert_same
-from tests.support.pretrained import tokens
+from tests.support.pretrained import error, tokens
 
 transformers = pytest.importorskip("transformers")
 pytestmark = pytest.mark.timeout(120)
@@ -135,7 +135,9 @@ def test_the_recipe_and_bf16(target, autocast, counts):
         ({}, [Recipe.named("fp8_block")]),
         ({"loss": False}, []),
         ({"filter": lambda name, _: name != "lm_head"}, [None]),
-        ({"filter": lambda name, _: True}, []),
+        ({"filter": lambda name, _: True}, [Recipe.named("fp8_block")]),
+        ({"filter": lambda name, _: True, "recipe": "mxfp8"}, [Recipe.named("mxfp8")]),
+        ({"filter": lambda name, _: True, "recipe": Recipe.named("fp8_row").replace(batch_invariant=True)}, []),
     ],
 )
 def test_converts_keywords_choose_the_loss(options, recipes, monkeypatch):
@@ -144,6 +146,16 @@ def test_converts_keywords_choose_the_loss(options, recipes, monkeypatch):
     monkeypatch.setattr(logits, "linear_cross_entropy", lambda x, *_, recipe, **__: seen.append(recipe) or x.sum())
     call(ot.convert(build(), **options))
     assert seen == recipes
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_head_that_the_filter_takes_has_an_exact_loss_and_a_quantised_backward(counts):
+    ours, theirs = ot.convert(build(), filter=lambda name, _: name == "lm_head"), build()
+    actual, expected = call(ours), call(theirs)
+    got, want = gradients(ours, actual.loss)[-1], gradients(theirs, expected.loss)[-1]
+    assert counts == {"losses": 1, "logits": 0} and 0.005 < error(got, want) < 0.08
+    close((actual.loss, actual.logits), (expected.loss, expected.logits))
+    assert error(ours(tokens()).logits, expected.logits) > 0.005
 
 
 class _Square(torch.autograd.Function):

@@ -8,6 +8,7 @@ import torch
 
 import octavo.torch as ot
 from octavo.torch.conversion import foreign
+from octavo.torch.nn import decoding
 from tests.support.families import assert_same_step, small_causal_model, step
 from tests.support.pretrained import error
 
@@ -66,7 +67,7 @@ def test_decoding_is_not_quantised():
     model, plain = pair("fp8_block")
     x = torch.randn(1, 3, plain.config.hidden_size)
     with torch.no_grad():
-        torch.testing.assert_close(block(model)(x), block(plain)(x))
+        torch.testing.assert_close(decoding.run(block(model), x), block(plain)(x))
 
 
 @pytest.mark.slow

@@ -280,14 +280,19 @@ def test_recorded_outputs_and_caches(family):
 
 
 def test_decoding_runs_the_models_code_and_a_long_prompt_is_fused():
+    from transformers import DynamicCache
+
+    def prefill(ids):
+        return model(ids, past_key_values=DynamicCache()).logits
+
     plain, model = (each.eval() for each in twins())
     with torch.no_grad():
         with fused_calls() as calls:
-            torch.testing.assert_close(model(tokens()).logits, plain(tokens()).logits, rtol=1e-4, atol=1e-5)
+            torch.testing.assert_close(prefill(tokens()), plain(tokens()).logits, rtol=1e-4, atol=1e-5)
         assert not calls
         with fused_calls() as calls:
             many = tokens().repeat(24, 1)
-            torch.testing.assert_close(model(many).logits, plain(many).logits, rtol=1e-4, atol=1e-5)
+            torch.testing.assert_close(prefill(many), plain(many).logits, rtol=1e-4, atol=1e-5)
         assert calls.items() >= WHOLE.items()
 
 

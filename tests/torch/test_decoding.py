@@ -1,3 +1,5 @@
+"""Layers while their model decodes. `tests/integrations/test_generation.py` has when that is."""
+
 import copy
 
 import pytest
@@ -8,9 +10,17 @@ from torch.utils.checkpoint import checkpoint
 
 import octavo.torch as ot
 from octavo import Recipe
+from octavo.torch.nn import decoding
 from octavo.torch.nn.decoding import MAX_TOKENS
 from tests.support import launches
-from tests.support.pretrained import error, only_experts, small_model, step, tokens
+from tests.support.pretrained import error, only_experts, small_model
+
+
+@pytest.fixture(autouse=True)
+def _under_way():
+    token = decoding._UNDER_WAY.set(True)
+    yield
+    decoding._UNDER_WAY.reset(token)
 
 
 def pair(recipe="fp8_block"):
@@ -164,14 +174,3 @@ def test_experts_decode_on_a_gpu_with_no_wait(family):
         finally:
             torch.cuda.set_sync_debug_mode("default")
     assert error(got, want) < 0.02
-
-
-@pytest.mark.slow
-def test_a_converted_model_decodes_as_it_did_and_trains_alike_under_recompute():
-    plain, ours = small_model("qwen3_moe"), ot.convert(small_model("qwen3_moe"))
-    options = {"max_new_tokens": 3, "do_sample": False, "output_logits": True, "return_dict_in_generate": True}
-    got, want = (model.generate(tokens(), **options).logits for model in (ours, plain))
-    torch.testing.assert_close(got, want, rtol=1e-4, atol=1e-4)
-    want = step(ours)
-    ours.gradient_checkpointing_enable({"use_reentrant": True})
-    torch.testing.assert_close(step(ours), want)

@@ -11,6 +11,7 @@ from torch.distributed.tensor.parallel import parallelize_module
 
 import octavo.torch as ot
 from octavo.torch.distributed import ExpertParallel, fp8_all_gather
+from octavo.torch.nn import decoding
 from tests.support.families import small_causal_model
 from tests.support.parallel import close, gradients, mesh, mine
 from tests.support.pretrained import only_experts, small_model, tokens
@@ -53,7 +54,8 @@ def families():
         model = spread(copy.deepcopy(plain))
         same_step(model, plain, 2e-3)
         with torch.no_grad():
-            close(model(mine(tokens(), 0)).logits, mine(plain(tokens()).logits, 0), 1e-5, "decoding")
+            got, want = decoding.run(model, mine(tokens(), 0)), decoding.run(plain, tokens())
+            close(got.logits, mine(want.logits, 0), 1e-5, "decoding")
         assert model.state_dict().keys() == plain.state_dict().keys()
 
 

@@ -19,6 +19,7 @@ def register() -> None:
     ALL_EXPERTS_FUNCTIONS.register("octavo", _forward)
     ALL_FP8_EXPERTS_FUNCTIONS.register("octavo", _fp8_forward)
     lora.serve(_takes_adapters)
+    decoding.watch_generate()
 
 
 def _takes_adapters(module: Any) -> bool:

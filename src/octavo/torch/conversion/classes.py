@@ -57,8 +57,13 @@ def own_forward(kind: Any) -> Any:
 
 def become(module: nn.Module, ours: type) -> None:
     """Give `module` the methods of `ours`. It stays an instance of the class that it was made as."""
+    change(module, _combined(ours, original(module)))
+
+
+def change(module: nn.Module, kind: type) -> None:
+    """Set a module's class, and have the wrappers that hold its old `forward` call the new one."""
     before, own = type(module).forward, vars(module)
-    module.__class__ = _combined(ours, original(module))
+    module.__class__ = kind
     # accelerate keeps the method that it wraps, and leaves it on the instance when its hook is removed.
     for name in ("forward", "_old_forward"):
         if getattr(own.get(name), "__func__", None) is before:

@@ -2,6 +2,7 @@
 
 The model's own forward still runs. For as long as it does, its head returns the lazy tensor of `logits.py`, which turns
 the cross-entropy into the fused op. So the shift, `num_items_in_batch` and any auxiliary loss remain the model's own.
+The same wrapper tells the layers when the model decodes, which is when it is given a cache.
 """
 
 import functools
@@ -18,14 +19,18 @@ from torch import Tensor, nn
 from octavo.decisions import Decision
 from octavo.recipes import Recipe
 from octavo.torch import _private, checks
+from octavo.torch.conversion import classes
 from octavo.torch.conversion.logits import Source
 from octavo.torch.conversion.plan import Filter
 from octavo.torch.library import is_eager
+from octavo.torch.nn import decoding
+from octavo.torch.nn.linear import Linear
 from octavo.torch.ops.linear.options import AnyRecipe, resolve
 
 # A model whose loss is fused has the recipe of its backward under this name.
 _RECIPE = "_octavo_loss_recipe"
 _LOSSES = "transformers.loss.loss_utils"
+_CACHES = "past_key_values", "cache_params", "cache"
 _FP8_CAPABILITY = (8, 9)
 _FUSED = "fused where the loss is a cross-entropy"
 
@@ -36,16 +41,18 @@ def convert(model: nn.Module, recipe: AnyRecipe, filter: Filter | None = None, e
     Call this after the layers are converted. A head that is still plain then has been refused by any `filter`, and so
     its backward is not quantised either. Returns a `Decision` for each head.
     """
+    decoding.watch_generate()
     decisions, names = {}, {module: name for name, module in model.named_modules()}
     for owner in _models(model):
         vars(owner).pop(_RECIPE, None)
-        head = owner.get_output_embeddings()
-        if not enabled or head not in names:
+        if (head := owner.get_output_embeddings()) not in names:
+            continue
+        if not hasattr(owner, "_octavo_model"):
+            classes.change(owner, _watched(type(owner)))
+        if not enabled:
             continue
         name, reason = names[head], _obstacle(owner, head)
         if reason is None:
-            if not hasattr(owner, "fuses_loss"):
-                _become(owner)
             vars(owner)[_RECIPE] = _backward_recipe(recipe) if filter is None else None
         if reason is None or name not in decisions:
             decisions[name] = Decision(f"{name} and the loss", reason is None, reason or _FUSED)
@@ -72,9 +79,9 @@ def _backward_recipe(recipe: AnyRecipe) -> Recipe | None:
 
 def _obstacle(model: Any, head: Any) -> str | None:
     """Return why the loss cannot be fused as things stand. Each call asks again."""
-    if type(head) is not nn.Linear or "forward" in vars(head):
+    if (type(head) is not nn.Linear and not _is_converted(head)) or "forward" in vars(head):
         return "the head is not a plain nn.Linear"
-    if _private.all_hooks(head):
+    if not all(map(classes.is_watch, _private.all_hooks(head))):
         return "the head has a hook"
     # FSDP2 gives a module ordinary parameters while it runs.
     if not _are_ordinary(*_weights(head)) and not getattr(head, _private.FSDP_MARK, False):
@@ -87,6 +94,14 @@ def _obstacle(model: Any, head: Any) -> str | None:
     return None
 
 
+def _is_converted(head: Any) -> bool:
+    """Whether a head follows a recipe, and asks for nothing that the fused loss lacks."""
+    if type(head) is not Linear or head.main_grad or head.defer is not None:
+        return False
+    recipe = resolve(head.recipe)
+    return recipe is None or (isinstance(recipe, Recipe) and not recipe.batch_invariant)
+
+
 def _weights(head: nn.Linear) -> list[Tensor]:
     return [head.weight] if head.bias is None else [head.weight, head.bias]
 
@@ -95,23 +110,16 @@ def _are_ordinary(*tensors: Tensor) -> bool:
     return all(type(each) in (nn.Parameter, Tensor) and each.dtype in checks.FLOATS for each in tensors)
 
 
-def _become(model: Any) -> None:
-    """Hooks would not do, since PEFT calls `forward` itself."""
-    theirs, own = model.__class__, vars(model)
-    before, model.__class__ = theirs.forward, _fusing(theirs)
-    # accelerate keeps the method that it wraps, and leaves it on the instance when its hook is removed.
-    for name in ("forward", "_old_forward"):
-        if getattr(own.get(name), "__func__", None) is before:
-            own[name] = type(model).forward.__get__(model)
-
-
 @functools.cache
-def _fusing(theirs: Any) -> type:
+def _watched(theirs: Any) -> type:
+    """Return a model's class with a `forward` that notices labels and caches. PEFT calls `forward` past any hook."""
     place = _parameters(theirs).index("labels")
 
     @functools.wraps(theirs.forward)
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         labels = args[place] if len(args) > place else kwargs.get("labels")
+        if labels is None and any(kwargs.get(name) is not None for name in _CACHES):
+            return decoding.run(theirs.forward, self, *args, **kwargs)
         if labels is None or torch.compiler.is_compiling() or _RECIPE not in vars(self):
             return theirs.forward(self, *args, **kwargs)
         return _with_lazy_head(self, functools.partial(theirs.forward, self, *args, **kwargs))
@@ -121,24 +129,25 @@ def _fusing(theirs: Any) -> type:
 
     # transformers looks a model's abilities up by its class's name and module.
     names = {"__module__": theirs.__module__, "__qualname__": theirs.__qualname__, "__doc__": theirs.__doc__}
-    members = {"forward": forward, "__reduce_ex__": reduce, "fuses_loss": True, "config_class": theirs.config_class}
-    return type(theirs.__name__, (theirs,), names | members)
+    members = {"forward": forward, "__reduce_ex__": reduce, "config_class": theirs.config_class}
+    return type(theirs.__name__, (theirs,), names | members | {"_octavo_model": True})
 
 
 def _blank(theirs: type) -> Any:
     """Pickled models name this function, since their class cannot be imported."""
-    return object.__new__(_fusing(theirs))
+    return object.__new__(_watched(theirs))
 
 
 def _with_lazy_head(model: Any, run: Callable[[], Any]) -> Any:
     head = model.get_output_embeddings()
     if _obstacle(model, head) is not None:
         return run()
-    thread, recipe, sources = threading.get_ident(), vars(model)[_RECIPE], weakref.WeakSet[Source]()
+    thread, sources, usual = threading.get_ident(), weakref.WeakSet[Source](), type(head).forward
+    recipe = vars(model)[_RECIPE] if type(head) is nn.Linear else resolve(head.recipe)
 
     def forward(input: Tensor) -> Tensor:
         if torch.compiler.is_compiling() or threading.get_ident() != thread or not _can_wait(input, head):
-            return nn.Linear.forward(head, input)
+            return usual(head, input)
         sources.add(source := Source(input, head.weight, head.bias, recipe))
         return source.logits()
 

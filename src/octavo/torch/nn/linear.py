@@ -22,7 +22,7 @@ class Linear(QuantizedModule, nn.Linear, _private.Shortcut):
     """An `nn.Linear`, with the same parameters and checkpoints, whose GEMMs follow `recipe`.
 
     Attributes:
-        fast_decoding: leaves out the recipe for few tokens without gradients. It is on in the layers of `convert`,
+        fast_decoding: leaves out the recipe while a model decodes few tokens. It is on in the layers of `convert`,
             which `__init__` does not make.
     """
 
