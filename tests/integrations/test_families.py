@@ -7,7 +7,7 @@ import torch
 
 import octavo.torch as ot
 from tests.support.families import assert_same_step, causal_families, fused_calls, small_causal_model, step
-from tests.support.pretrained import error
+from tests.support.pretrained import error, tokens
 
 pytestmark = pytest.mark.filterwarnings("ignore:convert (could not take|quantises no layer|changed nothing)")
 
@@ -94,6 +94,23 @@ def test_the_default_recipe_on_the_kernels(hopper_target):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("recipe", ["fp8_block", "fp8_delayed"])
+@pytest.mark.parametrize("family", ["aria_text", "dbrx", "falcon", "jetmoe", "longcat_flash"])
+def test_layers_with_a_forward_of_their_own_follow_the_recipe(family, recipe):
+    plain = small_causal_model(family)
+    chosen = [name for name, taken, why in ot.conversion_plan(plain) if taken and ("mlp" in name or why == "experts")]
+    taken = [name for name in chosen if type(plain.get_submodule(name)) is not torch.nn.Linear]
+    # In the last layer, rounding changes no route.
+    model = ot.convert(copy.deepcopy(plain), recipe, lambda name, _: name == taken[-1])
+    assert 1e-3 < distance(step(model), step(plain)) < 0.1
+    options = {"max_new_tokens": 2, "do_sample": False, "output_logits": True, "return_dict_in_generate": True}
+    got, want = (each.eval().generate(tokens(), **options).logits for each in (model, plain))
+    torch.testing.assert_close(got, want, rtol=1e-4, atol=1e-4)
+    with ot.cached_weights(model.bfloat16()):
+        assert distance(step(model), step(plain.bfloat16())) < 0.1
+
+
+@pytest.mark.slow
 def test_every_other_family_is_unchanged():
     unbuilt, wrong = [], {}
     for family in sorted({*causal_families()} - {*NAMED}):
@@ -108,4 +125,4 @@ def test_every_other_family_is_unchanged():
         except Exception as failure:
             wrong[family] = repr(failure)
     assert not wrong
-    assert len(unbuilt) < 0.12 * len(causal_families()), unbuilt
+    assert len(unbuilt) < 0.06 * len(causal_families()), unbuilt

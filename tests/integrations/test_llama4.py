@@ -88,7 +88,7 @@ def test_a_release_that_computes_something_else_is_left_alone(monkeypatch):
 
     forward.__module__, forward.__qualname__ = usual.__module__, usual.__qualname__
     monkeypatch.setattr(Llama4Router, "forward", forward)
-    monkeypatch.setattr(foreign, "_llama4_is_as_known", foreign._llama4_is_as_known.__wrapped__)
+    monkeypatch.setattr(foreign, "_is_as_known", foreign._is_as_known.__wrapped__)
     with pytest.warns(UserWarning, match="could not take .* Llama4TextExperts"):
         model = ot.convert(copy.deepcopy(plain), None)
     assert_same_step(step(model), step(plain))

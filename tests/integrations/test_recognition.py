@@ -395,8 +395,10 @@ def test_layers_are_judged_by_their_joined_gemm(hopper):
 
 def test_the_report_gives_the_parts_the_share_and_what_was_passed_over():
     model, report = small_causal_model("llama4_text"), []
-    with pytest.warns(UserWarning, match=r"could not take \d+% .*gate_up_proj \[.*\] .* LongcatFlashExperts"):
-        ot.convert(small_causal_model("longcat_flash"))
+    other = small_causal_model("llama")
+    other.model.memory = nn.ParameterDict({"slots": torch.zeros(8, 64, 64)})
+    with pytest.warns(UserWarning, match=r"could not take \d+% .*slots \[8, 64, 64\] .* ParameterDict"):
+        ot.convert(other)
     with warnings.catch_warnings(action="error"):
         ot.convert(model, report=report.append)
     lines = [str(decision) for decision in report]

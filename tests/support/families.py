@@ -43,6 +43,7 @@ _SIZES = {
     "is_decoder": True,
 }
 _HYBRID = {"layer_types": ["linear_attention", "full_attention"]}
+_INDEXER = {"n_heads": 2, "kv_heads": 1, "head_dim": 16, "budget": 8, "compress_ratio": 2}
 _CHANGES = {
     "bamba": {"attn_layer_indices": [1]},
     "dbrx": {"attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0}},
@@ -51,14 +52,18 @@ _CHANGES = {
     "gpt_neo": {"attention_types": [[["global", "local"], 1]]},
     "granitemoehybrid": _HYBRID,
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
-    "kimi_linear": _HYBRID,
+    "kimi_linear": _HYBRID | {"num_experts_per_token": 2, "linear_num_heads": 2, "linear_head_dim": 16},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"], "num_dense_layers": 1},
-    "longcat_flash": {"head_dim": 8},
+    "longcat_flash": {"head_dim": 8, "zero_expert_num": 2},
     "mamba2": {"num_heads": 8},
-    "qwen4_exp_text": _HYBRID,
+    "qwen4_exp_text": _HYBRID | {f"indexer_{key}": value for key, value in _INDEXER.items()},
+    # It seeds its dropout afresh at each call.
+    "reformer": {"axial_pos_embds": False, "attn_layers": ["local"], "local_attn_chunk_length": 4}
+    | {"hidden_dropout_prob": 0.0, "local_attention_probs_dropout_prob": 0.0},
     "recurrent_gemma": {"num_hidden_layers": 3, "lru_width": 64},
     "xlm": {"emb_dim": 64},
     "xmod": {"default_language": "en_XX"},
+    "zamba": {"num_hidden_layers": 5, "attn_layer_period": 2, "attn_layer_offset": 1, "attention_head_dim": 32},
     "zamba2": {"layers_block_type": ["mamba", "hybrid"]},
     "zaya": {"num_experts_per_tok": 1},
     "qwen3_next": _HYBRID,

@@ -24,7 +24,7 @@ _GPT_OSS_GATE = "transformers.models.gpt_oss.modeling_gpt_oss.GptOssExperts._app
 def recognise(experts: Any) -> tuple[Activation | None, bool]:
     """Return the activation, or None if the module's own must be called, and whether gate and up alternate."""
     if not experts.has_gate:
-        return _function(experts.act_fn, 0), False
+        return function(experts.act_fn, 0), False
     if "_apply_gate" in experts.__dict__:
         return None, False
     gate = origin(type(experts), "_apply_gate")
@@ -34,11 +34,11 @@ def recognise(experts: Any) -> tuple[Activation | None, bool]:
             return usual, True
         return Activation("silu", True, experts.alpha, experts.limit, 1.0), True
     if gate == _PLAIN_GATE or (gate == _FP8_GATE and experts.swiglu_alpha is None and experts.limit is None):
-        return _function(experts.act_fn, 1), False
+        return function(experts.act_fn, 1), False
     return None, False
 
 
-def _function(act_fn: object, gated: int) -> Activation | None:
+def function(act_fn: object, gated: int) -> Activation | None:
     if not isinstance(act_fn, nn.Module) or _private.forward_hooks(act_fn):
         return None
     names = _FUNCTIONS.get(origin(type(act_fn)))

@@ -48,7 +48,7 @@ def convert(model: nn.Module, recipe: AnyRecipe, filter: Filter | None = None, e
         if (head := owner.get_output_embeddings()) not in names:
             continue
         if not hasattr(owner, "_octavo_model"):
-            classes.change(owner, _watched(type(owner)))
+            classes.change(owner, _watched(owner.__class__))
         if not enabled:
             continue
         name, reason = names[head], _obstacle(owner, head)
@@ -143,7 +143,7 @@ def _with_lazy_head(model: Any, run: Callable[[], Any]) -> Any:
     if _obstacle(model, head) is not None:
         return run()
     thread, sources, usual = threading.get_ident(), weakref.WeakSet[Source](), type(head).forward
-    recipe = vars(model)[_RECIPE] if type(head) is nn.Linear else resolve(head.recipe)
+    recipe: Any = vars(model)[_RECIPE] if type(head) is nn.Linear else resolve(head.recipe)
 
     def forward(input: Tensor) -> Tensor:
         if torch.compiler.is_compiling() or threading.get_ident() != thread or not _can_wait(input, head):

@@ -22,6 +22,7 @@ from octavo.torch.nn.moe import Experts
 Filter = Callable[[str, nn.Module], bool]
 
 _FP8_CAPABILITY = (8, 9)
+_PRODUCTS = f"{conv1d.CLASS}.forward", "transformers.models.falcon.modeling_falcon.FalconLinear.forward"
 # What PEFT adds to the name of a layer that it wraps.
 _WRAPPED = re.compile(rf"(\.(base_layer|original_module|modules_to_save\.[^.]+|{_private.CHECKPOINT_WRAPPER}))+$")
 
@@ -173,8 +174,7 @@ def _has_usual_forward(module: nn.Module) -> bool:
         return experts.dispatches(module)
     if foreign.class_for(module):
         return True
-    kind = type(module)
-    return kind.forward is nn.Linear.forward or classes.origin(kind, "forward") == f"{conv1d.CLASS}.forward"
+    return type(module).forward is nn.Linear.forward or classes.origin(type(module), "forward") in _PRODUCTS
 
 
 def sensitive(model: nn.Module) -> dict[str, str]:
