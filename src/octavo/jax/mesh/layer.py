@@ -124,10 +124,10 @@ def apply(layer: Layer, *arguments: Argument) -> Array:
         grads, values = gradients.needed(*primals), gradients.values(*primals)
         y, kept = forward(grads, *values)
         y = remat.product(y, depth)
-        return y, (gradients.Static(grads), kept, (None, *values[1:]) if early and layer.recompute else values)
+        return y, ((gradients.Static(grads), kept), (None, *values[1:]) if early and layer.recompute else values)
 
     def backward(residuals: Any, dy: Any) -> tuple[Array | None, ...]:
-        static, kept, values = residuals
+        (static, kept), values = residuals
         grads = static.value
         needed = [i for i, dtype in enumerate(grads) if dtype is not None]
         flat, structure = jax.tree.flatten(values)
@@ -152,9 +152,8 @@ def apply(layer: Layer, *arguments: Argument) -> Array:
         }
         return tuple(map(final.get, range(len(grads))))
 
-    function = jax.custom_vjp(lambda *values: forward(None, *values)[0])
-    function.defvjp(with_residuals, backward, symbolic_zeros=True)
-    return function(*values)
+    rules = with_residuals, backward, gradients.ROOM if early else 0
+    return gradients.differentiable(lambda *values: forward(None, *values)[0], *rules)(*values)
 
 
 def _packed(value: Array, form: Compact, dims: Dims) -> Argument:

@@ -9,7 +9,6 @@ a history of 1,024. Being a ratio, it also survives a mean over devices or micro
 
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -23,10 +22,9 @@ _LIGHTEST, _STEPS = -100, 140
 _LEAST_BINS = 8
 
 
-@jax.custom_vjp
 def tallied(factors: Array, history: Array) -> Array:
     """Return the factors. The amaxes that are their gradient are also tallied, as that of the history."""
-    return factors
+    return gradients.differentiable(lambda factors, _: factors, _forward, _backward)(factors, history)
 
 
 @backends.lenient()
@@ -63,14 +61,11 @@ def _power(exponent: Array) -> Array:
     return codes.floats((exponent + 127) << 23)
 
 
-def _forward(factors: Any, history: Any) -> tuple[Array, Array | None]:
-    wanted = history.perturbed and history.value.shape[-1] // 2 >= _LEAST_BINS
-    return factors.value, history.value if wanted else None
+def _forward(factors: Any, history: Any) -> tuple[Array, Any]:
+    return factors.value, (gradients.Static(gradients.needed(history)), history.value)
 
 
-def _backward(history: Array | None, cotangent: Any) -> tuple[Array, Array | None]:
-    amax = gradients.given(cotangent)
-    return amax, None if history is None else jnp.zeros_like(history) + _entries(amax, history.shape[-1])
-
-
-tallied.defvjp(_forward, _backward, symbolic_zeros=True)
+def _backward(residuals: Any, cotangent: Any) -> tuple[Array, Array | None]:
+    (grads, history), amax = residuals, gradients.given(cotangent)
+    wanted = grads.value[0] is not None and history.shape[-1] // 2 >= _LEAST_BINS
+    return amax, jnp.zeros_like(history) + _entries(amax, history.shape[-1]) if wanted else None

@@ -1,6 +1,5 @@
 """The public GEMMs, and their gradient."""
 
-import functools
 from typing import Any
 
 import jax
@@ -112,21 +111,18 @@ def _options(lhs: Operand, out_dtype: Any, fast_accumulation: bool) -> Options:
     return Options(checks.dtype("out_dtype", lhs.dtype if out_dtype is None else out_dtype), bool(fast_accumulation))
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _product(options: Options, a: Operand, b: Operand, bias: Array | None, sizes: Array | None) -> Array:
-    return local.gemm(options, a, b, sizes, bias)
+def _product(options: Options, *arguments: Any) -> Array:
+    """Return the product of a and b, given a bias and group sizes."""
 
+    def product(a: Operand, b: Operand, bias: Array | None, sizes: Array | None) -> Array:
+        return local.gemm(options, a, b, sizes, bias)
 
-def _forward(options: Options, *arguments: Any) -> tuple[Array, Any]:
-    a, b, bias, sizes = gradients.values(*arguments)
-    grads = gradients.needed(*arguments[:3])
-    saved = None if grads[1] is None else a, None if grads[0] is None else b, sizes
-    return remat.product(local.gemm(options, a, b, sizes, bias), a.shape[-1]), (gradients.Static(grads), saved)
+    def forward(*primals: Any) -> tuple[Array, Any]:
+        (a, b, bias, sizes), grads = gradients.values(*primals), gradients.needed(*primals[:3])
+        return remat.product(product(a, b, bias, sizes), a.shape[-1]), (gradients.Static(grads), (a, b, sizes))
 
+    def backward(residuals: Any, dy: Any) -> tuple[Array | None, ...]:
+        grads, held = residuals
+        return *local.gradients(grads.value, gradients.given(dy), *held), None
 
-def _backward(_: Options, residuals: Any, dy: Any) -> tuple[Array | None, ...]:
-    grads, saved = residuals
-    return *local.gradients(grads.value, gradients.given(dy), *saved), None
-
-
-_product.defvjp(_forward, _backward, symbolic_zeros=True)
+    return gradients.differentiable(product, forward, backward)(*arguments)
