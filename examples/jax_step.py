@@ -1,22 +1,23 @@
-"""Time a whole Optax step of an NNX decoder, in BF16 and after `convert`.
+"""Time a whole Optax step of an NNX decoder: in plain BF16, after `convert`, and with the fused MLP and loss too.
 
     python examples/jax_step.py llama3-8b/4
     python examples/jax_step.py qwen3-30b/12
 
-The BF16 experts run on Octavo's BF16 kernels, since XLA's `ragged_dot` copies the rows for each expert.
+All three use cuDNN's attention. The BF16 experts run on the Pallas kernels that ship with JAX, which need a Hopper GPU.
 """
 
 import argparse
 import functools
 import statistics
 import time
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
 from flax import nnx
-from jax import Array
+from jax import Array, lax
 
 import octavo.jax as oj
 from octavo.jax import nn
@@ -34,87 +35,149 @@ class Sizes(NamedTuple):
     head: int = 128
     batch: int = 4
     length: int = 4096
+    rate: float = 1e-4
 
 
 MODELS = {
     "llama3-8b/4": Sizes(8, 4096, 32, 8, 14336, 32064),
     "qwen3-30b/12": Sizes(4, 2048, 32, 4, 768, 12672, 128, 8),
-    "tiny": Sizes(1, 32, 2, 1, 32, 64, head=16, batch=2, length=16),
+    "tiny": Sizes(1, 32, 2, 1, 128, 64, head=16, batch=2, length=16, rate=1e-3),
 }
+VARIANTS = ("bf16", "converted", "fused")
 BF16 = {"dtype": jnp.bfloat16, "param_dtype": jnp.bfloat16}
+# The Pallas kernels' tiles, for rows times kernels and for the kernels' gradient.
+ROWS_TILE = dict(block_m=128, block_n=128, block_k=64, max_concurrent_steps=4, grid_block_n=2)
+GRADIENT_TILE = dict(block_m=128, block_n=128, block_k=64, max_concurrent_steps=4, grid_block_n=2)
+
+
+@jax.custom_vjp
+def ragged_dot(x: Array, kernels: Array, sizes: Array) -> Array:
+    """`lax.ragged_dot` would copy the rows for each expert."""
+    from jax.experimental.pallas.ops.gpu import ragged_dot_mgpu
+
+    return ragged_dot_mgpu.ragged_dot(x, kernels, group_sizes=sizes, **ROWS_TILE)
+
+
+def ragged_gradients(saved: tuple[Array, Array, Array], dy: Array) -> tuple[Array, Array, None]:
+    from jax.experimental.pallas.ops.gpu import ragged_dot_mgpu, transposed_ragged_dot_mgpu
+
+    x, kernels, sizes = saved
+    dx = ragged_dot_mgpu.ragged_dot(dy, kernels, group_sizes=sizes, transpose_rhs=True, **ROWS_TILE)
+    return dx, transposed_ragged_dot_mgpu.transposed_ragged_dot(x, dy, group_sizes=sizes, **GRADIENT_TILE), None
+
+
+@jax.custom_vjp
+def gather(x: Array, sources: Array, places: Array) -> Array:
+    """Return x[sources], where `places` lists where each row of x goes. Its gradient then needs no scatter."""
+    return x[sources]
+
+
+ragged_dot.defvjp(lambda *arguments: (ragged_dot(*arguments), arguments), ragged_gradients)
+gather.defvjp(lambda x, sources, places: (x[sources], places), lambda places, dy: (dy[places].sum(1), None, None))
+
+
+class PlainExperts(nn.Experts):
+    def __call__(self, x: Array, expert_ids: Array, expert_weights: Array, group_offset: Any = None) -> Array:
+        ids, top_k = expert_ids.ravel(), expert_ids.shape[-1]
+        slots, sizes = jnp.argsort(ids), jnp.bincount(ids, length=self.down.shape[0])
+        rows = jnp.argsort(slots).reshape(-1, top_k)
+        tokens = gather(lax.collapse(x, 0, -1), slots // top_k, rows)
+        gate, up = jnp.split(ragged_dot(tokens, lax.collapse(self.gate_up[...], 2), sizes), 2, -1)
+        weights = gather(expert_weights.reshape(-1, 1), slots, rows.reshape(-1, 1))
+        y = ragged_dot((jax.nn.silu(gate) * up * weights).astype(x.dtype), self.down[...], sizes)
+        return gather(y, rows.ravel(), slots[:, None]).reshape(*expert_ids.shape, -1).sum(-2)
 
 
 def rope(x: Array) -> Array:
     half = x.shape[-1] // 2
     angles = jnp.outer(jnp.arange(x.shape[1]), 5e5 ** (-jnp.arange(half) / half))[None, :, None]
-    (first, second), cos, sin = jnp.split(x, 2, -1), jnp.cos(angles), jnp.sin(angles)
+    # XLA would otherwise work the tables out again for each head.
+    cos, sin = lax.optimization_barrier((jnp.cos(angles), jnp.sin(angles)))
+    first, second = jnp.split(x, 2, -1)
     return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], -1).astype(x.dtype)
 
 
 class Block(nnx.Module):
-    def __init__(self, sizes: Sizes, rngs: nnx.Rngs) -> None:
+    def __init__(self, sizes: Sizes, variant: str, rngs: nnx.Rngs) -> None:
         linear, hidden = functools.partial(nnx.LinearGeneral, use_bias=False, rngs=rngs, **BF16), sizes.hidden
-        self.sizes, self.norms = sizes, nnx.List([nnx.RMSNorm(hidden, rngs=rngs, **BF16) for _ in range(2)])
+        widths = hidden, hidden, *[sizes.head] * (2 if sizes.experts else 0)
+        self.sizes, self.variant = sizes, variant
+        self.norms = nnx.List([nnx.RMSNorm(width, rngs=rngs, **BF16) for width in widths])
         self.qkv = linear(hidden, (sizes.heads + 2 * sizes.kv_heads, sizes.head))
         self.out = linear((sizes.heads, sizes.head), hidden, axis=(-2, -1))
-        if sizes.experts:
-            self.moe = nn.MoE(sizes.experts, hidden, sizes.width, sizes.top_k, recipe=None, rngs=rngs, **BF16)
-        else:
+        if not sizes.experts:
             self.gate_up, self.down = linear(hidden, 2 * sizes.width), linear(sizes.width, hidden)
+            return
+        self.moe = nn.MoE(sizes.experts, hidden, sizes.width, sizes.top_k, rngs=rngs, **BF16)
+        if variant == "bf16":
+            self.moe.experts.__class__ = PlainExperts
 
     def __call__(self, x: Array) -> Array:
         heads, backend = self.sizes.heads, "cudnn" if jax.default_backend() == "gpu" else None
         q, k, v = jnp.split(self.qkv(self.norms[0](x)), [heads, heads + self.sizes.kv_heads], -2)
+        q, k = (self.norms[2](q), self.norms[3](k)) if self.sizes.experts else (q, k)
         x = x + self.out(jax.nn.dot_product_attention(rope(q), rope(k), v, is_causal=True, implementation=backend))
         if self.sizes.experts:
             return x + self.moe(self.norms[1](x))
+        if self.variant == "fused":
+            kernels = self.gate_up.kernel, self.down.kernel
+            return x + oj.layernorm_mlp(x, self.norms[1].scale, None, kernels, norm_type="rmsnorm", activation="swiglu")
         gate, up = jnp.split(self.gate_up(self.norms[1](x)), 2, -1)
         return x + self.down(jax.nn.silu(gate) * up)
 
 
 class Decoder(nnx.Module):
-    def __init__(self, sizes: Sizes, rngs: nnx.Rngs) -> None:
-        self.embed = nnx.Embed(sizes.vocabulary, sizes.hidden, rngs=rngs, **BF16)
-        self.layers = nnx.List([Block(sizes, rngs) for _ in range(sizes.layers)])
+    def __init__(self, sizes: Sizes, variant: str, rngs: nnx.Rngs) -> None:
+        self.variant, self.embed = variant, nnx.Embed(sizes.vocabulary, sizes.hidden, rngs=rngs, **BF16)
+        self.layers = nnx.List([Block(sizes, variant, rngs) for _ in range(sizes.layers)])
         self.norm = nnx.RMSNorm(sizes.hidden, rngs=rngs, **BF16)
         self.lm_head = nnx.Linear(sizes.hidden, sizes.vocabulary, use_bias=False, rngs=rngs, **BF16)
 
     def __call__(self, tokens: Array) -> Array:
-        x = self.embed(tokens[:, :-1])
+        # With a jit of their own, the blocks are traced once.
+        x, labels, block = self.embed(tokens[:, :-1]), tokens[:, 1:], jax.jit(Block.__call__)
         for layer in self.layers:
-            x = layer(x)
+            x = block(layer, x)
+        if self.variant == "fused":
+            return oj.linear_cross_entropy(self.norm(x), self.lm_head.kernel, labels)
         logits = self.lm_head(self.norm(x)).astype(jnp.float32)
-        return optax.softmax_cross_entropy_with_integer_labels(logits, tokens[:, 1:]).mean()
+        return optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean()
 
 
-def measure(sizes: Sizes, recipe: str | None, steps: int) -> tuple[float, list[float]]:
-    """Return the median seconds of a step after the first, and each step's loss."""
-    model = jax.jit(lambda key: Decoder(sizes, nnx.Rngs(key)))(jax.random.key(0, impl="rbg"))
-    model = model if recipe is None else oj.convert(model, recipe)
-    optimizer = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(1e-3))
+def optimizer(model: Decoder) -> optax.GradientTransformation:
+    return optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(model.layers[0].sizes.rate))
+
+
+def start(sizes: Sizes, variant: str) -> tuple[Decoder, optax.OptState, Array]:
+    model = Decoder(sizes, variant, nnx.Rngs(jax.random.key(0, impl="rbg")))
+    model = model if variant == "bf16" else oj.convert(model)
     tokens = jax.random.randint(jax.random.key(1), (sizes.batch, sizes.length + 1), 0, sizes.vocabulary)
+    return model, optimizer(model).init(model), tokens
 
-    @functools.partial(jax.jit, donate_argnums=(0, 1))
-    def step(model: Decoder, state: optax.OptState, tokens: Array) -> tuple[Decoder, optax.OptState, Array]:
-        loss, gradients = jax.value_and_grad(lambda model: model(tokens))(model)
-        updates, state = optimizer.update(gradients, state, model)
-        return optax.apply_updates(model, updates), state, loss
 
-    state, seconds, losses = jax.jit(optimizer.init)(model), [], []
+@functools.partial(jax.jit, donate_argnums=(0, 1))
+def step(model: Decoder, state: optax.OptState, tokens: Array) -> tuple[Decoder, optax.OptState, Array]:
+    loss, gradients = jax.value_and_grad(lambda model: model(tokens))(model)
+    updates, state = optimizer(model).update(gradients, state, model)
+    return optax.apply_updates(model, updates), state, loss
+
+
+def measure(step: Callable[..., Any], model: Any, state: Any, tokens: Array, steps: int) -> tuple[float, list[float]]:
+    """Return the median seconds of a step after the first, and each step's loss."""
+    seconds, losses = [], []
     for _ in range(steps + 1):
-        start = time.perf_counter()
+        began = time.perf_counter()
         model, state, loss = jax.block_until_ready(step(model, state, tokens))
-        seconds.append(time.perf_counter() - start)
+        seconds.append(time.perf_counter() - began)
         losses.append(float(loss))
     return statistics.median(seconds[1:]), losses
 
 
 def main(arguments: list[str] | None = None) -> list[list[float]]:
-    parser = argparse.ArgumentParser(description="Time a whole Optax step, in BF16 and after convert.")
+    parser = argparse.ArgumentParser(description="Time a whole Optax step, in BF16 and with Octavo.")
     parser.add_argument("model", choices=list(MODELS))
-    parser.add_argument("--recipe", default="fp8_block", choices=["fp8_block", "fp8_tensor", "fp8_row", "mxfp8"])
-    args = parser.parse_args(arguments)
-    results = {recipe or "bf16": measure(MODELS[args.model], recipe, 10) for recipe in (None, args.recipe)}
+    sizes = MODELS[parser.parse_args(arguments).model]
+    results = {name: measure(step, *jax.jit(start, static_argnums=(0, 1))(sizes, name), 10) for name in VARIANTS}
     for name, (seconds, losses) in results.items():
         ratio = results["bf16"][0] / seconds
         print(f"{name}: {seconds * 1e3:.1f} ms, {ratio:.2f}x; loss {losses[0]:.3f}, then {losses[-1]:.3f}")

@@ -288,7 +288,8 @@ def test_bad_arguments_change_nothing(options, error, message):
 
 @slow
 def test_the_timed_step_learns_as_bf16_does():
-    plain, converted = pytest.importorskip("jax_step").main(["tiny"])
-    assert converted != plain
-    assert converted[::10] == pytest.approx(plain[::10], rel=0.02)
-    assert converted[-1] < converted[0] - 1
+    plain, *others = pytest.importorskip("jax_step").main(["tiny"])
+    for losses in others:
+        assert losses != plain
+        assert losses[::10] == pytest.approx(plain[::10], rel=0.02)
+        assert losses[-1] < losses[0] - 1

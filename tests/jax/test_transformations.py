@@ -127,3 +127,28 @@ def test_needs_no_pytorch():
     environment = os.environ | {"PYTHONPATH": str(Path(oj.__file__).parents[2]), "JAX_PLATFORMS": "cpu"}
     result = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, text=True, check=True)
     assert result.stdout == "[[6.]]\n"
+
+
+SHARED = {
+    "dense": oj.dense,
+    "gemm": lambda x, kernel, bias: oj.gemm(x, kernel, ((1,), (0,)), bias),
+    "loss": lambda x, kernel, bias: x * oj.linear_cross_entropy(x, kernel, IDS[:, 0], bias),
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [("dense", None), *(pytest.param(*case, marks=slow) for case in [("dense", "explicit"), ("dense", "auto")])]
+    + [pytest.param(name, None, marks=slow) for name in [*SHARED][1:]],
+)
+def test_a_trained_and_a_frozen_layer_share_one_trace(on_the_cpu, name, kind):
+    inputs = [uneven(*shape, dtype=FP32) for shape in ((16, 16), (16, 16), (16,))]
+    placed = [meshes.put(meshes.mesh(kind, 1, 2), x, "") for x in inputs] if kind else inputs
+
+    def gradients(layer, given):
+        def loss(*trained):
+            return layer(layer(*trained), *given[1:]).sum()
+
+        return jax.jit(jax.grad(loss, (0, 1, 2)))(*given)
+
+    meshes.assert_close(gradients(jax.jit(SHARED[name]), placed), gradients(SHARED[name], inputs))

@@ -70,6 +70,9 @@ class _BlockLowering(Lowering):
     def reshape(self, step: Step, x: Array, *shape: int) -> Array:
         return contiguous(x.pointer, shape, x.dtype)
 
+    def transpose(self, step: Step, x: Array) -> Array:
+        return x.mT
+
     # Norms and heads.
 
     def normalize(self, step: Step, x: Array, residual: Any, weight: Array, settings: Norm, dtype: str) -> None:

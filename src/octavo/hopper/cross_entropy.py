@@ -15,19 +15,13 @@ from octavo.hopper.operands import Operand
 from octavo.hopper.program import Context
 from octavo.hopper.source import describe
 from octavo.hopper.structs import layout_of
+from octavo.plan.loss import Loss
+from octavo.recipes import Recipe
 from octavo.symbols import apply
 
 LOSSES = Kernel("token_losses", "scores.cuh", "TokenLosses", 256)
-
-
-class Loss(NamedTuple):
-    """What the loss makes of the logits. A `cap` of zero is none."""
-
-    ignore_index: int
-    smoothing: float
-    cap: float
-    scale: float
-    z_loss: float
+# The chunks whose share of the weight's gradient one GEMM adds. A short sum would be bound by its fp32 output.
+SPAN = 2
 
 
 class Tokens(NamedTuple):
@@ -37,6 +31,13 @@ class Tokens(NamedTuple):
     labels: Array
     losses: Array
     upstream: Array | None
+
+
+def is_fused(recipe: Recipe) -> bool:
+    """Whether the gradient's pass writes the operands of the recipe's backward."""
+    own = [format.key for format in (FP8_BLOCK, FP8_TILE)] * 2
+    formats = [format.key for format in (*(recipe.dgrad or ()), *(recipe.wgrad or ()))]
+    return formats == own and not recipe.hadamard and not recipe.stochastic_rounding
 
 
 def epilogue(capped: bool) -> gemm.Epilogue:

@@ -3,6 +3,8 @@
 from octavo.decisions import Decision
 from octavo.jax.conversion.api import convert
 from octavo.jax.mesh.collective import CollectiveOp, CollectiveOpSet
+from octavo.jax.ops.attention.api import attention
+from octavo.jax.ops.cross_entropy.api import linear_cross_entropy
 from octavo.jax.ops.dense.api import dense, grouped_dense
 from octavo.jax.ops.dense.delayed import DelayedState
 from octavo.jax.ops.dot.api import dot_general, einsum, ragged_dot
@@ -21,6 +23,7 @@ __all__ = [
     "DelayedState",
     "Quantized",
     "ScaledTensor",
+    "attention",
     "convert",
     "dense",
     "dot_general",
@@ -30,6 +33,7 @@ __all__ = [
     "grouped_gemm",
     "layernorm_dense",
     "layernorm_mlp",
+    "linear_cross_entropy",
     "moe",
     "quantize",
     "ragged_dot",

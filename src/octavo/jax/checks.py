@@ -71,6 +71,14 @@ def at_most(name: str, value: int, limit: int) -> None:
         raise ValueError(f"{name} must be at most {limit}, got {value}")
 
 
+def count(name: str, value: int, least: int) -> int:
+    if not isinstance(value, int):
+        raise TypeError(f"{name} must be an int, got {type(value).__name__}")
+    if not least <= value <= MAX_DIMENSION:
+        raise ValueError(f"{name} must be from {least} to {MAX_DIMENSION}, got {value}")
+    return value
+
+
 def dtype(name: str, value: Any) -> np.dtype:
     result = jnp.dtype(value)
     if result.name not in FLOATS:

@@ -1,4 +1,4 @@
-"""The further kinds of step that the parts of a decoder block have. Only PyTorch runs them.
+"""The further kinds of step that the parts of a decoder block have. JAX runs only those of an MLP.
 
 A `norm` is an RMSNorm's eps, and whether it scales by 1 + weight. Parts that are *joined* lie one after another, each
 padded with zeros to whole blocks, so that one GEMM serves them all and they share no scale.
@@ -20,6 +20,12 @@ def _joined(*widths: Any) -> Any:
 @step
 def reshape(x: Buffer, *shape: Any) -> Buffer:
     return replace(x, shape=shape)
+
+
+@step
+def transpose(x: Buffer) -> Buffer:
+    """A view of one of JAX's kernels as a weight."""
+    return replace(x, shape=x.shape[::-1])
 
 
 @step

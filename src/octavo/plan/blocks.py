@@ -95,10 +95,12 @@ def feed_forward(signature: Signature) -> Layer:
     """From x, a residual, the norm's weight and the projections: down's result plus the stream, if that is `fused`.
 
     Otherwise down's result, and the stream if it is `passed`. As in experts, the activation exists only in FP8.
+    If it is `halved`, the weights may lie along either `axis`.
     """
     matrices = [*([(2 * WIDTH, HIDDEN)] if signature.halved else [(WIDTH, HIDDEN)] * 2), (HIDDEN, WIDTH)]
     signature, adapted = adapters.take(signature, matrices)
-    inputs = signature.buffers(STREAM, STREAM, (HIDDEN,), *matrices, *[each[:1] for each in matrices], *matrices)
+    stored = [each[:: 1 if signature.axis == -1 else -1] for each in matrices]
+    inputs = signature.buffers(STREAM, STREAM, (HIDDEN,), *stored, *[each[:1] for each in matrices], *stored)
     count, form, recipe = len(matrices), Activation.from_key(signature.activation), Recipe.from_key(signature.recipe)
     up = _Projection(signature, inputs, range(3, 2 + count), count, inputs[-count:-1], adapted[:-1], gated=True)
     down = _Projection(signature, inputs, range(2 + count, 3 + count), count, inputs[-1:], adapted[-1:])
@@ -185,6 +187,8 @@ class _Projection:
     ) -> None:
         self.recipe, self.dtype, self.gated = Recipe.from_key(signature.recipe), signature.dtype, gated
         self.weights = [copy or inputs[place] for copy, place in zip(ready, places, strict=True)]
+        self.axis = signature.axis
+        self.weights = self.weights if self.axis == -1 else [*map(block_steps.transpose, self.weights)]
         self.biases = [inputs[place + count] for place in places]
         self.of_weights, self.of_biases = [[signature.grads[place + on] for place in places] for on in (0, count)]
         assert self.recipe.wgrad
@@ -214,7 +218,8 @@ class _Projection:
         if self.adapters:
             self.adapters.gradients(left, right)
         sums = self._split(steps.column_sums(dy, None, None, _common(self.of_biases)))
-        return self._split(steps.weight_gradient(left, right, None, self.recipe, _common(self.of_weights), -1)), sums
+        joined = steps.weight_gradient(left, right, None, self.recipe, _common(self.of_weights), self.axis)
+        return self._split(joined), sums
 
     def _weight(self, axis: int) -> Buffer:
         first, gated = self.weights[0], self.gated and axis == -1

@@ -25,9 +25,10 @@ def from_types(op: Op, operands: Sequence[Array], mesh: AbstractMesh) -> Shard:
     return plan.choose(op, mesh, [plan.spec_of(x) for x in operands])
 
 
-def run(op: Op, operands: Sequence[Array], mesh: AbstractMesh) -> list[Array]:
+def run(op: Op, operands: Sequence[Array], mesh: AbstractMesh, wanted: Sequence[Spec] = ()) -> list[Array]:
+    """The results have the Explicit axes of `wanted`, or else those of the plan."""
     shard = from_types(op, operands, mesh)
-    specs = [shard.spec(result.dims) for result in op.results]
+    specs = wanted or [shard.spec(result.dims) for result in op.results]
     return mapped(op, shard, operands, mesh, specs)[0] if planned_early(mesh) else compiled(op, operands, mesh, specs)
 
 

@@ -15,10 +15,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from octavo.plan.loss import REDUCTIONS
 from octavo.recipes import Recipe
 from octavo.torch import _private, checks
 from octavo.torch.ops.arguments import output_dtype
-from octavo.torch.ops.cross_entropy.api import REDUCTIONS, linear_cross_entropy
+from octavo.torch.ops.cross_entropy.api import linear_cross_entropy
 
 aten = torch.ops.aten
 Step = Callable[[Tensor], Tensor]

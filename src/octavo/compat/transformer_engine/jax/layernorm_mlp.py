@@ -13,7 +13,7 @@ from octavo.compat.transformer_engine.jax.dense import Names, dense
 from octavo.compat.transformer_engine.jax.quantize import QuantizerSet, noop_quantizer_set
 from octavo.compat.transformer_engine.jax.sharding import with_sharding_constraint_by_logical_axes as constrained
 from octavo.jax import CollectiveOpSet, checks
-from octavo.jax.ops.layernorm.api import activate, norm
+from octavo.jax.ops.layernorm.api import activate, fused_mlp, mlp_arguments, norm
 
 __all__ = ["layernorm_mlp"]
 
@@ -62,7 +62,14 @@ def layernorm_mlp(
         layout = ((-1,), (0,)), transpose_batch_sequence, axes[0], axes[1], None
         return dense(x, kernel, biases[index], *layout, collective_op_sets[index], quantizer_sets[index])
 
-    normed = norm(constrained(x, norm_input_axes), gamma, beta, norm_type, zero_centered_gamma, epsilon)
+    x, settings = constrained(x, norm_input_axes), (norm_type, zero_centered_gamma, epsilon)
+    placed, recipe = (constrained(first, kernel_1_axes), constrained(second, kernel_2_axes)), quantizer_sets[0].recipe
+    if recipe == quantizer_sets[1].recipe:
+        given = mlp_arguments(x, gamma, placed, biases, activation, settings)
+        y = fused_mlp(given, beta, settings, activation, recipe, collective_op_sets, "float32", ffn1_ckpt_name)
+        if y is not None:
+            return checkpoint_name(y, ffn2_ckpt_name)
+    normed = norm(x, gamma, beta, *settings)
     h = checkpoint_name(layer(0, normed, first, dot_1_input_axes, kernel_1_axes), ffn1_ckpt_name)
     y = layer(1, activate(h, activation, True), second, dot_2_input_axes, kernel_2_axes)
     return checkpoint_name(y, ffn2_ckpt_name)

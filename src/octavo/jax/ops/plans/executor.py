@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from octavo.formats import BLOCK
-from octavo.hopper import lowering
+from octavo.hopper import block_lowering, lowering
 from octavo.hopper.program import Context
 from octavo.jax import backends, bridge, buffers, remat
 from octavo.jax.bridge import DTYPES, NAMES
@@ -18,6 +18,7 @@ from octavo.jax.buffers import Buffers
 from octavo.jax.gradients import Grads
 from octavo.jax.ops.plans import steps
 from octavo.jax.quantized import Quantized
+from octavo.plan import blocks
 from octavo.plan.graph import Buffer, Plan, needed
 from octavo.plan.layer import Layer, Signature
 from octavo.recipes import Recipe
@@ -117,7 +118,8 @@ def _interpreted(options: tuple[Call, Plan], inputs: list[Any], functions: Any =
 
 def _lowered(options: tuple[Call, Plan], inputs: list[Any]) -> list[Any]:
     (call, plan), sizes, count = options, options[0].sizes, len(options[1].results)
-    for gate in call.layer.forward.steps if call.signature.fused else ():
+    in_block = call.define in blocks.PARTS
+    for gate in call.layer.forward.steps if call.signature.fused or in_block else ():
         # Only the GEMM that makes the activation can make h.
         if gate.kind == "gate" and gate.arguments[0].step in plan.steps and gate not in plan.steps:
             (cast,) = call.layer.forward.readers(gate.results[0])
@@ -140,7 +142,7 @@ def _lowered(options: tuple[Call, Plan], inputs: list[Any]) -> list[Any]:
 
     def sequence(context: Context, *sides: list[Any]) -> None:
         given, wanted = ([x.scaled().operand(context) if isinstance(x, Buffers) else x for x in side] for side in sides)
-        lowering.lower(context, plan, sizes, given, wanted)
+        (block_lowering if in_block else lowering).lower(context, plan, sizes, given, wanted)
 
     filled = bridge.launch(sequence, [*map(lent, plan.inputs, inputs)], [*map(empty, plan.results)])
     return [each.leaves() if isinstance(each, Buffers) else each for each in filled[:count]]

@@ -5,13 +5,15 @@ from typing import Any, NamedTuple
 import jax
 from jax import lax
 
+from octavo.activations import Activation
 from octavo.hopper import lowering
 from octavo.jax.activations import AnyActivation
 from octavo.jax.bridge import DTYPES, NAMES
 from octavo.jax.ops.plans import executor, steps
 from octavo.jax.ops.plans.executor import Call
 from octavo.jax.ops.quantize import stochastic
-from octavo.plan import experts, linear
+from octavo.plan import blocks, experts, linear
+from octavo.plan.block_steps import Norm
 from octavo.plan.layer import Signature
 from octavo.recipes import Recipe
 
@@ -64,6 +66,26 @@ class Experts(NamedTuple):
         return Call(experts.plan, signature, sizes, hopper, _STEPS)
 
 
+class FeedForward(NamedTuple):
+    x: Any  # [B, S, H]
+    residual: None
+    gamma: Any  # [H]
+    gate_up: Any  # [H, 2F], where F is whole blocks
+    down: Any  # [F, H]
+    gate_up_bias: Any = None  # [2F]
+    down_bias: Any = None  # [H]
+    factors: None = None
+
+    def inputs(self) -> list[Any]:
+        return [*self[:7], None, None]
+
+    def call(self, recipe: Recipe, form: Activation, norm: Norm) -> Call:
+        signature = _signature(self, recipe, 7)._replace(activation=form.key, halved=True, norms=(norm,))
+        # The sizes that only attention has are 1, since a call with any size of 0 is empty.
+        sizes = *self.x.shape[:2], 1, *self.down.shape[::-1], *[1] * (len(blocks.SIZES) - 5)
+        return Call(blocks.feed_forward, signature, sizes, True)
+
+
 class _Steps:
     """The steps, with the two that run a linear layer's plans."""
 
@@ -86,6 +108,6 @@ class _Steps:
 _STEPS = _Steps()
 
 
-def _signature(arguments: Linear | Experts, recipe: Recipe, trained: int) -> Signature:
+def _signature(arguments: Linear | Experts | FeedForward, recipe: Recipe, trained: int) -> Signature:
     kinds: Any = tuple([None if each is None else NAMES[each.dtype.name] for each in arguments.inputs()])
     return Signature(recipe.key, kinds[0], kinds, (None,) * trained, axis=-2)

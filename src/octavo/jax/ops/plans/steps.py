@@ -1,6 +1,6 @@
 """A plan's steps on JAX's arrays, in ops that run on whichever backend they choose.
 
-`octavo.plan.steps` documents each. The rows' weights and their dots are columns [rows, 1].
+`octavo.plan.steps` and `block_steps` document each. The rows' weights and their dots are columns [rows, 1].
 """
 
 from typing import Any
@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from octavo.formats import BLOCK, Format
-from octavo.jax import activations, codes, groups
+from octavo.jax import activations, codes, groups, norms
 from octavo.jax.activations import AnyActivation
 from octavo.jax.bridge import DTYPES
 from octavo.jax.ops.gemm import local as gemms
@@ -23,6 +23,7 @@ from octavo.jax.ops.quantize import local as quantizers
 from octavo.jax.ops.quantize import reference as quantization
 from octavo.jax.ops.quantize import scaling, stochastic
 from octavo.jax.quantized import Quantized
+from octavo.plan.block_steps import Norm
 from octavo.recipes import Recipe
 
 hadamard, pad_groups, sort = mixing.transform, mixing.padded_sizes, routing.sort
@@ -110,17 +111,43 @@ def unpad_halves(x: Array, axis: int, width: int, *_: int) -> Array:
     return jnp.concatenate([jax.lax.slice_in_dim(half, 0, width, axis=axis) for half in jnp.split(x, 2, axis)], axis)
 
 
-def gate(h: Array, s: Array, form: AnyActivation, interleaved: bool, recipe: Recipe, width: int, dtype: Any) -> Array:
-    return (s * activations.apply(_wide(h, width, dtype), form)).astype(DTYPES[dtype or "f32"])
+def gate(h: Array, s: Any, form: AnyActivation, interleaved: bool, recipe: Recipe, width: int, dtype: Any) -> Array:
+    a = activations.apply(_wide(h, width, dtype), form)
+    return (a if s is None else s * a).astype(DTYPES[dtype or "f32"])
 
 
-def gate_gradient(g: Array, h: Array, s: Array, form: AnyActivation, _: bool, recipe: Recipe, dtype: Any) -> Any:
+def gate_gradient(g: Array, h: Array, s: Any, form: AnyActivation, _: bool, recipe: Recipe, dtype: Any) -> Any:
     g = codes.widen(g)
     a, pull = jax.vjp(lambda h: activations.apply(h, form).astype(h.dtype), _wide(h, g.shape[1], dtype))
-    (dh,) = pull(s * g)
+    (dh,) = pull(g if s is None else s * g)
     return dh.astype(DTYPES[dtype]) if dtype else pad_halves(dh), (g * a).sum(1, keepdims=True)
 
 
 def _wide(h: Array, width: int, dtype: str | None) -> Array:
     """Return h in fp32, without the padding that its halves have if the gate has no dtype."""
     return codes.widen(h) if dtype else unpad_halves(codes.widen(h), -1, width)
+
+
+def reshape(x: Array, *shape: int) -> Array:
+    return x.reshape(shape)
+
+
+def transpose(x: Array) -> Array:
+    return x.T
+
+
+def join_weights(format: Format, axis: int, gated: bool, more: None, gate_up: Array) -> Quantized:
+    return quantize(gate_up, format, axis, None, None, None)
+
+
+def normalize(x: Array, residual: None, gamma: Array, norm: Norm, dtype: str) -> tuple[Array, None, Array]:
+    rstd = norms.reciprocal_rms(codes.widen(x), norm[0])[:, 0]
+    return renormalize(x, rstd, gamma, norm, dtype), None, rstd
+
+
+def renormalize(x: Array, rstd: Array, gamma: Array, norm: Norm, dtype: str) -> Array:
+    return norms.normalize(x, gamma, None, False, norm[1], norm[0])
+
+
+def norm_gradient(dy: Array, dstream: None, x: Array, rstd: Array, gamma: Array, norm: Norm) -> Any:
+    return jax.vjp(lambda x, gamma: renormalize(x, rstd, gamma, norm, ""), x, gamma)[1](dy)

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from octavo.formats import BLOCK, cdiv
-from octavo.hopper.cross_entropy import Loss
+from octavo.plan.loss import checked, usual_chunk
 from octavo.recipes import UNQUANTIZED, Recipe
 from octavo.torch import autograd, backends, checks
 from octavo.torch.library import Grads
@@ -20,9 +20,6 @@ from octavo.torch.ops.cross_entropy import hopper, reference
 from octavo.torch.ops.cross_entropy.reference import Settings
 from octavo.torch.ops.quantize.api import draw_seed
 
-REDUCTIONS = ("mean", "sum", "none")
-# A chunk has a multiple of so many tokens, which fills the GPU in the GEMM for dx; and about so many logits.
-_CHUNK_TOKENS, _CHUNK_LOGITS = 2048, 2**27
 _NO_GRADS = (None,) * 3
 
 
@@ -67,18 +64,9 @@ def linear_cross_entropy(
     checks.like("weight", weight, (vocabulary, hidden), device)
     checks.like("labels", labels, x.shape[:-1], device)
     checks.optional("bias", bias, (vocabulary,), device)
-    if reduction not in REDUCTIONS:
-        raise ValueError(f"reduction must be one of {list(REDUCTIONS)}, got {reduction!r}")
-    loss = Loss(
-        checks.count("ignore_index", ignore_index, -(2**63), 2**63 - 1),
-        _number("label_smoothing", label_smoothing, 0, 1),
-        0.0 if softcap is None else _number("softcap", softcap, 1e-30, 1e30),
-        _number("logit_scale", logit_scale, 1e-30, 1e30),
-        _number("z_loss", z_loss, 0, 1e30),
-    )
-    if chunk_size is None:
-        chunk_size = _CHUNK_TOKENS * max(_CHUNK_LOGITS // (_CHUNK_TOKENS * vocabulary), 1)
-    chunk = BLOCK * cdiv(checks.count("chunk_size", chunk_size, 1))
+    ignore_index = checks.count("ignore_index", ignore_index, -(2**63), 2**63 - 1)
+    loss = checked(reduction, ignore_index, label_smoothing, softcap, logit_scale, z_loss)
+    chunk = usual_chunk(vocabulary) if chunk_size is None else BLOCK * cdiv(checks.count("chunk_size", chunk_size, 1))
     settings = Settings(loss, UNQUANTIZED if recipe is None else Recipe.named(recipe), arguments.output_dtype(x), chunk)
 
     flat = labels.flatten().long()
@@ -96,14 +84,6 @@ def linear_cross_entropy(
     if reduction == "mean":
         return losses / (flat != ignore_index).sum()
     return losses if summed else losses.view(labels.shape)
-
-
-def _number(name: str, value: float, least: float, most: float) -> float:
-    if isinstance(value, bool) or not isinstance(value, int | float):
-        raise TypeError(f"{name} must be a number, got {type(value).__name__}")
-    if not least <= value <= most:
-        raise ValueError(f"{name} must be from {least} to {most}, got {value}")
-    return float(value)
 
 
 class _Call(NamedTuple):

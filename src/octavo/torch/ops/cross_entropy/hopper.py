@@ -13,25 +13,16 @@ from octavo.formats import BLOCK, FP8_BLOCK, FP8_TILE, Format
 from octavo.hopper import cross_entropy as kernels
 from octavo.hopper import operands
 from octavo.hopper.arrays import round_up
-from octavo.hopper.cross_entropy import Loss
-from octavo.recipes import Recipe
+from octavo.hopper.cross_entropy import SPAN, is_fused
+from octavo.plan.loss import Loss
 from octavo.torch import bridge
 from octavo.torch.library import Grads, opaque
 from octavo.torch.ops.cross_entropy import reference
 from octavo.torch.ops.cross_entropy.reference import Settings
 from octavo.torch.ops.gemm import layouts
 
-# The chunks whose share of the weight's gradient one GEMM adds. A short sum would be bound by its fp32 output.
-_SPAN = 2
 # What `weight_gradient` takes: each row's token, how many count, and the FP8 gradient of the logits with its scales.
 OPERAND_PARTS = 4
-
-
-def is_fused(recipe: Recipe) -> bool:
-    """Whether the gradient's pass writes the operands of the recipe's backward."""
-    own = [format.key for format in (FP8_BLOCK, FP8_TILE)] * 2
-    formats = [format.key for format in (*(recipe.dgrad or ()), *(recipe.wgrad or ()))]
-    return formats == own and not recipe.hadamard and not recipe.stochastic_rounding
 
 
 def postpones(tokens: int, hidden: int, settings: Settings) -> bool:
@@ -39,7 +30,7 @@ def postpones(tokens: int, hidden: int, settings: Settings) -> bool:
 
     That takes no fp32 sum, and so it is chosen where the operand is no larger than the sum and a span together.
     """
-    return is_fused(settings.recipe) and bool(tokens <= 4 * hidden + _SPAN * settings.chunk)
+    return is_fused(settings.recipe) and bool(tokens <= 4 * hidden + SPAN * settings.chunk)
 
 
 def _score(
@@ -104,7 +95,7 @@ def _sweep(
         bridge.launch(kernels.transpose, weight, transposed)
     chunks = reference.chunks(tokens, settings.chunk)
     size = chunks[0].stop
-    span = tokens if postponed else min(_SPAN * size, tokens)
+    span = tokens if postponed else min(SPAN * size, tokens)
     if grads[1] is not None:
         columns = _buffers(x, FP8_BLOCK, span, vocabulary)
     left = count - torch.arange(0, tokens, size, device=x.device)

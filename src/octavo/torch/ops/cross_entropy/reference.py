@@ -7,8 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from octavo.formats import BLOCK, Format, cdiv
-from octavo.hopper.cross_entropy import Loss
+from octavo.formats import Format
+from octavo.plan.loss import Loss, chunk_length
 from octavo.recipes import Recipe
 from octavo.torch import groups
 from octavo.torch.library import Grads, opaque
@@ -30,8 +30,7 @@ class Settings(NamedTuple):
 
 
 def chunks(tokens: int, most: int) -> list[slice]:
-    """Cut the tokens into as few chunks as may be, of whole blocks and about one size."""
-    size = BLOCK * cdiv(cdiv(tokens, cdiv(tokens, most))) if tokens else BLOCK
+    size = chunk_length(tokens, most)
     return [slice(start, start + size) for start in range(0, tokens, size)]
 
 

@@ -16,10 +16,14 @@ def normalize(
     values = x.astype(jnp.float32)
     if subtract_mean:
         values = values - values.mean(-1, keepdims=True)
+    y = values * reciprocal_rms(values, epsilon) * (_spread(gamma, x) + int(zero_centered))
+    return (y if beta is None else y + _spread(beta, x)).astype(x.dtype)
+
+
+def reciprocal_rms(values: Array, epsilon: float) -> Array:
     rstd = lax.rsqrt(jnp.square(values).mean(-1, keepdims=True) + epsilon)
     # An infinity would otherwise turn the rest of its row into zeros.
-    y = values * jnp.where(rstd == 0, jnp.nan, rstd) * (_spread(gamma, x) + int(zero_centered))
-    return (y if beta is None else y + _spread(beta, x)).astype(x.dtype)
+    return jnp.where(rstd == 0, jnp.nan, rstd)
 
 
 def _spread(vector: Array, x: Array) -> Array:
