@@ -11,8 +11,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 import octavo.torch as ot
 from octavo.hopper import attention as kernels
 from octavo.hopper import compiler
-from octavo.torch.ops.attention import causal, hopper, reference
-from octavo.torch.ops.attention.problem import Problem
+from octavo.torch.ops.attention import causal, reference
 from tests.conftest import select
 from tests.hopper import machine_code
 from tests.support import BF16, FP16, FP32, Target, assert_same, launches, moved, step, views
@@ -131,13 +130,7 @@ def test_more_jobs_than_one_cta_of_the_plan_lists(where):
 @pytest.mark.broad
 @pytest.mark.parametrize(("size", "cap"), [(128, 1.5), (64, 50.0), (256, 1.5)])
 def test_soft_capping(where, order, size, cap):
-    def capped(q, k, v):
-        scores = cap * torch.tanh(torch.einsum("bihd,bjd->bhij", q, k[:, :, 0]) * size**-0.5 / cap)
-        hidden = torch.ones_like(scores, dtype=torch.bool).triu(1)
-        return torch.einsum("bhij,bjd->bihd", scores.masked_fill(hidden, -torch.inf).softmax(3), v[:, :, 0])
-
-    problem = Problem(size**-0.5, -1, 0, 0.0, *[None] * 7)
-    check(operands(where, 200, 200, size=size), partial(hopper.attention, problem=problem, cap=cap), capped)
+    check(operands(where, 200, 200, size=size), causal=True, softcap=cap)
 
 
 @pytest.mark.parametrize("shift", [-300, 300])
@@ -225,18 +218,20 @@ def test_only_the_switch_chooses_the_kernels(hopper_target, monkeypatch):
         ot.attention(**inputs)
 
 
-@pytest.mark.parametrize("layout", ["plain", "packed", "padded"])
+@pytest.mark.parametrize("layout", ["plain", "packed", "padded", "padded on the left"])
 def test_a_converted_models_entry(where, layout):
     inputs, device = operands(where, 140, 140, batch=(2,)), torch.device(where.device)
-    padding = torch.arange(140, device=device) >= where.ints([140, 9]).view(2, 1, 1, 1)
+    places, starts, stops = torch.arange(140, device=device), *where.ints([[0, 3], [131, 9]]).view(2, 2, 1, 1, 1)
     bounds, mask = {
         "plain": (None, None),
         "packed": (causal.packed([0, 140], 280, device), None),
-        "padded": (causal.padded([(0, 140), (0, 9)], 140, device), padding),
+        "padded": (causal.padded([(0, 131), (3, 9)], 140, device), (places < starts) | (places >= stops)),
+        "padded on the left": (causal.padded([(0, 140), (3, 140)], 140, device), places < starts),
     }[layout]
 
     def attend(q, k, v):
-        return causal.attention(*(x.transpose(1, 2) for x in (q, k, v)), bounds, 50, 0.1, 0.0, None)
+        q, k, v = q.transpose(1, 2), k.transpose(1, 2).contiguous(), v.transpose(1, 2)
+        return causal.attention(q, k, v, bounds, 50, 0.1, 0.0, None)
 
     check(inputs, attend, partial(exact, window=(50, 0), scale=0.1, mask=mask))
 

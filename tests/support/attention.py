@@ -8,11 +8,13 @@ import torch
 from octavo.torch.ops.attention import api, flex
 
 
-def dense(q, k, v, left=-1, right=-1, scale=None, mask=None, bias=None, slopes=None, sinks=None):
+def dense(q, k, v, left=-1, right=-1, scale=None, mask=None, bias=None, slopes=None, sinks=None, cap=None):
     """One sequence, [S, heads, D], with mask and bias [heads, Sq, Sk]. Returns the output and the log-sum-exp."""
     k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
     scores = torch.einsum("ihd,jhd->hij", q, k) * (scale or q.shape[2] ** -0.5)
     ahead = (torch.arange(len(k)) - torch.arange(len(q))[:, None] - (len(k) - len(q))).to(q.device)
+    if cap is not None:
+        scores = cap * torch.tanh(scores / cap)
     if bias is not None:
         scores = scores + bias
     if slopes is not None:
@@ -38,7 +40,7 @@ def exact(q, k, v, *, causal=False, window=(-1, -1), scale=None, mask=None, bias
         scores = len(q), q.shape[2], q.shape[1], k.shape[1]
         pairs = [None if x is None else x.expand(scores)[b, :, rows, keys] for x in (mask, bias)]
         operands = q[b, rows], k[b, keys], v[b, keys]
-        y[b, rows] = dense(*operands, left, 0 if causal else right, scale, *pairs, alibi, sinks)[0]
+        y[b, rows] = dense(*operands, left, 0 if causal else right, scale, *pairs, alibi, sinks, at.get("softcap"))[0]
     return y[0] if packed else y
 
 

@@ -74,6 +74,7 @@ class Scores(NamedTuple):
         sound: u8 []. If it is zero, every result is NaN.
         left, right: how many keys a query sees on each side of its own place, or -1 for all.
         cap: a score s becomes cap * tanh(s / cap), unless this is zero.
+        from_first: a sequence's first query stands at its first key, and not its last at its last.
     """
 
     q_bounds: Array | None
@@ -85,11 +86,17 @@ class Scores(NamedTuple):
     right: int
     scale: float
     cap: float
+    from_first: bool = False
 
 
 def widths(size: int, value_size: int) -> tuple[int, int] | None:
     """Return the key of the tiling for heads of these sizes, if there is one."""
     return next((key for key in TILINGS if size <= key[0] and value_size <= key[1]), None)
+
+
+def takes_cap(cap: float) -> bool:
+    """The kernels' tanh has an absolute error, which a large cap multiplies and a small one's derivative divides."""
+    return cap == 0 or 1 / 16 <= cap <= 2048
 
 
 def slots(tokens: int, bounds: Any, lengths: Any) -> int:
@@ -205,6 +212,7 @@ def _layout(q: Array, k: Array, scores: Scores, owns_keys: bool, step: int) -> d
     return dict(
         own=axes[owns_keys], other=axes[not owns_keys], before=reach[owns_keys], after=reach[not owns_keys],
         sound=scores.sound, sequences=scores.q_bounds and scores.q_bounds.shape[0] - 1, step=step, owns_keys=owns_keys,
+        from_first=scores.from_first,
     )  # fmt: skip
 
 

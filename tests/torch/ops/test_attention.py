@@ -83,12 +83,13 @@ def cases(where):
             {"alibi": slopes, "causal": True, "lengths": ints(20, 0, 9), "kv_lengths": ints(29, 4, 5)},
         ),
         "bias": ("flex", (s, t, {}), {"bias": where.randn(4, s, t)}, {"mask": mask, "window": (9, 4)}),
+        "soft cap": ("flex", (s, s, {}), sinks, {"softcap": 1.5, "causal": True}),
         "key bias": ("flex", (s, t, {"batch": (), "value": 8}), {"bias": where.randn(4, 1, t, dtype=FP32)}, crossed),
         "everything in fp32": (
             "reference",
             (s, t, {"dtype": FP32}),
             sinks | {"bias": where.randn(3, 1, s, t, dtype=FP32)},
-            {"mask": mask, "alibi": slopes, "window": (9, 4), "kv_lengths": ints(29, 0, 9)},
+            {"mask": mask, "alibi": slopes, "softcap": 2, "window": (9, 4), "kv_lengths": ints(29, 0, 9)},
         ),
     }
 
@@ -345,7 +346,7 @@ def test_per_sample_gradients_are_backwards(where, name):
     assert (got[1] - want).norm() < 0.02 * want.norm()
 
 
-@pytest.mark.parametrize("name", ["window", "bias"])
+@pytest.mark.parametrize("name", ["window", "bias", "soft cap"])
 def test_a_second_derivative_is_right_or_names_the_way_out(where, name):
     _, inputs, options = build(where, name)
 
@@ -382,6 +383,7 @@ THD = {"q": X[0], "k": X[0], "v": X[0], "layout": "thd"}
         ({"window": (-2, 0)}, ValueError, "at least 0"),
         ({"causal": "padding"}, TypeError, "causal must be a bool"),
         ({"scale": 0}, ValueError, "scale must be positive"),
+        ({"softcap": 0}, ValueError, "softcap must be positive"),
         ({"dropout": 1}, ValueError, "below 1"),
         ({"mask": torch.zeros(5, 5)}, TypeError, "mask must have a dtype"),
         ({"bias": torch.zeros(2, 5)}, ValueError, "bias must broadcast"),

@@ -44,7 +44,7 @@ struct JobLayout {
     const u8* sound;
     int sequences;      // If packed.
     int before, after;  // How far a row reaches from its own place.
-    int step, owns_keys;
+    int step, owns_keys, from_first;
 
     // Padding, and the tokens past the last bound, are sequences that meet nothing.
     INLINE Job locate(int slot) const {
@@ -65,7 +65,8 @@ struct JobLayout {
             if (index >= tiles) mine = {mine.length, own.size - mine.length, tiles}, theirs.length = 0;
         }
         const int remaining = ceil_div(mine.length, BLOCK) - (index - mine.slot);
-        const int row = remaining > 0 ? mine.length - remaining * BLOCK : -BLOCK, shift = theirs.length - mine.length;
+        const int row = remaining > 0 ? mine.length - remaining * BLOCK : -BLOCK;
+        const int shift = from_first ? 0 : theirs.length - mine.length;
         Job job{batch, 0, mine.start, row, 0, theirs.start, 0, 0, shift - before, shift + after, slot * BLOCK - row, 1};
         if (owns_keys) job.kept = (batch * other.slots + theirs.slot) * BLOCK + (-theirs.length & BLOCK - 1);
         if (sound && !*sound) job.factor = __uint_as_float(0x7FC00000);

@@ -26,6 +26,7 @@ def attention(
     causal: bool = False,
     window: Window | None = None,
     scale: float | None = None,
+    softcap: float | None = None,
     mask: Tensor | None = None,
     bias: Tensor | None = None,
     alibi: Tensor | bool = False,
@@ -48,6 +49,7 @@ def attention(
         causal: hides the keys after a query.
         window: how many keys a query sees to its (left, right). None or -1 is no limit.
         scale: D ** -0.5 by default.
+        softcap: turns each scaled product s into softcap * tanh(s / softcap), before any bias.
         mask, bias: broadcast to [B, heads, Sq, Sk]. True hides a key.
         alibi: subtracts each head's slope times a key's distance. True for the usual slopes, or your own [heads].
         sinks: [heads], the logit of one more key, whose value is zero.
@@ -73,7 +75,8 @@ def attention(
     checks.optional("sinks", sinks, scores[1:2], q.device)
     check_dropout("dropout", dropout)
     problem = Problem(
-        _scale(scale, q.shape[3]),
+        # The kernels mask a score before they scale it, which only a positive scale leaves at minus infinity.
+        1 / math.sqrt(max(q.shape[3], 1)) if scale is None else _positive("scale", scale),
         *reach(causal, window),
         float(dropout),
         lengths,
@@ -83,6 +86,7 @@ def attention(
         _broadcast("bias", bias, checks.FLOATS, scores, q.device),
         alibi_slopes(alibi, scores[1], q.device),
         sinks,
+        0.0 if softcap is None else _positive("softcap", softcap),
     )
     if cache is not None:
         added = k.shape[1] if kv_lengths is None else kv_lengths
@@ -135,7 +139,7 @@ def _is_ampere_or_later(device: torch.device) -> bool:
 def _warn_of_reference() -> None:
     warnings.warn(
         "Octavo is using its slow reference attention on a GPU: no kernel of PyTorch's takes this mix of dtype, "
-        "head size, dropout, mask and bias",
+        "head size, dropout, softcap, mask and bias",
         RuntimeWarning,
         stacklevel=1,  # One place, so that Python shows it once.
     )
@@ -218,15 +222,12 @@ def check_dropout(name: str, value: float) -> None:
         raise ValueError(f"{name} must be at least 0 and below 1, got {value}")
 
 
-def _scale(scale: float | None, size: int) -> float:
-    if scale is None:
-        return 1 / math.sqrt(max(size, 1))
-    if isinstance(scale, bool) or not isinstance(scale, (int, float)):
-        raise TypeError(f"scale must be a number, got {type(scale).__name__}")
-    # The kernels mask a score before they scale it, which only a positive scale leaves at minus infinity.
-    if not 0 < scale < math.inf:
-        raise ValueError(f"scale must be positive and finite, got {scale}")
-    return float(scale)
+def _positive(name: str, value: float) -> float:
+    if isinstance(value, bool) or not isinstance(value, (int, float)):
+        raise TypeError(f"{name} must be a number, got {type(value).__name__}")
+    if not 0 < value < 2.0**127:
+        raise ValueError(f"{name} must be positive and finite in fp32, got {value}")
+    return float(value)
 
 
 def _broadcast(

@@ -20,10 +20,15 @@ _SEQUENCES_STEP = 16
 
 
 class Bounds(NamedTuple):
-    """The sequences of a batch whose rows lie end to end, each row last token first if `mirrored`."""
+    """The sequences of a batch whose rows lie end to end.
+
+    Padding after a row's tokens sees them as a real token there would. That needs a sequence's first query at its first
+    key, which `packing` then assumes. Most kernels put the last query at the last key, so they take such a batch with
+    each row last token first, by the bounds `mirrored`.
+    """
 
     packing: Packing
-    mirrored: bool = False
+    mirrored: Packing | None = None
 
 
 def packed(starts: list[int], tokens: int, device: torch.device) -> Bounds:
@@ -34,20 +39,22 @@ def packed(starts: list[int], tokens: int, device: torch.device) -> Bounds:
 
 
 def padded(runs: list[tuple[int, int]], length: int, device: torch.device) -> Bounds:
-    """Return the bounds of rows whose real tokens are each one run, (start, stop). Only those are seen.
+    """Return the bounds of rows whose real tokens are each one run, (start, stop). Only those are seen."""
 
-    Padding after a run sees it as a real token there would, which needs a sequence's first query at its first key.
-    The kernels put the last query at the last key, so a batch with such padding is mirrored.
-    """
-    mirrored = any(stop < length for _, stop in runs)
-    runs = [(length - stop, length - start) for start, stop in runs] if mirrored else runs
-    trailing = any(stop < length for _, stop in runs)
-    pairs = [(0, 0)]
-    for first, (start, stop) in zip(itertools.count(0, length), runs):
-        # Keys that nothing sees, and the run. Then queries that see nothing, and more unseen keys.
-        ends = [(0, start), (stop, stop), *([(length, stop), (length, length)] if trailing else [])]
-        pairs += [(first + query, first + key) for query, key in ends]
-    return Bounds(_packing([pair[0] for pair in pairs], [pair[1] for pair in pairs], length, device), mirrored)
+    def cut(ends: Callable[[int, int], list[tuple[int, int]]]) -> Packing:
+        """`ends` gives the queries and keys at which a row's sequences end. Some have only one kind."""
+        pairs = [(row * length + q, row * length + k) for row, run in enumerate(runs) for q, k in ends(*run)]
+        return _packing([0, *[q for q, _ in pairs]], [0, *[k for _, k in pairs]], length, device)
+
+    whole = length, length
+    if all(stop == length for _, stop in runs):
+        return Bounds(cut(lambda start, _: [(0, start), whole]))
+    return Bounds(
+        cut(lambda start, stop: [(start, 0), (start, start), (length, stop), whole]),
+        cut(
+            lambda start, stop: [(0, length - stop), (length - start, length - start), (length, length - start), whole]
+        ),
+    )
 
 
 def _packing(queries: list[int], keys: list[int], longest: int, device: torch.device) -> Packing:
@@ -69,14 +76,14 @@ def attention(
 
     A query sees `left` keys before itself, or all of them with -1.
     """
-    mirrored = bounds is not None and bounds.mirrored
-    reach = (0, left) if mirrored else (left, 0)
-    packing = None if bounds is None else bounds.packing
-    problem = Problem(scale, *reach, dropout, None, None, packing, None, None, None, sinks)
-    plain = bounds is None and left < 0 and sinks is None
+    packing, mirror = (None, None) if bounds is None else bounds
+    problem = Problem(scale, left, 0, dropout, None, None, packing, None, None, None, sinks)
+    mirrored, plain = mirror is not None, bounds is None and left < 0 and sinks is None
     if hopper.chosen(q, k, v, problem, 2):
-        implementation: Callable[..., Tensor] = hopper.attention
-    elif api.has_kernels(q.device):
+        return hopper.attention(q, k, v, problem, 2, mirrored)
+    if mirrored:
+        problem = problem._replace(left=0, right=left, packing=mirror)
+    if api.has_kernels(q.device):
         if q.dtype == torch.float32 or not _allows_flash() or not flash.takes(q, k, v, problem, 2):
             return None
         if plain:

@@ -31,7 +31,7 @@ def has_wide_backward(device: torch.device) -> bool:
 
 def takes(q: Tensor, k: Tensor, v: Tensor, problem: Problem, axis: int = 1) -> bool:
     """The tokens lie along `axis`."""
-    if problem.mask is not None or problem.bias is not None or problem.slopes is not None:
+    if problem.mask is not None or problem.bias is not None or problem.slopes is not None or problem.cap:
         return False
     sequences = 3 * q.shape[0] if problem.packing is None else len(problem.packing.queries) - 1
     tokens = q.shape[0] * max(q.shape[axis], v.shape[axis])

@@ -1,4 +1,4 @@
-"""Attention through FlexAttention, for what changes single scores: a mask, a bias or ALiBi."""
+"""Attention through FlexAttention, for what changes single scores: a mask, a bias, a soft cap or ALiBi."""
 
 import functools
 from collections.abc import Callable
@@ -36,7 +36,7 @@ def attention(q: Tensor, k: Tensor, v: Tensor, problem: Problem) -> Tensor:
     q, k, v = (widened(x, 16).transpose(1, 2) for x in (q, k, v))
     blocks = _blocks(start, stop, k.shape[2])
     tables = _table(problem.mask, k.shape[2]), _table(bias, k.shape[2])
-    args = q, k, v, blocks, start, stop, place, *tables, problem.slopes, problem.scale
+    args = q, k, v, blocks, start, stop, place, *tables, problem.slopes, problem.scale, _cap(problem.cap, q.device)
     if torch.compiler.is_compiling():
         y, lse = _attend(*args)
     else:
@@ -94,6 +94,11 @@ def _table(x: Tensor | None, keys: int) -> _Table | None:
     return _Table(values, (0 in axes, 1 in axes, 2 in axes, True))
 
 
+def _cap(cap: float, device: torch.device) -> Tensor | None:
+    """As a number, each new value would compile anew."""
+    return torch.full((), cap, dtype=torch.float32, device=device) if cap else None
+
+
 def _attend(
     q: Tensor,
     k: Tensor,
@@ -106,12 +111,15 @@ def _attend(
     bias: _Table | None,
     slopes: Tensor | None,
     scale: float,
+    cap: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
     def sees(b: Tensor, h: Tensor, row: Tensor, key: Tensor) -> Tensor:
         inside = (start[b, row] <= key) & (key < stop[b, row])
         return inside if mask is None else inside & ~mask.at(b, h, row, key)
 
     def amend(score: Tensor, b: Tensor, h: Tensor, row: Tensor, key: Tensor) -> Tensor:
+        if cap is not None:
+            score = cap * torch.tanh(score / cap)
         if bias is not None:
             score = score + bias.at(b, h, row, key)
         return score if slopes is None else score - slopes[h] * (place[b, row] - key).abs()

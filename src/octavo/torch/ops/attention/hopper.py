@@ -1,6 +1,7 @@
 """Attention on Octavo's own Hopper kernels. `reference` defines it."""
 
 import math
+import operator
 import os
 from typing import Any, NamedTuple
 
@@ -13,7 +14,9 @@ from octavo.hopper.arrays import Array
 from octavo.hopper.program import Context
 from octavo.torch import autograd, backends, bridge, checks
 from octavo.torch.library import opaque
-from octavo.torch.ops.attention.problem import NO_SECOND_DERIVATIVE, Problem, aligned, trimmed, widened
+from octavo.torch.ops.attention.problem import NO_SECOND_DERIVATIVE, Problem, is_aligned, trimmed, widened
+
+_SWAPPED = operator.itemgetter(0, 2, 1, 3)
 
 
 class _Scores(NamedTuple):
@@ -28,6 +31,7 @@ class _Scores(NamedTuple):
     right: int
     scale: float
     cap: float
+    from_first: bool
 
 
 def chosen(q: Tensor, k: Tensor, v: Tensor, problem: Problem, axis: int = 1) -> bool:
@@ -50,23 +54,30 @@ def _asked_for(device: torch.device) -> bool:
 def _takes(q: Tensor, k: Tensor, v: Tensor, problem: Problem, axis: int) -> bool:
     if problem.mask is not None or problem.bias is not None or problem.slopes is not None or problem.dropout:
         return False
-    sequences = 2 * q.shape[0] if problem.packing is None else len(problem.packing.queries)
-    rows = q.shape[0] * max(q.shape[axis], k.shape[axis]) + BLOCK * sequences
-    fits = not checks.any_empty(q, k, v) and max(rows, rows // BLOCK * q.shape[3 - axis]) < kernels.MAX_TOKENS
-    return fits and q.dtype in (torch.bfloat16, torch.float16) and kernels.widths(q.shape[3], v.shape[3]) is not None
+    if q.dtype not in (torch.bfloat16, torch.float16) or not kernels.takes_cap(problem.cap):
+        return False
+    shape = q.shape
+    sequences = 2 * shape[0] if problem.packing is None else problem.packing.queries.shape[0]
+    rows = shape[0] * max(shape[axis], k.shape[axis]) + BLOCK * sequences
+    fits = not checks.any_empty(q, k, v) and max(rows, rows // BLOCK * shape[3 - axis]) < kernels.MAX_TOKENS
+    return fits and kernels.widths(shape[3], v.shape[3]) is not None
 
 
-def attention(q: Tensor, k: Tensor, v: Tensor, problem: Problem, *, cap: float = 0.0) -> Tensor:
-    """With a `cap`, each score s becomes cap * tanh(s / cap). Packed bounds that are not sound give NaN."""
+def attention(q: Tensor, k: Tensor, v: Tensor, problem: Problem, axis: int = 1, from_first: bool = False) -> Tensor:
+    """Return [B, S, heads, D], for inputs whose tokens lie along `axis`. Packed bounds that are not sound give NaN.
+
+    Packed bounds may span a batch, whose rows then count end to end. A view outside would be one more autograd node.
+    """
     size, packing = v.shape[3], problem.packing
     bounds = (None, None) if packing is None else (packing.queries, packing.keys)
     marks = [None if x is None else x.contiguous() for x in (*bounds, problem.lengths, problem.kv_lengths)]
     sound = None if packing is None or packing.sound is None else packing.sound.to(torch.uint8)
-    q, k, v = [widened(x, 0) if x.shape[3] % 8 else x for x in (q, k, v)]
+    if size % 8 or q.shape[3] % 8:
+        q, k, v = widened(q, 0), widened(k, 0), widened(v, 0)
     # q, k and v may be one tensor, which a compiler does not let into an autograd function twice.
     k, v = k.view_as(k) if k is q else k, v.view_as(v) if v is q or v is k else v
-    numbers = problem.left, problem.right, problem.scale, cap
-    return trimmed(_Attention.apply(q, k, v, problem.sinks, *marks, sound, *numbers), size)
+    numbers = problem.left, problem.right, problem.scale, problem.cap, from_first
+    return trimmed(_Attention.apply(q, k, v, problem.sinks, axis == 2, *marks, sound, *numbers), size)
 
 
 class _Attention(autograd.Function):
@@ -74,62 +85,97 @@ class _Attention(autograd.Function):
     refusal = NO_SECOND_DERIVATIVE
 
     @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, *scores: Any) -> Tensor:
-        y, lse = _forward(q, k, v, sinks, _Scores(*scores))
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, by_heads: bool, *scores: Any) -> Any:
+        y, lse = _forward(q, k, v, sinks, by_heads, _Scores(*scores))
         ctx.save_for_backward(q, k, v, y, lse, sinks, *scores[:5])
-        ctx.numbers = scores[5:]
+        ctx.by_heads, ctx.numbers = by_heads, scores[5:]
         return y
 
     @staticmethod
     @autograd.first_order
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         q, k, v, y, lse, sinks, *marks = ctx.saved_tensors
-        *gradients, means = _backward(q, k, v, y, dy, lse, _Scores(*marks, *ctx.numbers))
+        *gradients, means = _backward(q, k, v, y, dy, lse, ctx.by_heads, _Scores(*marks, *ctx.numbers))
         dsinks = None
         if ctx.needs_input_grad[3]:
             dsinks = -((sinks.float()[:, None] * math.log2(math.e) - lse).exp2() * means).sum(1).to(sinks.dtype)
-        return *gradients, dsinks, *[None] * 9
+        return *gradients, dsinks, *[None] * (1 + len(_Scores._fields))
 
 
-def _results(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, scores: _Scores) -> list[Tensor]:
-    batch, tokens, heads, _ = q.shape
-    kept = batch * kernels.slots(tokens, scores.q_bounds, scores.q_lengths) * BLOCK
-    return [q.new_empty(batch, tokens, heads, v.shape[3]), q.new_empty(heads, kept, dtype=torch.float32)]
+def _like(x: Tensor, by_heads: bool) -> Tensor:
+    """Return a tensor of x's shape, whose memory is [B, S, heads, D]."""
+    _, first, second, size = shape = x.shape
+    inner = (size, first * size) if by_heads else (second * size, size)
+    return x.new_empty_strided(shape, (first * second * size, *inner, 1))
+
+
+def _readable(x: Tensor, by_heads: bool, scores: _Scores) -> Tensor:
+    """Return x, or a copy if the kernels could not read it as it lies."""
+    axis = 1 + by_heads
+    joins = scores.q_bounds is None or x.shape[0] == 1 or x.stride(0) == x.shape[axis] * x.stride(axis)
+    return x if joins and is_aligned(x) else _like(x, by_heads).copy_(x)
+
+
+def _heads(arrays: list[Array], by_heads: bool, scores: kernels.Scores) -> list[Array]:
+    """Return each as the kernels take it: [B, S, heads, D], and one row if it is packed."""
+    if by_heads:
+        arrays = [x.view(_SWAPPED(x.shape), _SWAPPED(x.strides)) for x in arrays]
+    if scores.q_bounds is None:
+        return arrays
+    return [x.view((1, x.shape[0] * x.shape[1], *x.shape[2:]), x.strides) for x in arrays]
+
+
+def _results(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, by_heads: bool, scores: _Scores) -> list[Tensor]:
+    batch, tokens, heads, _ = _SWAPPED(q.shape) if by_heads else q.shape
+    rows, length = (batch, tokens) if scores.q_bounds is None else (1, batch * tokens)
+    kept = rows * kernels.slots(length, scores.q_bounds, scores.q_lengths) * BLOCK
+    return [q.new_empty((batch, tokens, heads, v.shape[3])), q.new_empty((heads, kept), dtype=torch.float32)]
 
 
 @opaque(_results)
-def _forward(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, scores: _Scores) -> list[Tensor]:
-    results = _results(q, k, v, sinks, scores)
-    bridge.launch(_launch_forward, aligned(q), aligned(k), aligned(v), sinks, [*scores], results)
-    return results
+def _forward(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, by_heads: bool, scores: _Scores) -> list[Tensor]:
+    y, lse = _results(q, k, v, sinks, by_heads, scores)
+    bridge.launch(
+        _launch_forward, y, lse, [_readable(x, by_heads, scores) for x in (q, k, v)], sinks, by_heads, *scores
+    )
+    return [y, lse]
 
 
 def _launch_forward(
-    context: Context, q: Array, k: Array, v: Array, sinks: Array | None, scores: list[Any], results: list[Array]
+    context: Context, y: Array, lse: Array, inputs: list[Array], sinks: Array | None, by_heads: bool, *fields: Any
 ) -> None:
-    kernels.forward(context, q, k, v, sinks, kernels.Scores(*scores), *results)
+    scores = kernels.Scores(*fields)
+    q, k, v = _heads(inputs, by_heads, scores)
+    kernels.forward(context, q, k, v, sinks, scores, _heads([y], False, scores)[0], lse)
 
 
-def _gradients(q: Tensor, k: Tensor, v: Tensor, y: Tensor, dy: Tensor, lse: Tensor, scores: _Scores) -> list[Tensor]:
-    return [x.new_empty(x.shape) for x in (q, k, v, lse)]
+def _gradients(
+    q: Tensor, k: Tensor, v: Tensor, y: Tensor, dy: Tensor, lse: Tensor, by_heads: bool, scores: _Scores
+) -> list[Tensor]:
+    return [_like(q, by_heads), _like(k, by_heads), _like(v, by_heads), lse.new_empty(lse.shape)]
 
 
 @opaque(_gradients)
-def _backward(q: Tensor, k: Tensor, v: Tensor, y: Tensor, dy: Tensor, lse: Tensor, scores: _Scores) -> list[Tensor]:
-    results, ordered = _gradients(q, k, v, y, dy, lse, scores), torch.are_deterministic_algorithms_enabled()
-    inputs = [aligned(q), aligned(k), aligned(v)]
-    bridge.launch(_launch_backward, aligned(y), aligned(dy), lse.contiguous(), inputs, [*scores], ordered, results)
+def _backward(
+    q: Tensor, k: Tensor, v: Tensor, y: Tensor, dy: Tensor, lse: Tensor, by_heads: bool, scores: _Scores
+) -> list[Tensor]:
+    results, ordered = _gradients(q, k, v, y, dy, lse, by_heads, scores), torch.are_deterministic_algorithms_enabled()
+    inputs = [_readable(x, by_heads, scores) for x in (q, k, v)]
+    outputs = [_readable(y, False, scores), _readable(dy, False, scores)]
+    bridge.launch(_launch_backward, lse.contiguous(), inputs, outputs, results, ordered, by_heads, *scores)
     return results
 
 
 def _launch_backward(
     context: Context,
-    y: Array,
-    dy: Array,
     lse: Array,
     inputs: list[Array],
-    scores: list[Any],
-    ordered: bool,
+    outputs: list[Array],
     results: list[Array],
+    ordered: bool,
+    by_heads: bool,
+    *fields: Any,
 ) -> None:
-    kernels.backward(context, inputs, y, dy, lse, kernels.Scores(*scores), ordered, results[:3], results[3])
+    scores = kernels.Scores(*fields)
+    (y, dy), gradients = _heads(outputs, False, scores), _heads(results[:3], by_heads, scores)
+    kernels.backward(context, _heads(inputs, by_heads, scores), y, dy, lse, scores, ordered, gradients, results[3])

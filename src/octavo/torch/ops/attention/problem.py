@@ -33,6 +33,7 @@ class Problem(NamedTuple):
     bias: Tensor | None
     slopes: Tensor | None  # fp32 [heads]
     sinks: Tensor | None
+    cap: float = 0.0  # unless it is zero, a scaled product s becomes cap * tanh(s / cap)
 
     @property
     def ragged(self) -> bool:
@@ -78,16 +79,18 @@ def cleared(x: Tensor, problem: Problem, *, keys: bool) -> Tensor:
     return torch.where((torch.arange(x.shape[1], device=x.device) < lengths[:, None])[..., None, None], x, 0)
 
 
-def aligned(x: Tensor) -> Tensor:
-    """Return x, or a copy if a kernel could not read it in runs of 16 bytes."""
+def is_aligned(x: Tensor) -> bool:
+    """Whether a kernel can read x in runs of 16 bytes."""
     *outer, inner = x.stride()
     for stride in outer:
         if stride <= 0 or stride % 8:
-            return x.clone(memory_format=torch.contiguous_format)
+            return False
     # A compiler sees to the address itself.
-    if inner == 1 and (torch.compiler.is_compiling() or x.storage_offset() % 8 == 0):
-        return x
-    return x.clone(memory_format=torch.contiguous_format)
+    return inner == 1 and (torch.compiler.is_compiling() or x.storage_offset() % 8 == 0)
+
+
+def aligned(x: Tensor) -> Tensor:
+    return x if is_aligned(x) else x.clone(memory_format=torch.contiguous_format)
 
 
 def widened(x: Tensor, size: int) -> Tensor:

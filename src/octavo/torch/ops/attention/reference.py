@@ -28,6 +28,7 @@ class _Terms(NamedTuple):
     seed: Tensor | None
     scale: float
     dropout: float
+    cap: float
 
 
 def attention(q: Tensor, k: Tensor, v: Tensor, problem: Problem) -> Tensor:
@@ -36,7 +37,7 @@ def attention(q: Tensor, k: Tensor, v: Tensor, problem: Problem) -> Tensor:
     fixed = torch.stack(spans(q, k, problem)), problem.mask, problem.slopes, seed
     # q, k and v may be one tensor, which a compiler does not let into an autograd function twice.
     trained = q, k.view_as(k), v.view_as(v), problem.bias, problem.sinks
-    y = _Attention.apply(*trained, *fixed, problem.scale, problem.dropout)
+    y = _Attention.apply(*trained, *fixed, problem.scale, problem.dropout, problem.cap)
     return cleared(y, problem, keys=False)
 
 
@@ -45,8 +46,8 @@ class _Attention(autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, *args: Any) -> Tensor:
-        ctx.save_for_backward(*args[:-2])
-        ctx.numbers = args[-2:]
+        ctx.save_for_backward(*args[:-3])
+        ctx.numbers = args[-3:]
         return _forward(args[0], args[1], args[2], _Terms(*args[3:]))
 
     @staticmethod
@@ -55,7 +56,7 @@ class _Attention(autograd.Function):
         saved = ctx.saved_tensors
         grads = tuple([saved[index].dtype if ctx.needs_input_grad[index] else None for index in range(5)])
         q, k, v, *others = saved
-        return *arguments.spread(_backward(dy, grads, q, k, v, _Terms(*others, *ctx.numbers)), grads), *[None] * 6
+        return *arguments.spread(_backward(dy, grads, q, k, v, _Terms(*others, *ctx.numbers)), grads), *[None] * 7
 
     @staticmethod
     def formula(ctx: Any, dy: Tensor) -> autograd.Gradients:
@@ -65,12 +66,14 @@ class _Attention(autograd.Function):
 
 def _whole(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, sinks: Tensor | None, *fixed: Any) -> Tensor:
     """`_forward` in fp32, on all the scores at once. Autograd can follow it."""
-    runs, mask, slopes, seed, scale, dropout = fixed
+    runs, mask, slopes, seed, scale, dropout, cap = fixed
     if not k.shape[2]:
         return q.new_zeros(*q.shape[:3], v.shape[3], dtype=torch.float32)
     q, k, v = (x.transpose(1, 2).float() for x in (q, k, v))
     (start, stop, place), columns = runs[:, :, None, :, None], torch.arange(k.shape[2], device=q.device)
     scores, hidden = _by_head(q, k.mT) * scale, (columns < start) | (columns >= stop)
+    if cap:
+        scores = cap * torch.tanh(scores / cap)
     if bias is not None:
         scores = scores + bias
     if slopes is not None:
@@ -91,11 +94,12 @@ class _Chunk(NamedTuple):
     weights: Tensor  # [B, heads, rows, keys]
     sunk: Tensor  # the sink's weight, [B, heads, rows, 1]
     kept: Tensor | None  # dropout's factor for each weight
+    bends: Tensor | None  # the cap's derivative at each score
 
 
 def _chunks(q: Tensor, k: Tensor, terms: _Terms) -> Iterator[_Chunk]:
     """Yield the softmax of each chunk of queries that sees a key. q and k are fp32 [B, heads, S, D]."""
-    bias, sinks, runs, mask, slopes, seed, scale, dropout = terms
+    bias, sinks, runs, mask, slopes, seed, scale, dropout, cap = terms
     (batch, heads, queries, _), length, device = q.shape, k.shape[2], q.device
     if not batch * heads * length:
         return
@@ -111,6 +115,10 @@ def _chunks(q: Tensor, k: Tensor, terms: _Terms) -> Iterator[_Chunk]:
             keys = slice(int(start[seeing].min()), int(stop[seeing].max()))
         columns = torch.arange(keys.start, keys.stop, device=device)
         scores = _by_head(q[:, :, rows], k[:, :, keys].mT).mul_(scale)
+        bends = None
+        if cap:
+            bends = 1 - scores.div_(cap).tanh_().square()
+            scores *= cap
         if bias is not None:
             scores += _part(bias, rows, keys)
         if slopes is not None:
@@ -124,7 +132,7 @@ def _chunks(q: Tensor, k: Tensor, terms: _Terms) -> Iterator[_Chunk]:
         # The largest term is 1, so this changes only a row that sees nothing.
         total = (weights.sum(-1, keepdim=True) + sunk).clamp(min=1)
         kept = None if seed is None else _kept(seed, dropout, q, rows, columns)
-        yield _Chunk(rows, keys, weights.div_(total), sunk / total, kept)
+        yield _Chunk(rows, keys, weights.div_(total), sunk / total, kept, bends)
 
 
 def _kept(seed: Tensor, dropout: float, q: Tensor, rows: slice, columns: Tensor) -> Tensor:
@@ -156,7 +164,7 @@ def _forward(q: Tensor, k: Tensor, v: Tensor, terms: _Terms) -> Tensor:
     y = q.new_zeros(*q.shape[:3], v.shape[3])
     q, k, v = _heads_first(q, k, v)
     with torch.autocast(q.device.type, enabled=False):
-        for rows, keys, weights, _, kept in _chunks(q, k, terms):
+        for rows, keys, weights, _, kept, _ in _chunks(q, k, terms):
             y[:, rows] = _by_head(weights if kept is None else weights * kept, v[:, :, keys]).transpose(1, 2)
     return y
 
@@ -175,7 +183,7 @@ def _backward(dy: Tensor, grads: Grads, q: Tensor, k: Tensor, v: Tensor, terms: 
     dy, q, k, v = _heads_first(dy, q, k, v)
     kv_heads = k.shape[1]
     with torch.autocast(q.device.type, enabled=False):
-        for rows, keys, weights, sunk, kept in _chunks(q, k, terms):
+        for rows, keys, weights, sunk, kept, bends in _chunks(q, k, terms):
             if dv is not None:
                 used = _stacked(weights if kept is None else weights * kept, kv_heads)
                 dv[:, keys] += (used.mT @ _stacked(dy[:, :, rows], kv_heads)).transpose(1, 2)
@@ -186,14 +194,16 @@ def _backward(dy: Tensor, grads: Grads, q: Tensor, k: Tensor, v: Tensor, terms: 
                 dweights *= kept
             mean = (dweights * weights).sum(-1, keepdim=True)
             dscores = dweights.sub_(mean).mul_(weights)
+            if dbias is not None:
+                part = _part(dbias, rows, keys)
+                part += dscores.sum_to_size(part.shape)
+            if bends is not None:
+                dscores *= bends
             if dq is not None:
                 dq[:, rows] = _by_head(dscores, k[:, :, keys]).transpose(1, 2) * terms.scale
             if dk is not None:
                 product = _stacked(dscores, kv_heads).mT @ _stacked(q[:, :, rows], kv_heads)
                 dk[:, keys].add_(product.transpose(1, 2), alpha=terms.scale)
-            if dbias is not None:
-                part = _part(dbias, rows, keys)
-                part += dscores.sum_to_size(part.shape)
             if dsinks is not None:
                 dsinks -= (sunk * mean).sum((0, 2, 3))
     return [total.to(dtype) for total, dtype in zip(sums, grads, strict=True) if total is not None]

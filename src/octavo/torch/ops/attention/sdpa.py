@@ -13,7 +13,7 @@ from octavo.torch.ops.attention.problem import Problem, aligned, trimmed, widene
 
 def takes(q: Tensor, k: Tensor, problem: Problem) -> bool:
     """Whether the call is plain, or has either a mask or square causality, which SDPA would align top-left."""
-    if problem.ragged or problem.left >= 0:
+    if problem.ragged or problem.left >= 0 or problem.cap:
         return False
     if problem.bias is not None or problem.slopes is not None or problem.sinks is not None:
         return False
