@@ -5,12 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from octavo.plan.attention import Window, reach
 from octavo.torch import _private, checks
 from octavo.torch.nn import fusing
 from octavo.torch.nn.composite import Composite
 from octavo.torch.nn.linear import Linear
 from octavo.torch.ops import arguments
-from octavo.torch.ops.attention.api import Window, attention, check_dropout, reach
+from octavo.torch.ops.attention.api import attention, check_dropout
 from octavo.torch.ops.attention.cache import KVCache, PagedKVCache
 from octavo.torch.ops.attention.sequences import check_layout
 from octavo.torch.ops.blocks import api as blocks

@@ -16,8 +16,8 @@ from octavo.jax.ops.attention.reference import Problem
 
 
 def refusal(problem: Problem, q: Array, k: Array, v: Array, bounds: Array | None) -> str | None:
-    if q.dtype == jnp.float32 or kernels.widths(q.shape[3], v.shape[3]) is None:
-        return "attention's kernels take BF16 or FP16, with heads up to 256"
+    if q.dtype == jnp.float32 or kernels.widths(q.shape[3], v.shape[3]) is None or not kernels.takes_cap(problem.cap):
+        return "attention's kernels take BF16 or FP16, heads up to 256, and a softcap from 1/16 to 2048"
     rows = len(q) * (max(q.shape[1], k.shape[1]) + BLOCK * (2 if bounds is None else bounds.shape[1] + 2))
     fits = max(rows, rows // BLOCK * q.shape[2]) < kernels.MAX_TOKENS
     return None if fits else f"attention's kernels take fewer than {kernels.MAX_TOKENS} tokens"

@@ -8,13 +8,13 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
+from octavo.plan.attention import Window, positive, reach
 from octavo.torch import _private, autograd, backends, checks
 from octavo.torch.ops import arguments
 from octavo.torch.ops.attention import flash, flex, hopper, reference, sdpa, sequences
 from octavo.torch.ops.attention.cache import KVCache
 from octavo.torch.ops.attention.problem import Packing, Problem
 
-Window = tuple[int | None, int | None]
 _SHAPES = {"bshd": "[B, S, heads, D]", "sbhd": "[S, B, heads, D]", "thd": "[T, heads, D]"}
 
 
@@ -76,7 +76,7 @@ def attention(
     check_dropout("dropout", dropout)
     problem = Problem(
         # The kernels mask a score before they scale it, which only a positive scale leaves at minus infinity.
-        1 / math.sqrt(max(q.shape[3], 1)) if scale is None else _positive("scale", scale),
+        1 / math.sqrt(max(q.shape[3], 1)) if scale is None else positive("scale", scale),
         *reach(causal, window),
         float(dropout),
         lengths,
@@ -86,7 +86,7 @@ def attention(
         _broadcast("bias", bias, checks.FLOATS, scores, q.device),
         alibi_slopes(alibi, scores[1], q.device),
         sinks,
-        0.0 if softcap is None else _positive("softcap", softcap),
+        0.0 if softcap is None else positive("softcap", softcap),
     )
     if cache is not None:
         added = k.shape[1] if kv_lengths is None else kv_lengths
@@ -199,35 +199,11 @@ def _packing(q: Tensor, k: Tensor, bounds: Tensor | None, kv_bounds: Tensor | No
     return Packing(bounds, kv_bounds, longest, sequences.both(sound, kv_sound))
 
 
-def reach(causal: bool, window: Window | None) -> tuple[int, int]:
-    """Return how many keys a query sees to its left and to its right, with -1 for no limit."""
-    checks.instance("causal", causal, bool, "a bool")
-    if window is None:
-        return -1, 0 if causal else -1
-    if not isinstance(window, (tuple, list)) or len(window) != 2:
-        raise TypeError(f"window must be a pair (left, right), got {window!r}")
-    left, right = (-1 if side is None else side for side in window)
-    for side in (left, right):
-        if isinstance(side, bool) or not isinstance(side, int):
-            raise TypeError(f"each side of window must be an int or None, got {window!r}")
-        if side < -1:
-            raise ValueError(f"each side of window must be at least 0, or -1 or None for no limit, got {window!r}")
-    return min(left, checks.MAX_DIMENSION), 0 if causal else min(right, checks.MAX_DIMENSION)
-
-
 def check_dropout(name: str, value: float) -> None:
     if isinstance(value, bool) or not isinstance(value, (int, float)):
         raise TypeError(f"{name} must be a number, got {type(value).__name__}")
     if not 0 <= value < 1:
         raise ValueError(f"{name} must be at least 0 and below 1, got {value}")
-
-
-def _positive(name: str, value: float) -> float:
-    if isinstance(value, bool) or not isinstance(value, (int, float)):
-        raise TypeError(f"{name} must be a number, got {type(value).__name__}")
-    if not 0 < value < 2.0**127:
-        raise ValueError(f"{name} must be positive and finite in fp32, got {value}")
-    return float(value)
 
 
 def _broadcast(
