@@ -25,6 +25,6 @@ def variants():
             yield _dense(tile, make(dtype, tile), bias)
         yield from (_dense(tiles.SQUARE, dropping.kept_epilogue(dtype, adds)) for adds in _EITHER)
         for gate in (gates.SILU, gates.SIGMOID):
-            yield from (_dense(tiles.WIDE, gemm.swiglu_epilogue(dtype, gate), bias) for bias in _EITHER)
-            yield _dense(tiles.SQUARE, gemm.swiglu_gradient_epilogue(dtype, gate))
+            yield from (_dense(tiles.WIDE, gemm.swiglu_epilogue(dtype, gate, True), bias) for bias in _EITHER)
+            yield _dense(tiles.SQUARE, gemm.swiglu_gradient_epilogue("u8", gate))
             yield _dense(tiles.SQUARE, dropping.gradient_epilogue(dtype, gate))

@@ -6,6 +6,7 @@
 | `turn_heads`; `heads_gradient`, `join_heads`, and all that `quantize` or sum the result | those of heads.cuh |
 | `multiply` or `weight_gradient`, then `split`; `multiply`, `add` | a GEMM with an epilogue of parts.cuh |
 | `drop`; `multiply_kept`; `multiply`, `add`, `gate_gradient` | those of dropping.cuh |
+| `multiply`, `gate`, `to_levels`; `from_levels`, `gate_gradient` | the GEMMs of swiglu.cuh |
 | `widen` | none: what it joins is written side by side |
 """
 
@@ -14,7 +15,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from octavo.formats import BLOCK, FP8_BLOCK, Format, cdiv
-from octavo.hopper import dropping, heads, norm, parts, quantize, sums
+from octavo.hopper import dropping, gemm, heads, norm, parts, quantize, sums
 from octavo.hopper.arrays import Array, contiguous
 from octavo.hopper.lowering import Lowering
 from octavo.hopper.operands import Operand
@@ -72,6 +73,8 @@ class _BlockLowering(Lowering):
 
     def transpose(self, step: Step, x: Array) -> Array:
         return x.mT
+
+    beside = Lowering.keep
 
     # Norms and heads.
 
@@ -186,19 +189,21 @@ class _BlockLowering(Lowering):
     def _add_to_gate_gradient(self, step: Step, dy: Operand, down: Operand, term: Array) -> None:
         """The epilogue writes dh and the activation, whether or not they are needed."""
         _, h, _, form, *_ = self.arguments(step)
-        again, partials = self._take(step.arguments[1], "gate"), self._partials(step.results[1])
+        again = self._take(step.arguments[1], "gate")
         a = again and self._cast(again.results[0], -1)
         a = a or self._room(Buffer(step.arguments[0].shape, None, FP8_BLOCK))
-        dropping.swiglu_gradient(self.context, dy, down, term, h, a, self._cast(step.results[0], -1), partials, form)
+        dropping.swiglu_gradient(self.context, dy, down, term, h, a, self._cast(step.results[0], -1), form)
 
     def _multiply_apart(self, split: Step, a: Operand, b: Operand, bias: Array | None) -> None:
         _, axis, *widths = self.arguments(split)
         parts.multiply_apart(self.context, a, b, bias, [*map(self._wanted, split.results)], widths, axis)
 
-    def _partials(self, dots: Buffer) -> Array:
-        """Rows have no weights here, so nothing reads what the epilogue sums for them."""
-        rows, width = self._shape(dots.step.arguments[0])
-        return self.context.empty((cdiv(width), rows), "f32")
+    def _kept_h(self, h: Buffer) -> gemm.Levels | None:
+        step = self._take(h, "to_levels")
+        return gemm.Levels(*map(self._room, step.results)) if step else None
+
+    def from_levels(self, step: Step, levels: Array, steps: Array) -> gemm.Levels:
+        return gemm.Levels(levels, steps)
 
 
 def _turning(q_weight: Any, k_weight: Any, cos: Any, sin: Any, norms: tuple[Norm, ...], rotary: int) -> heads.Turning:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from octavo.formats import BLOCK, FP8_BLOCK, FP8_TILE, Format, cdiv
 from octavo.hopper import descriptors, gemm, groups, operands, quantize, sums, tiles
-from octavo.hopper.arrays import Array, round_up
+from octavo.hopper.arrays import Array, contiguous, round_up
 from octavo.hopper.groups import Groups, Order
 from octavo.hopper.kernel import Kernel, template
 from octavo.hopper.operands import Operand
@@ -51,9 +51,10 @@ def gradient_kernel(dtype: str, capped: bool, quantized: bool, summing: bool) ->
 
 
 def _score(
-    context: Context, tokens: Tokens, weight: Array, bias: Array | None, loss: Loss, table: Groups | None, logits: Any
-) -> dict[str, Any]:
-    """Fill the losses, and any `logits` [T, V rounded up to 128]. Return what the gradient's pass needs beside them."""
+    context: Context, tokens: Tokens, weight: Array, bias: Array | None, loss: Loss, table: Groups | None,
+    logits: Array | None = None, upper: Array | None = None,
+) -> dict[str, Any]:  # fmt: skip
+    """Fill the losses, and any logits as logits.cuh says. Return what the gradient's pass needs beside them."""
     rows, columns = tokens.x.shape[0], weight.shape[0]
     parts = cdiv(columns, tiles.WIDE.columns), rows
     scores = dict(
@@ -62,7 +63,7 @@ def _score(
         rows=rows, columns=columns, scale=loss.scale, cap=loss.cap, inverse_cap=apply(_inverse, loss.cap),
     )  # fmt: skip
     schedule = gemm.ragged_m(table, False) if table else gemm.dense(rows)
-    arguments: dict[str, Any] = dict(out=descriptors.output(logits), scores=scores)
+    arguments: dict[str, Any] = dict(out=descriptors.output(logits), upper=descriptors.output(upper), scores=scores)
     left, right = operands.plain(tokens.x), operands.plain(weight)
     gemm.launch(context, schedule, left, right, bias, tiles.WIDE, epilogue(bool(loss.cap)), arguments, True)
     gradients = logits and context.empty((rows, layout_of("TokenGradient").size), "u8")
@@ -71,7 +72,7 @@ def _score(
         ignore_index=loss.ignore_index, smoothing=loss.smoothing, z_loss=loss.z_loss,
     )  # fmt: skip
     context.launch(LOSSES, cdiv(rows, 32), arguments)
-    return dict(scores=scores, gradients=gradients)
+    return dict(scores=scores, gradients=gradients, upper=upper)
 
 
 def _inverse(cap: float) -> float:
@@ -103,23 +104,26 @@ def quantized(
 
     Args:
         transposed: for dx, what `transpose` made of the weight.
-        columns: data [blocks, V, 128] and scales [blocks, V], for the logits' gradient as `weight_gradient` takes it.
+        columns: for the logits' gradient as `weight_gradient` takes it, arrays that have `operands.layout` with V
+            rounded up to 128.
     """
     chunk, vocabulary = Tokens(*tokens), weight.shape[0]
     rows = chunk.x.shape[0]
     table = groups.plan(context, count, rows)
-    logits = chunk.upstream and context.empty((rows, round_up(vocabulary, BLOCK)), "f16")
-    found = _score(context, chunk, weight, bias, Loss(*loss), table, logits)
-    if logits is None:
+    if chunk.upstream is None:
+        _score(context, chunk, weight, bias, Loss(*loss), table)
         return
-    by_rows = dx and _operand(context, FP8_BLOCK, -1, rows, vocabulary, None)
+    by_rows, padded = _operand(context, FP8_BLOCK, -1, rows, vocabulary, None), round_up(vocabulary, BLOCK)
+    logits, lines = contiguous(by_rows.data.pointer, (rows, padded // 2), "f16"), (cdiv(rows) * padded, BLOCK // 2)
+    upper = contiguous(columns[0].pointer, lines, "f16") if columns else context.empty(lines, "f16")
+    found = _score(context, chunk, weight, bias, Loss(*loss), table, logits, upper)
     partials = dbias and context.empty((table.blocks, vocabulary), "f32")
     ctas, source = describe(logits.view((rows, vocabulary), logits.strides), table)
     by_columns = operands.blocked(columns[0], columns[1], False) if columns else None
-    targets = dict(by_rows=quantize.target(by_rows), by_columns=quantize.target(by_columns))
+    targets = dict(by_rows=quantize.target(dx and by_rows), by_columns=quantize.target(by_columns))
     arguments = {"pass": dict(source=source, column_sums=partials, **targets), **found}
     context.launch(gradient_kernel("bf16", bool(Loss(*loss).cap), True, dbias is not None), ctas, arguments)
-    if by_rows and dx and transposed:
+    if dx and transposed:
         gemm.multiply(context, gemm.ragged_m(table), by_rows, _transposed(weight, transposed), dx, False)
     if partials and dbias:
         sums.block_partials(context, partials, table, dbias)

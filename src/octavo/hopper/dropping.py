@@ -23,8 +23,8 @@ def kept_epilogue(dtype: str, adds: bool) -> Epilogue:
 
 @functools.cache
 def gradient_epilogue(dtype: str, gate: str) -> Epilogue:
-    inner = gemm.swiglu_gradient_epilogue(dtype, gate)
-    return Epilogue("term_gradient", template("WithTerm", dtype, inner.type), inner.slabs + 2, header="dropping.cuh")
+    inner = gemm.swiglu_gradient_epilogue("u8", gate)
+    return Epilogue("term_gradient", template("WithTerm", dtype, inner.type), 4, header="dropping.cuh")
 
 
 def mask(seeds: Array, index: int, threshold: int) -> dict[str, Any]:
@@ -55,14 +55,13 @@ def swiglu_gradient(
     dy: Operand,
     down: Operand,
     term: Array,
-    h: Array,
+    h: gemm.Levels,
     activation: Operand,
     gradient: Operand,
-    partials: Array,
     form: Activation,
 ) -> None:
     """`gemm.swiglu_gradient`, from dy down^T + term."""
     gate, parameters = gates.describe(form)
-    inner = gemm._swiglu_arguments(h, activation, None, gradient, partials) | parameters
-    arguments, epilogue = dict(inner=inner, term=descriptors.output(term)), gradient_epilogue(h.dtype, gate)
+    inner = gemm._swiglu_arguments(h, activation, None, gradient) | parameters
+    arguments, epilogue = dict(inner=inner, term=descriptors.output(term)), gradient_epilogue(term.dtype, gate)
     gemm.launch(context, gemm.dense(dy.lines), dy, down, None, tiles.SQUARE, epilogue, arguments, False)

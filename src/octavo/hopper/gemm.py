@@ -29,6 +29,13 @@ class Epilogue(NamedTuple):
     header: str = "gemm.cuh"
 
 
+class Levels(NamedTuple):
+    """Bytes [rows, columns] and their steps [column blocks, rows], as levels.cuh has them."""
+
+    data: Array
+    steps: Array
+
+
 class Schedule(NamedTuple):
     """The tiles of a GEMM, as in `Work` of schedulers.cuh."""
 
@@ -108,12 +115,12 @@ def store_epilogue(dtype: str, writing: str, tile: Tile) -> Epilogue:
     return Epilogue(writing.lower(), template("Store", dtype, writing, tile.columns, slabs), slabs)
 
 
-def swiglu_epilogue(dtype: str, gate: str = gates.SILU) -> Epilogue:
-    return Epilogue("swiglu", template("Swiglu", dtype, gate), 5, gated=True)
+def swiglu_epilogue(dtype: str, gate: str = gates.SILU, levels: bool = False) -> Epilogue:
+    return Epilogue("swiglu", template("Swiglu", dtype, gate, "u8" if levels else dtype), 5 - 2 * levels, gated=True)
 
 
 def swiglu_gradient_epilogue(dtype: str, gate: str = gates.SILU) -> Epilogue:
-    return Epilogue("swiglu_gradient", template("SwigluGradient", dtype, gate), 2 * ITEM_BYTES[dtype])
+    return Epilogue("swiglu_gradient", template("SwigluGradient", dtype, gate), max(2 * ITEM_BYTES[dtype], 3))
 
 
 def _scales(a: Operand, members: list[Operand]) -> str:
@@ -254,7 +261,7 @@ def weight_gradient(context: Context, schedule: Schedule, dy: Operand, x: Operan
 
 
 def _swiglu_arguments(
-    h: Array | None,
+    h: Array | Levels | None,
     activation: Operand,
     row_weights: Array | None,
     gradient: Operand | None = None,
@@ -262,8 +269,9 @@ def _swiglu_arguments(
 ) -> dict[str, Any]:
     rows, half = activation.lines, activation.k_blocks * BLOCK
     padded = activation.data.view((rows, half), activation.data.strides[1:])
+    h, steps = h if isinstance(h, Levels) else (h, None)
     return dict(
-        h=descriptors.output(h), activation=descriptors.output(padded),
+        h=descriptors.output(h), h_steps=steps, activation=descriptors.output(padded),
         gradient=descriptors.output(gradient and gradient.data), row_weights=small(row_weights),
         activation_scales=activation.scales, gradient_scales=gradient and gradient.scales, weight_partials=partials,
         rows=rows, half=half,
@@ -282,18 +290,19 @@ def swiglu(
     bias: Array | None,
     row_weights: Array | None,
     dtype: str,
-    h: Array | None,
+    h: Array | Levels | None,
     activation: Operand,
     form: Activation = SWIGLU,
     second: Second = None,
 ) -> None:
     """Compute h = x gate_up^T + bias, rounded to `dtype`, and quantise row_weights * form(h) into `activation`.
 
-    `gate_up` is [2E, I, H]. `h`, if wanted, is [rows, 2 * I rounded up to 128]. `activation` has `operands.layout`.
+    `gate_up` is [2E, I, H]. `h`, if wanted, is [rows, 2 * I rounded up to 128]; without groups, it is `Levels`.
+    `activation` has `operands.layout`.
     """
     gate, parameters = gates.describe(form)
     arguments = _swiglu_arguments(h, activation, row_weights) | parameters
-    epilogue = swiglu_epilogue(dtype, gate)
+    epilogue = swiglu_epilogue(dtype, gate, groups is None)
     launch(context, _by_rows(groups, x.lines), x, gate_up, bias, tiles.WIDE, epilogue, arguments, False, None, second)
 
 
@@ -303,15 +312,15 @@ def swiglu_gradient(
     dy: Operand,
     down: Operand,
     row_weights: Array | None,
-    h: Array,
+    h: Array | Levels,
     activation: Operand,
     gradient: Operand,
-    partials: Array,
+    partials: Array | None,
     form: Activation = SWIGLU,
     second: Second = None,
 ) -> None:
     """From dy down^T and h, make `activation` again, h's `gradient`, and the row weights' `partials` [blocks, rows]."""
     gate, parameters = gates.describe(form)
     arguments = _swiglu_arguments(h, activation, row_weights, gradient, partials) | parameters
-    epilogue = swiglu_gradient_epilogue(h.dtype, gate)
+    epilogue = swiglu_gradient_epilogue("u8" if isinstance(h, Levels) else h.dtype, gate)
     launch(context, _by_rows(groups, dy.lines), dy, down, None, tiles.SQUARE, epilogue, arguments, False, None, second)

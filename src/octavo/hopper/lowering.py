@@ -304,7 +304,7 @@ class Lowering:
         if recipe.fused and (gate := self._take(result, "gate")):
             _, row_weights, form, *_ = self.arguments(gate)
             activation = self._room(self._through(gate.results[0], "quantize"))
-            h = self.values.get(result)
+            h = self._kept_h(result)
             gemm.swiglu(self.context, table, left, right, bias, row_weights, dtype, h, activation, form, term)
         elif recipe.fused and (gate := self._take(result, "gate_gradient")):
             self._multiply_gate_gradient(gate, left, right, term)
@@ -325,6 +325,9 @@ class Lowering:
             if term and not recipe.fused:
                 gemm.multiply(self.context, gemm.ragged_m(table, False), *term, out, fast, beta=1.0)
 
+    def _kept_h(self, h: Buffer) -> Any:
+        return self.values.get(h)
+
     def _multiply_gate_gradient(self, step: Step, dy: Operand, down: Operand, term: gemm.Second) -> None:
         """The epilogue writes dh and the activation, whether or not they are needed."""
         _, h, row_weights, form, *_ = self.arguments(step)
@@ -332,7 +335,7 @@ class Lowering:
         for values, like in ((again and again.results[0], step.arguments[0]), (step.results[0], step.results[0])):
             cast = self._take(values, "quantize")
             outputs.append(self._room(cast.results[0] if cast else Buffer(like.shape, None, format)))
-        partials = self._partials(step.results[1])
+        partials = self.groups and self._partials(step.results[1])
         gemm.swiglu_gradient(
             self.context, self.groups, dy, down, row_weights, h, outputs[0], outputs[1], partials, form, term
         )

@@ -29,6 +29,12 @@ def transpose(x: Buffer) -> Buffer:
 
 
 @step
+def beside(x: Buffer, other: Buffer) -> Buffer:
+    """x, which only the kernel that makes `other` can make."""
+    return replace(x)
+
+
+@step
 def add(x: Buffer, residual: Buffer) -> Buffer:
     """The sum of two buffers of one dtype. On the way to `gate_gradient`, x and the sum are not rounded."""
     return replace(residual)
@@ -53,6 +59,20 @@ def norm_gradient(
 ) -> tuple[Buffer, Buffer]:
     """The gradients of the stream, to which `dstream` is added, and of the weight."""
     return replace(stream), replace(weight)
+
+
+@step
+def to_levels(x: Buffer) -> tuple[Buffer, Buffer]:
+    """Each block of 128 in a row as whole multiples of a step, 128 + x / step; and the steps [blocks, rows].
+
+    A step is the block's amax / 126.5, rounded to BF16. Within a block, a backend may order the bytes as it likes.
+    """
+    return Buffer(x.shape, "u8"), Buffer((x.shape[1] // BLOCK, x.shape[0]), "f32")
+
+
+@step
+def from_levels(levels: Buffer, steps: Buffer) -> Buffer:
+    return Buffer(levels.shape, "f32")
 
 
 @step

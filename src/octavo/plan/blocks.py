@@ -96,6 +96,7 @@ def feed_forward(signature: Signature) -> Layer:
 
     Otherwise down's result, and the stream if it is `passed`. As in experts, the activation exists only in FP8.
     If it is `halved`, the weights may lie along either `axis`.
+    Gate and up are most of what a block keeps for backward, so they are kept in 8 bits.
     """
     matrices = [*([(2 * WIDTH, HIDDEN)] if signature.halved else [(WIDTH, HIDDEN)] * 2), (HIDDEN, WIDTH)]
     signature, adapted = adapters.take(signature, matrices)
@@ -110,17 +111,14 @@ def feed_forward(signature: Signature) -> Layer:
 
     normed = _Norm(signature, *inputs[:3])
     h = up.forward(normed.y)
-    a = activation(h)
-    y = block_steps.reshape(down.forward(a, _rows(normed.stream) if signature.fused else None), *STREAM)
+    y = block_steps.reshape(down.forward(activation(h), _rows(normed.stream) if signature.fused else None), *STREAM)
 
-    dy, h = Buffer(STREAM, signature.dtype), steps.kept(h)
+    dy, h = Buffer(STREAM, signature.dtype), block_steps.from_levels(*map(steps.kept, block_steps.to_levels(h)))
     streams, dstreams = ([normed.stream], [normed.dstream]) if signature.passed else ([], [])
     rows = _rows(dy)
     g = down.input_gradient(down.by_rows(rows), "f32")
     dh = up.by_rows(steps.gate_gradient(g, h, None, form, False, recipe, None)[0])
-    # The GEMM that gives dh makes the activation again for nothing. Without it, the activation is less to keep.
-    earlier = *signature.grads[:3], *up.of_weights, *up.of_biases, *up.of_adapters
-    a = activation(h) if any(earlier) else steps.kept(a)
+    a = block_steps.beside(activation(h), dh)
     of_down, of_down_bias = down.gradients(rows, steps.convert(a, "f32"))
     dx, of_norm = normed.backward(up.input_gradient(dh), *([dy] if signature.fused else dstreams))
     of_up, of_up_biases = up.gradients(steps.convert(dh, "f32"), normed.again())
@@ -193,7 +191,6 @@ class _Projection:
         self.of_weights, self.of_biases = [[signature.grads[place + on] for place in places] for on in (0, count)]
         assert self.recipe.wgrad
         self.rows, self.tiles = self.recipe.wgrad
-        self.of_adapters = [grad for own in adapted for adapter in own for grad in adapter.grads]
         self.adapters = adapters.join(self.recipe, self.weights, adapted)
 
     def by_rows(self, x: Buffer) -> Buffer:

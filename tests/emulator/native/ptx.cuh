@@ -58,5 +58,6 @@ template <class T> inline T load_shared(u32 address, CALLER) {
 inline void store_shared(u32 address, u16 v, CALLER) { emulator::write_shared(address, &v, sizeof v, site); }
 inline void store_shared(u32 address, float v, CALLER) { emulator::write_shared(address, &v, sizeof v, site); }
 inline void store_shared(u32 address, float2 v, CALLER) { emulator::write_shared(address, &v, sizeof v, site); }
+inline void store_shared(u32 address, uint4 v, CALLER) { emulator::write_shared(address, &v, sizeof v, site); }
 void store_matrices(u32 address, const u32 (&v)[4], CALLER);
 void store_matrices_transposed(u32 address, const u32 (&v)[4], CALLER);

@@ -16,5 +16,4 @@ template <int N, class T> inline void mma_held(float* d, const u32* a, u32 b, CA
     emulator::mma_held(N, d, a, emulator::MmaOperand::of<MnMajor<T>>(b), site);
 }
 
-inline void store_shared(u32 address, uint4 v, CALLER) { emulator::write_shared(address, &v, sizeof v, site); }
 inline float fast_log2(float x) { return __builtin_log2f(x); }

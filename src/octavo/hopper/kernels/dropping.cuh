@@ -82,7 +82,8 @@ template <class T, class Sum, bool ADDS> struct StoreKept : EpilogueBase {
 
 // An epilogue that adds a 16-bit matrix to a tile of 128 columns, for an `Inner` one that has inputs and one round.
 template <class T, class Inner> struct WithTerm : EpilogueBase {
-    static constexpr int WIDTH = 64, SLABS = Inner::SLABS + BLOCK / WIDTH, INPUTS = SLABS;
+    static constexpr int WIDTH = 64, INPUTS = Inner::INPUTS + BLOCK / WIDTH, SLABS = INPUTS;
+    static_assert(SLABS >= Inner::SLABS);
 
     struct Arguments {
         typename Inner::Arguments inner;
@@ -90,26 +91,27 @@ template <class T, class Inner> struct WithTerm : EpilogueBase {
     };
 
     const Arguments& x;
+    Inner inner{{slabs}, x.inner};
 
     static INLINE constexpr int results(int round) { return Inner::results(round); }
 
     static INLINE Destination source(const Arguments& x, const Strip& strip, int slab) {
-        if (slab < Inner::SLABS) return Inner::source(x.inner, strip, slab);
-        return {x.term, 0, strip.column + (slab - Inner::SLABS) * WIDTH};
+        if (slab < Inner::INPUTS) return Inner::source(x.inner, strip, slab);
+        return {x.term, 0, strip.column + (slab - Inner::INPUTS) * WIDTH};
     }
 
     static INLINE Destination destination(const Arguments& x, const Strip& strip, int round, int slab) {
         return Inner::destination(x.inner, strip, round, slab);
     }
 
-    INLINE void begin(const Strip&) {}
+    INLINE void begin(const Strip& strip) { inner.begin(strip); }
 
     INLINE void stage(const Strip& strip, const float* total, int round) const {
         float sums[BLOCK / 2];
         UNROLL for (int i = 0; i < BLOCK / 4; i++) {
-            const float2 term = unpack<T>(load_shared<u32>(slabs.pair_address<T>(Inner::SLABS, i % 2, i / 2)));
+            const float2 term = unpack<T>(load_shared<u32>(slabs.pair_address<T>(Inner::INPUTS, i % 2, i / 2)));
             sums[2 * i] = total[2 * i] + term.x, sums[2 * i + 1] = total[2 * i + 1] + term.y;
         }
-        Inner{{slabs}, x.inner}.stage(strip, sums, round);
+        inner.stage(strip, sums, round);
     }
 };

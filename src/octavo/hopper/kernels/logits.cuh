@@ -3,6 +3,9 @@
 //
 // For the gradient it writes logit - top in FP16. That is as small as a BF16 logit, but its error does not grow with
 // the logit: it is at most 2^-11 of the distance from the top, and so least where the probability is.
+//
+// A block of 128x128 logits takes as many bytes as its gradient does in both FP8 layouts. So it can lie where those
+// will: its first 64 columns among the rows, and its others among the columns.
 #pragma once
 #include "gemm.cuh"
 #include "scores.cuh"
@@ -11,7 +14,8 @@ template <bool CAPPED> struct Logits : EpilogueBase {
     static constexpr int SLABS = 4, COUNT = Scores::COLUMNS / 2;
 
     struct Arguments {
-        Output out;  // Without columns, nothing is written.
+        Output out;    // Without columns, nothing is written.
+        Output upper;  // If it has columns, [row blocks * padded vocabulary, 64], and `out` is half as wide.
         Scores scores;
     };
 
@@ -21,7 +25,10 @@ template <bool CAPPED> struct Logits : EpilogueBase {
     static INLINE constexpr int results(int) { return SLABS; }
 
     static INLINE Destination destination(const Arguments& x, const Strip& strip, int, int slab) {
-        return {x.out, 0, strip.column + slab * Scores::COLUMNS / SLABS};
+        const int block = strip.column + slab / 2 * BLOCK, padded = 2 * x.out.columns;
+        if (!x.upper.columns) return {x.out, 0, block + slab % 2 * BLOCK / 2};
+        if (slab % 2 == 0 || block >= padded) return {x.out, 0, block / 2};
+        return {x.upper, 0, 0, strip.row / BLOCK * (padded - BLOCK) + block};
     }
 
     INLINE void begin(const Strip& strip) {

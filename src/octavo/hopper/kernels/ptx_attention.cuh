@@ -31,11 +31,6 @@ template <int N, class T> INLINE void mma_held(float* d, const u32* a, u32 b) {
     }
 }
 
-INLINE void store_shared(u32 address, uint4 v) {
-    asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};"
-                 ::"r"(address), "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w) : "memory");
-}
-
 INLINE float fast_log2(float x) {
     asm("lg2.approx.ftz.f32 %0, %0;" : "+f"(x));
     return x;

@@ -88,13 +88,14 @@ struct TokenLosses {
     }
 };
 
-// Reads a tile of logits once. QUANTIZED, the gradient goes where the pass of quantize.cuh would put a tensor of T.
-// If not, it overwrites the logits. Their rows are padded to whole tiles, with minus infinity.
+// Overwrites a tile of logits with their gradient: if QUANTIZED, as the pass of quantize.cuh would write a tensor of T.
+// The logits' rows are padded to whole tiles, with minus infinity.
 template <class T, bool CAPPED, bool QUANTIZED, bool SUMS> struct LogitGradient {
     struct Arguments {
         QuantizeArguments pass;
         Scores scores;
         const TokenGradient* gradients;
+        const u8* upper;  // If QUANTIZED, as in logits.cuh.
     };
 
     static INLINE void run(const Arguments& x) {
@@ -102,6 +103,7 @@ template <class T, bool CAPPED, bool QUANTIZED, bool SUMS> struct LogitGradient 
         if (pass.tail) return;
         const Patch<T> patch = gradient(x, pass);
         if constexpr (QUANTIZED) {
+            __syncthreads();
             if (x.pass.by_rows.data) pass.write_rows(patch.template quantize<PER_LINE, false>({}));
             if (x.pass.by_columns.data) pass.write_columns(patch.template quantize<PER_LINE, true>({}));
             if constexpr (SUMS) pass.write_sums(patch);
@@ -114,9 +116,15 @@ template <class T, bool CAPPED, bool QUANTIZED, bool SUMS> struct LogitGradient 
     static INLINE Patch<T> gradient(const Arguments& x, const Place& place) {
         const Scores& s = x.scores;
         const u8* start = start_of(place);
+        u32 row_bytes = place.from.row_bytes;
+        if constexpr (QUANTIZED) {
+            const u64 line = u64(place.row_block) * row_bytes + place.first_column + place.row;
+            if (place.column < BLOCK / 2) start -= place.first_column;
+            else start = x.upper + line * BLOCK + (2 * place.column - BLOCK), row_bytes = BLOCK;
+        }
         Patch<f16> logits;
         UNROLL for (int i = 0; i < 8; i++)
-            if (i < place.live_rows) read_vector<f16>(logits.words[i], start + u64(i) * place.from.row_bytes);
+            if (i < place.live_rows) read_vector<f16>(logits.words[i], start + u64(i) * row_bytes);
         TokenGradient token = {0, 0, 0, 0, 0, -1};
         float tile_top = 0;
         if (place.kept < place.live_rows) {

@@ -107,7 +107,7 @@ struct Slabs {
     template <bool ADD> INLINE void write(int slab, const Strip& strip, const Destination& to) const {
         const int byte = lane % 8 * 16;
         const int rows = byte < i64(to.out.columns - to.column) * to.out.item_bytes ? strip.rows : 0;
-        u8* start = to.out.at(to.matrix, strip.row + lane / 8, to.column) + byte;
+        u8* start = to.out.at(to.matrix, strip.row + to.rows_on + lane / 8, to.column) + byte;
         UNROLL for (int first = 0; first < WARP_ROWS; first += 4) {
             float4* place = reinterpret_cast<float4*>(start + first * to.out.row_stride * to.out.item_bytes);
             float4 v = load_shared<float4>(address(slab, first + lane / 8, byte));

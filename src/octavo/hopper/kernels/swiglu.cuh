@@ -3,12 +3,13 @@
 #pragma once
 #include "epilogue.cuh"
 #include "gates.cuh"
+#include "levels.cuh"
 
 struct SwigluArguments {
     Output h, activation /* s * a */, gradient /* dh */;
     Floats row_weights;
-    float *activation_scales, *gradient_scales, *weight_partials;  // Each [column blocks, rows].
-    int rows, half;                                                // `half` is the width of the gate, padded.
+    float *activation_scales, *gradient_scales, *weight_partials, *h_steps;  // Each [column blocks, rows].
+    int rows, half;  // `half` is the width of the gate, padded.
 
     INLINE i64 at(int column, int row) const { return i64(column / BLOCK) * rows + row; }
 
@@ -18,10 +19,11 @@ struct SwigluArguments {
     }
 };
 
-// The tile's two passes are gate and up. Writes h rounded to T, and s * a from the rounded values.
-template <class T, class Gate> struct Swiglu : EpilogueBase {
-    static constexpr int H_SLABS = 4, SLABS = H_SLABS + 1;
-    static constexpr int WIDTH = 128 / sizeof(T), ROUNDS = 2 * BLOCK / WIDTH / H_SLABS;
+// The tile's two passes are gate and up. Rounds h to T, and writes s * a from the rounded values.
+// It writes h as H, which is T, or u8 for `Levels`.
+template <class T, class Gate, class H> struct Swiglu : EpilogueBase {
+    static constexpr int H_SLABS = same<H, u8> ? 2 : 4, SLABS = H_SLABS + 1;
+    static constexpr int WIDTH = 128 / sizeof(H), ROUNDS = 2 * BLOCK / WIDTH / H_SLABS;
     struct Arguments : SwigluArguments, Gate {};
     const Arguments& x;
 
@@ -34,11 +36,25 @@ template <class T, class Gate> struct Swiglu : EpilogueBase {
 
     INLINE void begin(const Strip& strip) { load_weights(x.row_weights, strip); }
 
+    INLINE void put_levels(const Strip& strip, const float* total, int r) const {
+        UNROLL for (int half = 0; half < 2; half++) {
+            u32 pairs[16];
+            const float* own = total + 64 * half + 2 * r;
+            UNROLL for (int j = 0; j < 16; j++) pairs[j] = pack<T>(own[4 * j], own[4 * j + 1]);
+            const Levels levels = Levels::of<T>(pairs);
+            levels.write(slabs, half, r);
+            if (slabs.lane % 4 == 0 && x.h_steps && has_row(strip, r))
+                x.h_steps[x.at(half * x.half + strip.column, row(strip, r))] = levels.step;
+            __syncwarp();
+        }
+    }
+
     INLINE void stage(const Strip& strip, const float* total, int round) const {
-        slabs.put<T, H_SLABS>(total + round * H_SLABS * WIDTH / 2);
+        if constexpr (!same<H, u8>) slabs.put<T, H_SLABS>(total + round * H_SLABS * WIDTH / 2);
         if (round < ROUNDS - 1) return;
         float scales[2];
         UNROLL for (int r = 0; r < 2; r++) {
+            if constexpr (same<H, u8>) put_levels(strip, total, r);
             float weighted[32];
             UNROLL for (int j = 0; j < 16; j++) {
                 const int i = 4 * j + 2 * r;
@@ -57,11 +73,13 @@ template <class T, class Gate> struct Swiglu : EpilogueBase {
 };
 
 // The tile is G = dy W. Reads h back, and writes dh, s * a, and the tile's share of ds = <G, a>.
-// Each quantised row overwrites the row of h that it came from.
+// Each quantised row overwrites the row of h that it came from. T is u8 for `Levels`.
 template <class T, class Gate> struct SwigluGradient : EpilogueBase {
-    static constexpr int WIDTH = 128 / sizeof(T), PER_HALF = BLOCK / WIDTH, SLABS = 2 * PER_HALF, INPUTS = SLABS;
+    static constexpr int WIDTH = 128 / sizeof(T), PER_HALF = BLOCK / WIDTH, INPUTS = 2 * PER_HALF;
+    static constexpr int SLABS = same<T, u8> ? 3 : INPUTS;
     struct Arguments : SwigluArguments, Gate {};
     const Arguments& x;
+    float steps[2][2] = {};  // By row, then gate and up.
 
     static INLINE constexpr int results(int) { return 3; }
     static INLINE Destination source(const Arguments& x, const Strip& strip, int slab) {
@@ -72,18 +90,33 @@ template <class T, class Gate> struct SwigluGradient : EpilogueBase {
         return {slab < 2 ? x.gradient : x.activation, 0, slab % 2 * x.half + strip.column};
     }
 
-    INLINE void begin(const Strip& strip) { load_weights(x.row_weights, strip); }
+    INLINE void begin(const Strip& strip) {
+        if constexpr (!same<T, u8>) load_weights(x.row_weights, strip);
+        else UNROLL for (int i = 0; i < 4; i++)
+            if (has_row(strip, i / 2))
+                steps[i / 2][i % 2] = x.h_steps[x.at(i % 2 * x.half + strip.column, row(strip, i / 2))];
+    }
 
-    INLINE float2 read(int first_slab, int r, int j) const {
-        if constexpr (same<T, f32>) return load_shared<float2>(slabs.pair_address<T>(first_slab, r, j));
-        else return unpack<T>(load_shared<u32>(slabs.pair_address<T>(first_slab, r, j)));
+    // Returns a function that gives the thread's pair j of the gates or the ups of row r.
+    INLINE auto pairs(int half, int r) const {
+        if constexpr (same<T, u8>) {
+            const Levels levels = Levels::read(slabs, half, r, steps[r][half]);
+            return [=](int j) { return float2{levels.value(2 * j), levels.value(2 * j + 1)}; };
+        } else {
+            return [=](int j) {
+                const u32 address = slabs.pair_address<T>(half * PER_HALF, r, j);
+                if constexpr (same<T, f32>) return load_shared<float2>(address);
+                else return unpack<T>(load_shared<u32>(address));
+            };
+        }
     }
 
     INLINE void stage(const Strip& strip, const float* total, int) const {
         UNROLL for (int r = 0; r < 2; r++) {
             float d_gate[32], d_up[32], weighted[32], dots[2] = {};
+            const auto of_gates = pairs(0, r), of_ups = pairs(1, r);
             UNROLL for (int j = 0; j < 16; j++) {
-                const float2 gates = read(0, r, j), ups = read(PER_HALF, r, j);
+                const float2 gates = of_gates(j), ups = of_ups(j);
                 UNROLL for (int c = 0; c < 2; c++) {
                     const float gate = pick(gates, c), up = pick(ups, c), g = total[4 * j + 2 * r + c];
                     const auto t = x.terms(gate, up);
@@ -104,7 +137,7 @@ template <class T, class Gate> struct SwigluGradient : EpilogueBase {
                 x.gradient_scales[at] = gate_scale;
                 x.gradient_scales[x.at(x.half, 0) + at] = up_scale;
                 x.activation_scales[at] = scale;
-                x.weight_partials[at] = dot;
+                if constexpr (!same<T, u8>) x.weight_partials[at] = dot;  // A dense MLP's rows have no weights.
             }
         }
     }

@@ -145,7 +145,7 @@ class _Losses(autograd.Function):
         dx, dweight, dbias = arguments.spread(gradients, (of_x, None if call.postponed else of_weight, of_bias))
         dx, dweight = _scaled(dx, factors, of_x), _scaled(dweight, factors, of_weight)
         if call.postponed:
-            dweight = hopper.weight_gradient(x, factors, gradients[-hopper.OPERAND_PARTS :], of_weight)
+            dweight = hopper.weight_gradient(x, factors, gradients[-hopper.OPERAND_PARTS :], len(weight), of_weight)
         return dx, dweight, _scaled(dbias, factors.flatten(), of_bias), None, None, None
 
     @staticmethod

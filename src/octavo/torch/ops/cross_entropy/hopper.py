@@ -57,7 +57,7 @@ def _allocate_postponed(
 ) -> list[Tensor]:
     others = reference.allocate(x, weight, bias, labels, upstream, seed, settings, (grads[0], None, grads[2]))
     order, count = labels.new_empty(labels.shape, dtype=torch.int32), labels.new_empty(1)
-    return [*others, order, count, *_buffers(x, FP8_BLOCK, x.shape[0], weight.shape[0])]
+    return [*others, order, count, *_buffers(x, FP8_BLOCK, x.shape[0], round_up(weight.shape[0], BLOCK))]
 
 
 @opaque(_allocate_postponed)
@@ -69,12 +69,12 @@ def sweep_postponed(
     return _sweep(x, weight, bias, labels, upstream, settings, grads, True)
 
 
-@opaque(lambda x, factors, operand, dtype: x.new_empty((operand[2].shape[1], x.shape[1]), dtype=dtype))
-def weight_gradient(x: Tensor, factors: Tensor, operand: list[Tensor], dtype: torch.dtype) -> Tensor:
+@opaque(lambda x, factors, operand, vocabulary, dtype: x.new_empty((vocabulary, x.shape[1]), dtype=dtype))
+def weight_gradient(x: Tensor, factors: Tensor, operand: list[Tensor], vocabulary: int, dtype: torch.dtype) -> Tensor:
     """Finish the weight's gradient. Each token's further factor, of `factors` [T, 1] or [1, 1], goes on its x."""
     order, count, *columns = [each.contiguous() for each in operand]
     scaled = torch.mul(x, factors, out=x.new_empty(x.shape, dtype=torch.bfloat16))
-    out = x.new_empty((columns[0].shape[1], x.shape[1]), dtype=dtype)
+    out = x.new_empty((vocabulary, x.shape[1]), dtype=dtype)
     bridge.launch(kernels.weight_gradient, scaled, order, count, columns, out, 0.0)
     return out
 
@@ -97,7 +97,7 @@ def _sweep(
     size = chunks[0].stop
     span = tokens if postponed else min(SPAN * size, tokens)
     if grads[1] is not None:
-        columns = _buffers(x, FP8_BLOCK, span, vocabulary)
+        columns = _buffers(x, FP8_BLOCK, span, round_up(vocabulary, BLOCK))
     left = count - torch.arange(0, tokens, size, device=x.device)
     labels, upstream = labels.index_select(0, order), None if upstream is None else upstream.index_select(0, order)
     partials = None if dbias is None else dbias.new_empty(len(chunks), vocabulary)

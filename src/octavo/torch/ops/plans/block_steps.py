@@ -23,6 +23,10 @@ def reshape(x: Tensor, *shape: int) -> Tensor:
     return x.reshape(shape).detach()
 
 
+def beside(x: Any, other: Any) -> Any:
+    return x
+
+
 def add(x: Tensor, residual: Tensor) -> Tensor:
     return x + residual
 
@@ -43,6 +47,17 @@ def renormalize(stream: Tensor, rstd: Tensor, weight: Tensor, norm: Norm, dtype:
 def norm_gradient(dy: Tensor, dstream: Any, stream: Tensor, rstd: Tensor, weight: Tensor, norm: Norm) -> Any:
     settings, grads = Settings(False, *norm, dy.dtype, ""), (stream.dtype, weight.dtype, None)
     return _backend(dy).backward(dy, dstream, stream, rstd[None], weight, settings, grads)
+
+
+def to_levels(x: Tensor) -> tuple[Tensor, Tensor]:
+    blocks = x.float().unflatten(1, (-1, BLOCK))
+    steps = (blocks.abs().amax(2, keepdim=True) * (1 / 126.5)).clamp_min(2.0**-126).bfloat16().float()
+    levels = (blocks / steps).nan_to_num(0).round() + 128
+    return levels.to(torch.uint8).flatten(1), steps[..., 0].mT.contiguous()
+
+
+def from_levels(levels: Tensor, steps: Tensor) -> Tensor:
+    return ((levels.unflatten(1, (-1, BLOCK)).float() - 128) * steps.mT[..., None]).flatten(1)
 
 
 def _turn(x: Tensor, cos: Tensor | None, sin: Any, rotary: int, back: bool) -> Tensor:
