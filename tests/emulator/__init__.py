@@ -74,6 +74,10 @@ class EmulatedDevice:
     def launcher(self, kernel, arguments):
         return lambda ctas, stream: self._launch(kernel, ctas, arguments)
 
+    def graph(self, launches):
+        frozen = [(self.launcher(kernel, bytes(arguments)), ctas) for kernel, arguments, ctas in launches]
+        return lambda stream: all(launch(ctas, stream) or True for launch, ctas in frozen)
+
     def _launch(self, kernel, ctas, arguments):
         _require(0 < ctas < 2**31 and ctas % kernel.cluster == 0, f"{ctas} CTAs in clusters of {kernel.cluster}")
         shape = ctas, kernel.threads, kernel.cluster, kernel.ctas_per_sm, kernel.shared_bytes

@@ -42,6 +42,7 @@ def in_vectors(plan: Plan, buffer: Buffer | None) -> bool:
 
 
 def lower(context: Context, plan: Plan, sizes: Sequence[int], inputs: Sequence[Any], results: Sequence[Any]) -> None:
+    context.replayed = True
     _BlockLowering(context, plan, sizes, inputs, results).run()
 
 

@@ -3,7 +3,8 @@
 import ctypes
 import functools
 import struct
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from octavo.hopper import compiler
@@ -121,6 +122,39 @@ class Device:
                 _checked(result)
 
         return launch
+
+    def graph(self, launches: Sequence[tuple[Kernel, memoryview, int]]) -> Callable[[int], bool] | None:
+        """Return a function that makes these launches on a stream, with the arguments that they hold now.
+
+        It returns False, having done nothing, on a stream that is being captured. There is none if memory is short.
+        """
+        cuda, starts = self._cuda, [(self.launcher(kernel, arguments), ctas) for kernel, arguments, ctas in launches]
+        side = _checked(cuda.cuStreamCreate(cuda.CUstream_flags.CU_STREAM_NON_BLOCKING))
+        _checked(cuda.cuStreamBeginCapture(side, cuda.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED))
+        try:
+            for start, ctas in starts:
+                start(ctas, int(side))
+        finally:
+            ended = cuda.cuStreamEndCapture(side)
+            cuda.cuStreamDestroy(side)
+        error, ready = cuda.cuGraphInstantiate(_checked(ended), 0)
+        cuda.cuGraphDestroy(ended[1])
+        if error:
+            return None
+
+        def replay(stream: int) -> bool:
+            if _checked(cuda.cuStreamIsCapturing(handle := _stream(cuda.CUstream, stream))):
+                return False
+            _checked(cuda.cuGraphLaunch(ready, handle))
+            return True
+
+        weakref.finalize(replay, cuda.cuGraphExecDestroy, ready).atexit = False
+        return replay
+
+
+@functools.lru_cache(maxsize=64)
+def _stream(kind: Any, handle: int) -> Any:
+    return kind(handle)
 
 
 @functools.cache

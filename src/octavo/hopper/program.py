@@ -1,7 +1,7 @@
 """Turns a sequence of launches into a program: one flat Python function that serves any sizes and addresses.
 
 The sequence runs once, on symbols, in a `Context`. Its program checks the guards, allocates, writes the fields that
-vary into arguments that are otherwise packed already, and launches. It remembers nothing of earlier calls.
+vary into arguments that are otherwise packed already, and launches.
 """
 
 import collections
@@ -18,6 +18,7 @@ from octavo.hopper import structs, workspace
 from octavo.hopper.arrays import ITEM_BYTES, Array, contiguous, round_up
 from octavo.hopper.driver import Device
 from octavo.hopper.kernel import Kernel
+from octavo.hopper.replays import Replays
 from octavo.hopper.structs import TensorMap
 from octavo.hopper.workspace import Buffer
 from octavo.symbols import Symbol
@@ -47,10 +48,10 @@ class Launch(NamedTuple):
 
 
 class Context:
-    """Takes down a sequence's buffers and launches."""
+    """Takes down a sequence's buffers and launches. A sequence may set `replayed`, for `Replays` of its program."""
 
     def __init__(self, sm_count: int) -> None:
-        self.sm_count = sm_count
+        self.sm_count, self.replayed = sm_count, False
         self.launches: list[Launch] = []
         self._guards: list[Any] = []
         self._arguments: list[Symbol] = []
@@ -86,7 +87,7 @@ class Context:
         """`allocate` is called with the workspace's bytes, if there are any."""
         buffers = {id(buffer.pointer): buffer for buffer in self._scratch + self._results}
         for index, launch in enumerate(self.launches):
-            for buffer in map(buffers.__getitem__, buffers.keys() & _used(launch)):
+            for buffer in map(buffers.__getitem__, buffers.keys() & _used(launch).keys()):
                 buffer.first = min(buffer.first, index)
                 buffer.last = max(buffer.last, len(self.launches) if launch.lasting else index)
         scratch = [buffer for buffer in self._scratch if buffer.last >= 0]
@@ -95,18 +96,31 @@ class Context:
         guards = [symbols.substitute(guard, known) for guard in self._guards]
         for buffer, place in zip(scratch, places, strict=True):
             buffer.pointer.function, buffer.pointer.operands = operator.add, place
-        return Program(self._arguments, guards, [buffer.pointer for buffer in scratch], self.launches, returned)
+        pointers = [buffer.pointer for buffer in scratch]
+        return Program(self._arguments, guards, pointers, self.launches, returned, self.replayed)
 
 
 _OFFSET = operator.itemgetter(0)
 
 
-def _used(launch: Launch) -> set[int]:
-    """Return the ids of all the symbols that a launch's arguments are computed from."""
-    found: set[int] = set()
-    for symbol in symbols.walk([v.pointer if type(v) is TensorMap else v for _, _, v in launch.fields], found):
-        found.add(id(symbol))
+def _behind(numbers: list[Any]) -> dict[int, Symbol]:
+    """Return all the symbols that some numbers are computed from, by id."""
+    found: dict[int, Symbol] = {}
+    for symbol in symbols.walk(numbers, found):
+        found[id(symbol)] = symbol
     return found
+
+
+def _used(launch: Launch) -> dict[int, Symbol]:
+    return _behind([v.pointer if type(v) is TensorMap else v for _, _, v in launch.fields])
+
+
+def _givens(launches: list[Launch]) -> list[Symbol]:
+    """Return the numbers that decide all of the launches: arguments, and what is read off arrays."""
+    fields = [value for launch in launches for _, _, value in (*launch.fields, (0, "", launch.ctas))]
+    found = _behind([each for value in fields for each in (value if type(value) is TensorMap else [value])]).values()
+    opaque = {id(symbol) for symbol in found if symbol.value is None}
+    return [s for s in found if id(s) not in opaque and (not s.operands or opaque.intersection(map(id, s.operands)))]
 
 
 class _Text:
@@ -146,7 +160,9 @@ class _Text:
 class Program:
     """The launches of a sequence, for all arguments that meet its guards. `source` shows what a call does."""
 
-    def __init__(self, arguments: Any, guards: Any, pointers: Any, launches: list[Launch], returned: Any) -> None:
+    def __init__(
+        self, arguments: Any, guards: Any, pointers: Any, launches: list[Launch], returned: Any, replayed: bool
+    ) -> None:
         text = _Text(arguments)
         checked = set()
         for guard in guards:
@@ -155,9 +171,14 @@ class Program:
                 text.lines.append(f"if not {text(guard)}: return None")
         # An allocator may change the thread's context, so all allocation comes before the device's is entered.
         ending = f"return [{text(*returned)}]"
-        text(*pointers)
+        text(*[each for each in _behind(pointers).values() if each.value is None])
         start = len(text.lines)
+        if replayed:
+            text.lines.append(f"key = {', '.join(dict.fromkeys(map(text, _givens(launches))))},")
+            text.lines.append(f"if replays.replay(key, stream): {ending}")
         self._launches = [self._write(text, index, launch) for index, launch in enumerate(launches)]
+        if replayed:
+            text.lines.append(f"replays.note(key, {text(*[launch.ctas for launch in launches])})")
         text.lines[start:] = ["with device:", *[f"    {line}" for line in text.lines[start:]], f"    {ending}"]
         self.source = "\n    ".join(text.lines)
         self._code, self._globals = compile(self.source, "<octavo program>", "exec"), text.globals
@@ -198,6 +219,7 @@ class Program:
             arguments[:] = fixed
             names[f"launch{index}"] = device.launcher(kernel, arguments)
             names |= {f"encode{index}_{at}": device.encoder(dtype, arguments[at:]) for at, dtype in maps.items()}
+        names["replays"] = Replays(device, [(each[0], names[f"arguments{i}"]) for i, each in enumerate(self._launches)])
         exec(self._code, names)
         self._idle[device].append(names["run"])
 
