@@ -59,7 +59,7 @@ def _launch(loss: Loss, size: int, context: Context, inputs: list[Any], results:
     transposed = dx and room(FP8_TILE, vocabulary, hidden)
     if transposed:
         kernels.transpose(context, weight, transposed)
-    columns = dweight and room(FP8_BLOCK, min(span, tokens), vocabulary)
+    columns = dweight and room(FP8_BLOCK, min(span, tokens), BLOCK * cdiv(vocabulary))
     for index, start in enumerate(range(0, tokens, size)):
         own = [_part(each, start, size) for each in (x, labels, losses, upstream, dx)]
         blocks = columns and [_part(each, start % span // BLOCK, span) for each in columns]
