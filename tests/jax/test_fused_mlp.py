@@ -57,7 +57,8 @@ def test_it_is_pytorchs(target, full):
         return feed_forward(x, None, Norm(gamma, 1e-6, full), layers, activation=activation, add=False)[0]
 
     ours = functools.partial(mlp, centered=full, activation=activation)
-    assert_like_pytorch(ours, theirs, inputs, uneven(*inputs["x"].shape), 1e-2, 3e-2)
+    hopper_on = target.device if target.backend == "hopper" else None
+    assert_like_pytorch(ours, theirs, inputs, uneven(*inputs["x"].shape), hopper_on=hopper_on)
 
 
 @slow

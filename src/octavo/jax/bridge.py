@@ -80,6 +80,8 @@ def launch(sequence: Callable[[Context, Any, Any], None], inputs: Any, results: 
         workspace.append(jax.ShapeDtypeStruct((size // 512, 512), jnp.uint8))
         return context.argument()
 
+    # Making a graph, like loading a kernel, may wait for the GPU.
+    context.replayed = False
     program = context.finish(allocate, int, [])
     # Loading may wait for the GPU, which in a running program may be waiting for another's collective.
     for gpu in gpus:

@@ -135,7 +135,7 @@ def _lowered(options: tuple[Call, Plan], inputs: list[Any]) -> list[Any]:
     def empty(buffer: Buffer) -> Any:
         *shape, groups = plan.evaluate((*buffer.shape, buffer.groups), sizes)
         if buffer.format is None:
-            return jax.ShapeDtypeStruct(shape, DTYPES[buffer.dtype])
+            return jax.ShapeDtypeStruct(shape, jnp.uint8 if buffer.dtype == "u8" else DTYPES[buffer.dtype])
         # A GEMM's epilogue writes the activation in whole blocks.
         gated = buffer.step.arguments[0].step and buffer.step.arguments[0].step.kind == "gate"
         return buffers.empty(shape, buffer.format, buffer.axis, groups, BLOCK if gated else buffers.VECTOR)

@@ -151,3 +151,19 @@ def renormalize(x: Array, rstd: Array, gamma: Array, norm: Norm, dtype: str) -> 
 
 def norm_gradient(dy: Array, dstream: None, x: Array, rstd: Array, gamma: Array, norm: Norm) -> Any:
     return jax.vjp(lambda x, gamma: renormalize(x, rstd, gamma, norm, ""), x, gamma)[1](dy)
+
+
+def to_levels(x: Array) -> tuple[Array, Array]:
+    blocks = codes.widen(x).reshape(len(x), -1, BLOCK)
+    steps = jnp.maximum(jnp.abs(blocks).max(2, keepdims=True) * (1 / 126.5), 2.0**-126)
+    # XLA may drop a cast to BF16 and back.
+    steps = jax.lax.reduce_precision(steps, 8, 7)
+    return (jnp.nan_to_num(blocks / steps).round() + 128).astype(jnp.uint8).reshape(x.shape), steps[..., 0].T
+
+
+def from_levels(levels: Array, steps: Array) -> Array:
+    return (levels.astype(jnp.float32) - 128) * steps.T.repeat(BLOCK, 1)
+
+
+def beside(x: Any, other: Any) -> Any:
+    return x
