@@ -294,3 +294,45 @@ def test_bounds_on_a_gpu(family, built, served):
         with sdpa_kernel(SDPBackend.MATH):
             assert_near(got, step(theirs, batch, (3, 300)), 0.05)
     assert served == [True] * 10 and not built
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma2", "gpt2"])
+def test_positions_that_the_model_counted_are_not_read_back(family):
+    ours, theirs = pair(family)
+    ids = torch.randint(64, (2, LENGTH))
+    with torch.profiler.profile() as ops:
+        loss = ours(ids, labels=ids, use_cache=False).loss
+    assert "aten::diff" not in {op.name for op in ops.events()}
+    assert torch.overrides._get_current_function_mode() is None
+    assert error(loss, theirs(ids, labels=ids, use_cache=False).loss) < 1e-5
+
+
+def restarted_in_place(counted):
+    counted[:, 5:] -= 5
+    return counted
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda counted: counted % 5,
+        lambda counted: counted + torch.where(counted < 5, 0, -5),
+        lambda counted: torch.arange(0, 2 * LENGTH, 2).unsqueeze(0),
+        lambda counted: torch.arange(1).expand(1, LENGTH),
+        restarted_in_place,
+    ],
+)
+def test_documents_in_positions_that_a_model_works_out_are_still_found(change):
+    def place(module, args, kwargs):
+        return args, kwargs | {"position_ids": change(torch.arange(LENGTH).unsqueeze(0))}
+
+    ids, models = torch.randint(64, (2, LENGTH)), pair("llama")
+    for model in models:
+        model.model.register_forward_pre_hook(place, with_kwargs=True)
+    assert error(*[model(ids, use_cache=False).logits for model in models]) < 1e-5
+
+
+def test_a_call_that_fails_early_leaves_no_mode_behind():
+    with pytest.raises(IndexError):
+        pair("llama")[0](torch.full((1, LENGTH), 64))
+    assert torch.overrides._get_current_function_mode() is None

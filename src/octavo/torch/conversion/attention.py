@@ -17,7 +17,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from octavo.torch import _private, checks
-from octavo.torch.conversion import classes, masks
+from octavo.torch.conversion import classes, masks, positions
 from octavo.torch.ops import arguments
 from octavo.torch.ops.attention import api, causal
 
@@ -80,12 +80,17 @@ def _wrap_registries() -> None:
     for name, theirs in (("sdpa", masking_utils.sdpa_mask), ("eager", masking_utils.eager_mask)):
         if registry[name] is theirs:
             registry.register(name, functools.partial(_mask, name, theirs))
+    looks = masking_utils.find_packed_sequence_indices
+    masking_utils.find_packed_sequence_indices = functools.partial(positions.find_documents, looks)
     # Each model has its own eager function, which no entry of the registry would be told.
     ALL_ATTENTION_FUNCTIONS.get_interface = functools.partial(_interface, ALL_ATTENTION_FUNCTIONS.get_interface)
 
 
 def _mask(name: str, theirs: Callable[..., Any], /, *others: Any, **options: Any) -> Any:
-    mark = None if others or torch.compiler.is_compiling() else _MARKS.get(id(options.get("config")))
+    if torch.compiler.is_compiling():
+        return theirs(*others, **options)
+    positions.stop()
+    mark = None if others else _MARKS.get(id(options.get("config")))
     if mark is None or mark.implementation != name:
         return theirs(*others, **options)
     return masks.create(theirs, name == "eager", options)

@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from octavo.decisions import Decision
 from octavo.recipes import Recipe
 from octavo.torch import _private, checks
-from octavo.torch.conversion import classes
+from octavo.torch.conversion import classes, positions
 from octavo.torch.conversion.logits import Source
 from octavo.torch.conversion.plan import Filter
 from octavo.torch.library import is_eager
@@ -120,9 +120,11 @@ def _watched(theirs: Any) -> type:
         labels = args[place] if len(args) > place else kwargs.get("labels")
         if labels is None and any(kwargs.get(name) is not None for name in _CACHES):
             return decoding.run(theirs.forward, self, *args, **kwargs)
-        if labels is None or torch.compiler.is_compiling() or _RECIPE not in vars(self):
+        if torch.compiler.is_compiling():
             return theirs.forward(self, *args, **kwargs)
-        return _with_lazy_head(self, functools.partial(theirs.forward, self, *args, **kwargs))
+        run = functools.partial(theirs.forward, self, *args, **kwargs)
+        with positions.watched(self, [*args[:place], *[x for name, x in kwargs.items() if name != "labels"]]):
+            return run() if labels is None or _RECIPE not in vars(self) else _with_lazy_head(self, run)
 
     def reduce(self: nn.Module, protocol: int) -> tuple[Any, ...]:
         return _blank, (theirs,), self.__getstate__()
