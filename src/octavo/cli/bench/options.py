@@ -108,7 +108,9 @@ def _declare_common(command: argparse.ArgumentParser, suite: Suite, for_jax: Sui
     usual = f"{suite.repeats}, or for JAX {for_jax.repeats}" if for_jax else suite.repeats
     add("--repeats", type=count, metavar="N", help=f"timings a median (default: {usual})")
     if suite.sustained:
-        add("--round-seconds", type=positive, default=0.25, metavar="S", help="of a repeat (default: %(default)s)")
+        # A round starts on an idle GPU, so it needs several steps to time them back to back.
+        seconds = 1.0 if models else 0.25
+        add("--round-seconds", type=positive, default=seconds, metavar="S", help="of a repeat (default: %(default)s)")
     add("--json", type=output, metavar="FILE", help="also write the results, hardware and versions here")
     floor = "" if models else ", beside the floor that FLOPs and bytes allow"
     add("--profile", action="store_true", help=f"split a step by kernel{floor}; profiling can raise host times")

@@ -20,6 +20,8 @@ EAGER, BASELINE = "eager", "baseline"
 _SMALL_STATE, _PACKED = "octavo-8bit", "octavo-packed"
 # The other tasks change shapes or masks, for which the baseline would compile again.
 _STEADY = "step", "lora", "fsdp"
+# The first step makes the optimiser's state. Over the next few, PEFT's experts recompile and addresses settle.
+_WARM_UP = 5
 
 
 def run(args: argparse.Namespace, task: str, workload: Workload) -> list[Result]:
@@ -68,7 +70,8 @@ def run(args: argparse.Namespace, task: str, workload: Workload) -> list[Result]
 
 
 def _measure(args: argparse.Namespace, job: jobs.Job, result: Result, before: int) -> None:
-    job.run()  # The first step makes the optimiser's state.
+    for _ in range(_WARM_UP):
+        job.run()
     if gpu := torch.cuda.is_available():
         torch.cuda.reset_peak_memory_stats()
     # An even number, over which new lengths come to their mean.
