@@ -80,6 +80,11 @@ def where(condition: Any, a: Any, b: Any) -> Any:
     return a if condition else b
 
 
+def row(*numbers: Any) -> tuple[Any, ...]:
+    """A tuple, through `apply`."""
+    return numbers
+
+
 def walk(numbers: Iterable[Any], known: Container[int]) -> Iterator[Symbol]:
     """Yield the symbols in `numbers`, each after its operands. The caller adds each one's id to those that are `known`.
 

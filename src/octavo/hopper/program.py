@@ -63,6 +63,10 @@ class Context:
         self._arguments.append(Symbol(None, (), value, self._guards))
         return self._arguments[-1]
 
+    def now(self, function: Callable[..., Any], *operands: Any) -> Any:
+        """Return what a function says of the world at this call. The program asks it again."""
+        return Symbol(function, operands, function(*operands), self._guards)
+
     def later(self, function: Callable[..., Any], *operands: Any) -> Symbol:
         """Return a call that only the program makes, such as an allocation."""
         return Symbol(function, operands, None, self._guards)
@@ -148,7 +152,7 @@ class _Text:
 
     def _compute(self, symbol: Symbol) -> str:
         operands = [*map(self.name, symbol.operands)]
-        spelling = _SPELLINGS.get(symbol.function)
+        spelling = "{}, " * len(operands) if symbol.function is symbols.row else _SPELLINGS.get(symbol.function)
         text = spelling.format(*operands) if spelling else f"{self.name(symbol.function)}({', '.join(operands)})"
         # Two allocations of one size are not one.
         if text not in self._computed or symbol.value is None:

@@ -198,6 +198,20 @@ def intercepted() -> bool:
     return torch._C._are_functorch_transforms_active() or (forward_ad._current_level >= 0 and transformed())
 
 
+def innermost_function_mode() -> Any:
+    return torch.overrides._get_current_function_mode()  # type: ignore[no-untyped-call]
+
+
+def allocates_plainly(index: int) -> bool:
+    """Whether `empty_here` does all that `torch.empty` would on a GPU: it is current, and nothing watches or fills."""
+    watched = torch._C._len_torch_dispatch_stack() or torch._C._get_deterministic_algorithms()
+    return not watched and torch._C._cuda_getDevice() == index
+
+
+# Takes a shape, strides and a dtype. It skips the dispatcher, and so takes a third of the time.
+empty_here = torch._C._dynamo.guards._empty_strided_cuda
+
+
 def unwrapped(x: Tensor) -> Tensor | None:
     """Return what a transform has wrapped in x, if anything."""
     return torch._C._functorch.get_unwrapped(x) if torch._C._functorch.is_functorch_wrapped_tensor(x) else None

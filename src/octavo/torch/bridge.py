@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from octavo import symbols
 from octavo.hopper import compiler, driver, program
 from octavo.hopper.arrays import Array, contiguous
 from octavo.hopper.program import Context, Program
@@ -117,6 +118,11 @@ def lend(argument: Symbol, tensor: Tensor, shape: tuple[int, ...] | None = None,
 
 def empty(context: Context, device: torch.device, shape: Sequence[int], dtype: str) -> Any:
     """Return a tensor that the program allocates."""
+    if device.type == "cuda" and context.now(_private.allocates_plainly, device.index):
+        strides = contiguous(0, tuple(shape), dtype).strides
+        return context.later(
+            _private.empty_here, apply(symbols.row, *shape), apply(symbols.row, *strides), DTYPES[dtype]
+        )
     return context.later(functools.partial(torch.empty, dtype=DTYPES[dtype], device=device), *shape)
 
 
