@@ -1,9 +1,9 @@
-"""Time a whole Optax step of an NNX decoder: in plain BF16, after `convert`, and with the fused MLP and loss too.
+"""Time a whole Optax step of an NNX decoder: in plain BF16, after `convert`, and with the fused calls too.
 
     python examples/jax_step.py llama3-8b/4
     python examples/jax_step.py qwen3-30b/12
 
-All three use cuDNN's attention. The BF16 experts run on the Pallas kernels that ship with JAX, which need a Hopper GPU.
+Plain BF16 uses cuDNN's attention, and for experts the Pallas kernels that ship with JAX, which need a Hopper GPU.
 """
 
 import argparse
@@ -45,8 +45,8 @@ MODELS = {
 }
 VARIANTS = ("bf16", "converted", "fused")
 BF16 = {"dtype": jnp.bfloat16, "param_dtype": jnp.bfloat16}
-# The Pallas kernels' tiles, for rows times kernels and for the kernels' gradient.
-ROWS_TILE = dict(block_m=128, block_n=128, block_k=64, max_concurrent_steps=4, grid_block_n=2)
+# The Pallas kernels' fastest tiles of those tried, for rows times kernels and for the kernels' gradient.
+ROWS_TILE = dict(block_m=128, block_n=128, block_k=64, max_concurrent_steps=6, grid_block_n=2)
 GRADIENT_TILE = dict(block_m=128, block_n=128, block_k=64, max_concurrent_steps=4, grid_block_n=2)
 
 
@@ -116,7 +116,10 @@ class Block(nnx.Module):
         heads, backend = self.sizes.heads, "cudnn" if jax.default_backend() == "gpu" else None
         q, k, v = jnp.split(self.qkv(self.norms[0](x)), [heads, heads + self.sizes.kv_heads], -2)
         q, k = (self.norms[2](q), self.norms[3](k)) if self.sizes.experts else (q, k)
-        x = x + self.out(jax.nn.dot_product_attention(rope(q), rope(k), v, is_causal=True, implementation=backend))
+        if self.variant == "fused":
+            x = x + self.out(oj.attention(rope(q), rope(k), v, causal=True))
+        else:
+            x = x + self.out(jax.nn.dot_product_attention(rope(q), rope(k), v, is_causal=True, implementation=backend))
         if self.sizes.experts:
             return x + self.moe(self.norms[1](x))
         if self.variant == "fused":
