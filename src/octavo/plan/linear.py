@@ -1,4 +1,7 @@
-"""The definition of a linear layer, dense or grouped, in any recipe."""
+"""The definition of a linear layer, dense or grouped, in any recipe.
+
+Backward quantises the weight again. Keeping a transposed FP8 copy from forward would save under 2% of the time.
+"""
 
 import functools
 from typing import Any, NamedTuple

@@ -127,6 +127,9 @@ class Quantized:
 
         The group sizes are read on the host, which waits for a GPU. Giving them as `sizes` saves the wait. The
         scales are then a copy, which is NaN if this was quantised with other sizes.
+
+        A member whose blocks ran along the groups, or were tiles, carries its own size as a single group.
+        `grouped_gemm(a.mT, b, a.group_sizes)` reads it in place, while `gemm` first copies its bytes.
         """
         if self.group_sizes is None:
             if self.ndim < 3 or self.axis == -self.ndim or sizes is not None:

@@ -1,4 +1,14 @@
-"""Projects a training step to many GPUs from one GPU's chunk times. docs/distributed.md states the assumptions."""
+"""Projects a training step to many GPUs from one GPU's chunk times. It assumes this:
+
+- The GPUs of a host share each layer, with sequence parallelism. Each further host is a replica, with its own tokens.
+- By default a GPU moves 360 GB/s each way within its host, 80% of an H100's NVLink, and 40 GB/s between hosts, 80% of
+  400 Gb/s.
+- With a chunk's GEMM taking c and its journey t, a split op takes c + 7 max(c, t), two barriers, and the sum if it
+  reduces. Operands travel in the recipe's format and terms in BF16. A GEMM and a journey do not slow each other.
+- A weight gradient overlaps one more all-gather of its operand.
+- Replicas all-reduce BF16 gradients round a ring once a step, during the last microbatch's backward pass.
+- Only the linear layers' GEMMs count: no attention, norms, quantising, optimiser, host time or power limit.
+"""
 
 from collections.abc import Mapping
 

@@ -1,4 +1,7 @@
 // The loader fills a ring of stages, each with 128 bytes along K of both operands, and their scales.
+//
+// It does not prefetch into L2, which wins under 1% in a burst and loses as much at the power limit. Three stages of
+// the widest tile barely cover L2's latency, but a fourth would take the room in which a tile's results are staged.
 #pragma once
 #include "ptx_mma.cuh"
 #include "schedulers.cuh"

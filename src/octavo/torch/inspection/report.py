@@ -26,7 +26,8 @@ class Measurement:
     Attributes:
         error: the relative error of "y", "dx" and "dw"; or for a checkpoint, of "weight".
         underflow: the share of the nonzero values of "x", "weight" and "dy" that become zero.
-        saturation: the share of them that lie past their block's range.
+        saturation: the share of them that lie past their block's range. Both shares are the worse of the two axes',
+            after any Hadamard transform and with rounding to nearest.
     """
 
     layer: str

@@ -61,6 +61,7 @@ def gemm(
         gelu_gradient: a saved pre-activation h [..., M, N]. It makes f(z) = z * gelu'(h).
         bias_gradient: [M], which receives the sums of a matrix `a` along K: for dy.mT @ x, the gradient of the bias.
         out_format: returns a `Quantized`, that of `quantize(result, out_format, out_axis, factor=out_factor)`.
+            The result is rounded to its dtype first, so for a single rounding ask for fp32. `out` still receives it.
         max_sms: the most SMs that the product may occupy. The reference backend cannot limit them.
         batch_invariant: makes a row's bits independent of the rows around it.
     """

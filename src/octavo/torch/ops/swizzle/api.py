@@ -25,10 +25,12 @@ def swizzle_scales(
     """Return one-byte scales in Blackwell's swizzled order, with each matrix padded by zeros to tiles of 128 x 4.
 
     Without sizes the result is [..., bytes]. With them it is a vector, in which the members follow each other.
+    Zeros follow the last. There is room for T // 128 + E rows of tiles, or for J // 4 + E columns of them.
 
     Args:
         scales: [..., P, Q], with a row for each line and a column for each block along K. Or a `Quantized` in an MX
-            or NVFP4 format, whose own axis is K and whose own groups are the members.
+            or NVFP4 format, whose own axis is K and whose own groups are the members. A tile's scale is repeated on
+            each of its lines.
         row_sizes: [E], for scales [T, Q] in groups of rows.
         column_sizes: [E], for scales [P, J] in groups of columns. With both, `scales` is a vector of row-major members.
         capacity: with sizes, the length of the result. By default it is a bound that shapes give; but with both sizes
