@@ -1,10 +1,12 @@
 """What each recipe costs a pretrained model: its perplexity on English text, and a short fine-tune scored in BF16."""
 
 import argparse
+import copy
 import math
 from contextlib import nullcontext
 from pathlib import Path
 from pydoc_data.topics import topics
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -13,6 +15,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import octavo.torch as ot
 import text
 from cpu import Fp32Products
+from octavo.formats import BLOCK
 from octavo.recipes import RECIPES
 from training import Schedule, evaluate, steps
 
@@ -22,21 +25,49 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TOPICS = ("objects", "naming", "exceptions", "import", "types")
 
 
-def load(name: str, recipe: str, device: str) -> nn.Module:
-    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16, use_safetensors=True).to(device)
+def load(name: str, recipe: str, device: str, rank: int = 0) -> nn.Module:
+    """With a `rank`, the model has PEFT's adapters, which start alike at each call."""
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16, use_safetensors=True)
+    if rank:
+        from peft import LoraConfig, get_peft_model
+
+        model = widened(model) if model.config.model_type == "llama" else model
+        torch.manual_seed(0)
+        model = get_peft_model(model, LoraConfig(r=rank, lora_alpha=rank, target_modules="all-linear"))
+    model.to(device)
     if recipe == "bf16":
         return model
     # A model this narrow gains no speed, so on a GPU only a filter converts it.
-    return ot.convert(model, recipe, None if device == "cpu" else lambda name, _: ".layers." in name)
+    return ot.convert(
+        model, recipe, None if device == "cpu" else lambda name, _: ".layers." in name and "lora_" not in name
+    )
+
+
+def widened(model: Any) -> Any:
+    """Return a Llama padded with zeros to widths that are multiples of 128, at which adapters are multiplied in FP8."""
+    config = copy.deepcopy(model.config)
+    hidden, group = config.hidden_size, config.num_attention_heads // config.num_key_value_heads
+    config.num_key_value_heads += -config.num_key_value_heads % (BLOCK // math.gcd(BLOCK, config.head_dim))
+    config.num_attention_heads = group * config.num_key_value_heads
+    config.hidden_size += -hidden % BLOCK
+    config.intermediate_size += -config.intermediate_size % BLOCK
+    # The zeros lower each mean square by this factor.
+    share = hidden / config.hidden_size
+    config.rms_norm_eps *= share
+    wide, narrow = AutoModelForCausalLM.from_config(config, dtype=model.dtype), model.state_dict()
+    for key, value in wide.state_dict().items():
+        old = narrow[key]
+        value.zero_()[tuple(map(slice, old.shape))] = old * math.sqrt(share) if old.ndim == 1 else old
+    return wide
 
 
 def perplexity(model: nn.Module, windows: Tensor) -> float:
     return math.exp(evaluate(model, windows, BATCH))
 
 
-def fine_tune(name: str, recipe: str, windows: Tensor, schedule: Schedule, state_bits: int) -> nn.Module:
+def fine_tune(name: str, recipe: str, windows: Tensor, schedule: Schedule, state_bits: int, rank: int) -> nn.Module:
     """Train in `recipe`, and return the new weights in a model that is not converted, as they would be served."""
-    model, served = (load(name, each, windows.device.type) for each in (recipe, "bf16"))
+    model, served = (load(name, each, windows.device.type, rank) for each in (recipe, "bf16"))
     for _ in steps(model, windows, schedule, state_bits):
         pass
     served.load_state_dict({key: model.get_parameter(key) for key in served.state_dict()})
@@ -63,7 +94,10 @@ def main(argv: list[str] | None = None) -> None:
     add("--batch", type=int, default=2, help="windows in a step (default: %(default)s)")
     add("--learning-rate", type=float, default=5e-5, help="at its peak (default: %(default)s)")
     add("--state-bits", type=int, choices=[32, 8], default=32, help="of the optimiser, in all runs but the first")
+    add("--lora", type=int, default=0, metavar="RANK", help="tunes PEFT's adapters, in place of all the weights")
     args = parser.parse_args(argv)
+    if args.lora < 0:
+        parser.error(f"--lora must be a rank, got {args.lora}")
     if not 0 < args.learning_rate < 1:
         parser.error(f"--learning-rate must be between 0 and 1, got {args.learning_rate}")
     if args.context < 2 or min(args.windows, args.steps, args.batch) < 1:
@@ -97,7 +131,7 @@ def main(argv: list[str] | None = None) -> None:
         runs = [("bf16", 32), *((recipe, args.state_bits) for recipe in args.tune)] if args.tune else []
         for recipe, bits in dict.fromkeys(runs):
             name = recipe if bits == 32 else f"{recipe}_adam8"
-            losses[name] = evaluate(fine_tune(args.model, recipe, training, schedule, bits), scored, BATCH)
+            losses[name] = evaluate(fine_tune(args.model, recipe, training, schedule, bits, args.lora), scored, BATCH)
             print(f"{name:<16}{losses[name]:8.4f}{losses[name] / losses['bf16'] - 1:+9.2%}", flush=True)
 
 

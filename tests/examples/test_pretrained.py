@@ -2,8 +2,11 @@ import importlib
 import re
 
 import pytest
+import torch
 
 from tests.support.checkpoint_folder import save_small_model
+from tests.support.families import small_causal_model
+from tests.support.pretrained import tokens
 
 PROSE = "".join(f"Line {number}: a shop sells {number * 7 % 13} cakes.\n" for number in range(60))
 
@@ -28,3 +31,14 @@ def test_a_converted_model_is_scored_and_its_fine_tune_is_scored_in_bf16(tmp_pat
     assert 0 < abs(rounded / plain - 1) < 0.5
     assert max(bf16, fp8) < float(re.search(r"from ([\d.]+),", out)[1]) - 0.05
     assert fp8 == pytest.approx(bf16, rel=0.01)
+
+
+@pytest.mark.slow
+def test_lora_runs_on_a_wider_model_that_computes_the_same(tmp_path):
+    pretrained, model = importlib.import_module("pretrained"), small_causal_model("llama")
+    wide = pretrained.widened(model)
+    torch.testing.assert_close(wide(tokens()).logits, model(tokens()).logits, rtol=1e-4, atol=1e-4)
+    model.save_pretrained(tmp_path)
+    tuned = pretrained.fine_tune(str(tmp_path), "fp8_block", tokens(), pretrained.Schedule(2, 2, 1e-2), 32, 4)
+    factors = [factor for name, factor in tuned.named_parameters() if "lora_B" in name]
+    assert len(factors) == 14 and all(factor.any() and len(factor) % 128 == 0 for factor in factors)
