@@ -77,6 +77,12 @@ def test_the_block_compiles_whole():
     torch.testing.assert_close(torch.compile(block(model), fullgraph=True, backend="aot_eager")(x), block(model)(x))
 
 
+def test_a_forced_backend_does_not_fail_the_trial(monkeypatch):
+    monkeypatch.setenv("OCTAVO_BACKEND", "triton")
+    monkeypatch.setattr(foreign, "_is_as_known", foreign._is_as_known.__wrapped__)
+    assert isinstance(block(pair(None)[0]).experts, foreign.Llama4Experts)
+
+
 def test_a_release_that_computes_something_else_is_left_alone(monkeypatch):
     from transformers.models.llama4.modeling_llama4 import Llama4Router
 

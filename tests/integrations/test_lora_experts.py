@@ -135,15 +135,14 @@ def test_converting_packing_and_adapting_in_any_order():
 
 @pytest.mark.timeout(240)
 def test_a_packed_models_step_on_the_kernels(hopper_target, monkeypatch):
-    def model(device):
+    def model():
         plain = checkpoints.pack(small_model("qwen3_moe").bfloat16().requires_grad_(False))
-        return ot.convert(adapted(plain, target_modules="all-linear", target_parameters=None).to(device))
+        return ot.convert(adapted(plain, target_modules="all-linear", target_parameters=None))
 
-    kernels = []
-    launches.watch(monkeypatch, hopper_target, lambda launch: kernels.append(launch.kernel.type))
-    got = step(model(hopper_target.device))
     with reference_backend():
-        want = step(model("cpu"))
+        ours, want, kernels = model().to(hopper_target.device), step(model()), []
+    launches.watch(monkeypatch, hopper_target, lambda launch: kernels.append(launch.kernel.type))
+    got = step(ours)
     # The experts' four main GEMMs.
     assert sum("RaggedM, TwoSums" in kernel for kernel in kernels) == 4
     assert all(error(got[name].cpu(), want[name]) < 0.2 for name in want)

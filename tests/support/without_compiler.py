@@ -62,7 +62,8 @@ if __name__ == "__main__":
     from octavo.torch.ops.attention import reference
 
     warnings.filterwarnings("error", ".*reference")
-    reference.attention = None
+    usual = reference.attention
+    reference.attention = lambda q, *rest: sys.exit("attention fell to the reference") if q.is_cuda else usual(q, *rest)
     first, *others = run_layer("cuda")
     for other in others:
         torch.testing.assert_close(other, first, rtol=0.05, atol=0.1)

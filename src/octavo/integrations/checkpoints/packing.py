@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from octavo.decisions import NOTABLE
 from octavo.formats import BLOCK, Format
 from octavo.recipes import Recipe
 from octavo.torch import _private, checks
@@ -56,8 +57,7 @@ def named(format: str | Format) -> Format:
 
 def choose(model: nn.Module, filter: plan.Filter | None) -> dict[str, tuple[Any, str]]:
     """Return, by its key in the model, the layer and the name of each parameter that can be packed."""
-    if filter is not None and not callable(filter):
-        raise TypeError(f"filter must be a function of (name, module) or None, got {type(filter).__name__}")
+    plan.check_filter(filter)
     roles, chosen = plan.sensitive(model), {}
     # Packing one holder of a tied weight would untie it, and free nothing.
     holders = Counter(id(each) for module in model.modules() for each in _private.parameters(module).values())
@@ -80,7 +80,7 @@ def warn_of_the_rest(model: nn.Module, chosen: Container[str], trained_too: bool
             if key not in chosen and owner not in roles and not isinstance(model.get_submodule(owner), nn.Embedding):
                 rest[key] = weight.numel()
     total += sum(getattr(layer, name).shape.numel() for _, layer, name in packed.packed_weights(model))
-    if rest and 10 * sum(rest.values()) >= total:
+    if rest and sum(rest.values()) >= NOTABLE * total:
         share, largest = sum(rest.values()) / total, max(rest, key=rest.__getitem__)
         message = "only untied weights of nn.Linear and of transformers' usual experts can"
         warnings.warn(f"{share:.0%} of the weights cannot be packed, such as {largest!r}: {message}", stacklevel=3)

@@ -31,9 +31,8 @@ def _forward(
     self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor, adapters: lora.Adapters | None = None
 ) -> Tensor:
     stacks = [experts.weight(self, name) for name in experts.weight_names(self)]
-    if decoding.few(hidden_states) and vars(self).get("fast_decoding", True):
-        return experts.decode(self, hidden_states, top_k_index, top_k_weights, stacks, adapters=adapters)
-    return experts.run(self, hidden_states, top_k_index, top_k_weights, stacks, adapters=adapters)
+    run = experts.decode if decoding.few(hidden_states) and vars(self).get("fast_decoding", True) else experts.run
+    return run(self, hidden_states, top_k_index, top_k_weights, stacks, adapters=adapters)
 
 
 def _fp8_forward(

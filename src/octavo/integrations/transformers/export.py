@@ -71,6 +71,7 @@ def _export(
         raise ValueError("model was quantised by transformers, whose own save_pretrained writes it")
     if not isinstance(shard_bytes, int):
         raise TypeError(f"shard_bytes must be an int, got {shard_bytes!r}")
+    plan.check_filter(filter)
     saver, state = selection.saver_of(model), _state(model)
     stand_ins = {bare(k): stand_in(x.shape) if isinstance(x, Quantized) else _meta(x) for k, x in state.items()}
     reasons, listed = selection.choose(model, saver, filter, stand_ins, layout, servers_only)

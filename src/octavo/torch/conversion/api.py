@@ -50,35 +50,31 @@ def convert(
         raise TypeError(f"report must be a function, such as print, or None, got {type(report).__name__}")
     for name, value in (("blocks", blocks), ("loss", loss), ("bounds", bounds)):
         checks.instance(name, value, bool, "a bool")
-    # A fused part rounds differently from the model's own code, which few tokens run.
+    # A fused part rounds differently from the model's own code, which decoding runs.
     invariant = isinstance(resolved, Recipe) and resolved.batch_invariant
     decisions, chosen, fused, missed = plan.make(model, filter, blocks and not invariant)
-    serves_packed = resolved is None or (isinstance(resolved, Recipe) and resolved.delayed is None)
-    for name, layer in chosen.items():
-        if isinstance(layer, Packed) and not serves_packed:
-            raise ValueError(f"recipe cannot be delayed or custom, since the weights of {name!r} are packed")
-        if isinstance(resolved, Recipe) and resolved.delayed and foreign.class_for(layer) is foreign.TitanExperts:
-            raise ValueError(
-                f"recipe cannot be delayed, since torchtitan's experts {name!r} keep no state; use fp8_tensor"
-            )
+    _check_recipe(chosen, resolved)
+
     for layer in chosen.values():
         if not isinstance(layer, QuantizedModule):
             classes.become(layer, plan.class_for(layer))
             classes.watch(layer)
         layer.recipe = recipe
     foreign.route(model)
-    wholes = [decisions.pop()] if decisions and isinstance(decisions[-1], Summary) else []
-    for name, norm in list(find(model)) if norms else ():
+    found_norms = dict(find(model)) if norms else {}
+    for norm in found_norms.values():
         classes.become(norm, ConvertedNorm)
-        decisions.append(Decision(name, True, "RMS norm"))
     switch(model, {*fused.values()})
     notes = [f"{each.name}: {each.reason}" for each in head.convert(model, recipe, filter, loss)]
     notes += ["attention runs by sequence bounds"] if use_bounds(model, bounds) else []
+
+    wholes = [decisions.pop()] if decisions and isinstance(decisions[-1], Summary) else []
+    decisions += [Decision(name, True, "RMS norm") for name in found_norms]
     decisions += [whole._replace(reason="; ".join([whole.reason, *notes])) for whole in wholes]
     if report is not None:
         for decision in decisions:
             report(decision)
-    elif not chosen and not (norms and any(decision.converted for decision in decisions)):
+    elif not chosen and not found_norms:
         why = f"{decisions[0]}; report=print lists all" if decisions else "it has no linear layers or experts"
         what = "quantises no layer of" if fused or notes else "changed nothing in"
         if resolved is not None or not (fused or notes):
@@ -87,3 +83,14 @@ def convert(
         message = f"convert could not take {missed[0]:.0%} of the model's weights: {missed[1]}; report=print lists all"
         warnings.warn(message, stacklevel=2)
     return model
+
+
+def _check_recipe(layers: dict[str, nn.Module], recipe: object) -> None:
+    """Raise before anything changes, if a layer cannot follow the recipe."""
+    delayed = isinstance(recipe, Recipe) and recipe.delayed is not None
+    custom = recipe is not None and not isinstance(recipe, Recipe)
+    for name, layer in layers.items():
+        if isinstance(layer, Packed) and (delayed or custom):
+            raise ValueError(f"recipe cannot be delayed or custom, since the weights of {name!r} are packed")
+        if delayed and foreign.class_for(layer) is foreign.TitanExperts:
+            raise ValueError(f"recipe cannot be delayed, since torchtitan's {name!r} keep no state; use fp8_tensor")

@@ -2,10 +2,12 @@
 
 import copy
 import functools
+import os
 import sys
 from collections.abc import Mapping
 from types import SimpleNamespace
 from typing import Any, ClassVar
+from unittest import mock
 
 import torch
 from torch import Tensor, nn
@@ -212,7 +214,9 @@ def _is_untouched(module: nn.Module) -> bool:
 def _is_as_known(ours: type[Foreign], forward: Any) -> bool:
     """Try a small module both ways, since another release of transformers may compute something else."""
     theirs = getattr(sys.modules[forward.__module__], forward.__qualname__.removesuffix(".forward"))
-    with torch.random.fork_rng(()), torch.device("cpu"), torch.autocast("cpu", enabled=False), torch.no_grad():
+    # A forced backend of a GPU would refuse the trial.
+    backend = mock.patch.dict(os.environ, OCTAVO_BACKEND="reference")
+    with backend, torch.random.fork_rng(()), torch.device("cpu"), torch.autocast("cpu", enabled=False), torch.no_grad():
         try:
             torch.default_generator.manual_seed(0)
             (plain, others), x = ours.sample(theirs), torch.randn(_ROWS, _WIDTH, dtype=torch.float32)

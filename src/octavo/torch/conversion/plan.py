@@ -50,10 +50,14 @@ def conversion_plan(model: nn.Module, filter: Filter | None = None, *, blocks: b
     return make(model, filter, blocks).decisions
 
 
-def make(model: nn.Module, filter: Filter | None, blocks: bool) -> Plan:
-    checks.instance("model", model, nn.Module, "a torch.nn.Module")
+def check_filter(filter: Filter | None) -> None:
     if filter is not None and not callable(filter):
         raise TypeError(f"filter must be a function of (name, module) or None, got {type(filter).__name__}")
+
+
+def make(model: nn.Module, filter: Filter | None, blocks: bool) -> Plan:
+    checks.instance("model", model, nn.Module, "a torch.nn.Module")
+    check_filter(filter)
     found = list(find_blocks(model)) if blocks else []
     modules = {name: each for name, each in model.named_modules() if _is_layer(each) or foreign.class_for(each)}
     roles, joined = sensitive(model), _joined_features(found)
