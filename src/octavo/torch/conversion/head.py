@@ -29,6 +29,7 @@ from octavo.torch.ops.linear.options import AnyRecipe, resolve
 
 # A model whose loss is fused has the recipe of its backward under this name.
 _RECIPE = "_octavo_loss_recipe"
+_WATCHED = "_octavo_watched"
 _LOSSES = "transformers.loss.loss_utils"
 _CACHES = "past_key_values", "cache_params", "cache"
 _FP8_CAPABILITY = (8, 9)
@@ -47,7 +48,7 @@ def convert(model: nn.Module, recipe: AnyRecipe, filter: Filter | None = None, e
         vars(owner).pop(_RECIPE, None)
         if (head := owner.get_output_embeddings()) not in names:
             continue
-        if not hasattr(owner, "_octavo_model"):
+        if not hasattr(owner, _WATCHED):
             classes.change(owner, _watched(owner.__class__))
         if not enabled:
             continue
@@ -132,7 +133,7 @@ def _watched(theirs: Any) -> type:
     # transformers looks a model's abilities up by its class's name and module.
     names = {"__module__": theirs.__module__, "__qualname__": theirs.__qualname__, "__doc__": theirs.__doc__}
     members = {"forward": forward, "__reduce_ex__": reduce, "config_class": theirs.config_class}
-    return type(theirs.__name__, (theirs,), names | members | {"_octavo_model": True})
+    return type(theirs.__name__, (theirs,), names | members | {_WATCHED: True})
 
 
 def _blank(theirs: type) -> Any:
