@@ -208,8 +208,9 @@ def allocates_plainly(index: int) -> bool:
     return not watched and torch._C._cuda_getDevice() == index
 
 
-# Takes a shape, strides and a dtype. It skips the dispatcher, and so takes a third of the time.
-empty_here = torch._C._dynamo.guards._empty_strided_cuda
+def empty_here() -> Any:
+    """Return a function of a shape, strides and a dtype. It skips the dispatcher, and so takes a third of the time."""
+    return torch._C._dynamo.guards._empty_strided_cuda
 
 
 def unwrapped(x: Tensor) -> Tensor | None:

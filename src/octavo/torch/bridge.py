@@ -121,7 +121,7 @@ def empty(context: Context, device: torch.device, shape: Sequence[int], dtype: s
     if device.type == "cuda" and context.now(_private.allocates_plainly, device.index):
         strides = contiguous(0, tuple(shape), dtype).strides
         return context.later(
-            _private.empty_here, apply(symbols.row, *shape), apply(symbols.row, *strides), DTYPES[dtype]
+            _private.empty_here(), apply(symbols.row, *shape), apply(symbols.row, *strides), DTYPES[dtype]
         )
     return context.later(functools.partial(torch.empty, dtype=DTYPES[dtype], device=device), *shape)
 
