@@ -3,17 +3,17 @@
 import contextlib
 import functools
 import os
-from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import jax.numpy as jnp
 import pytest
 
 from octavo.hopper import descriptors, program
-from octavo.jax import bridge
+from octavo.jax import bridge, ffi
+from octavo.jax.ops.gemm import reference
 from octavo.symbols import traced
 from octavo.torch import bridge as torch_bridge
-from tests.emulator import EmulatedDevice
+from tests.jax.emulated import Emulated, stand_in
 from tests.jax.support import Target
 
 # Test processes share a GPU.
@@ -30,28 +30,18 @@ if not os.environ.get("OCTAVO_TEST_OPTIMIZED"):
 REFERENCE = pytest.param(Target("reference", "cpu"), id="reference-cpu")
 EMULATED = pytest.param(Target("hopper", "cpu"), id="hopper-emulated")
 REFERENCE_GPU = pytest.param(Target("reference", "cuda"), id="reference-cuda", marks=pytest.mark.gpu)
+XLA = pytest.param(Target("xla", "cpu"), id="xla-cpu")
+XLA_GPU = pytest.param(Target("xla", "cuda"), id="xla-cuda", marks=pytest.mark.gpu)
 HOPPER = pytest.param(Target("hopper", "cuda"), id="hopper-cuda", marks=pytest.mark.gpu)
-
-
-class _Emulated(EmulatedDevice):
-    """Runs kernels on a thread of its own, since XLA's threads flush subnormals and a GPU does not."""
-
-    _thread = ThreadPoolExecutor(1)
-    # A thread starts with the floating-point mode of the one that makes it.
-    _thread.submit(int)
-
-    def _launch(self, *arguments):
-        self._thread.submit(super()._launch, *arguments).result()
 
 
 def _select(target, monkeypatch):
     if target == ("hopper", "cuda") and bridge.refusal(["cuda"]):
         pytest.skip(bridge.refusal(["cuda"]))
     if target == ("hopper", "cpu"):
-        device = _Emulated()
-        monkeypatch.setattr(bridge, "refusal", lambda platforms: None)
-        monkeypatch.setattr(bridge, "devices", lambda: [device])
-        monkeypatch.setattr(bridge, "locate", lambda execution, buffer: (device, 0))
+        stand_in(Emulated(), monkeypatch.setattr)
+    # A program is traced for the SMs of the device that loads it.
+    bridge.load.cache_clear()
     monkeypatch.setenv("OCTAVO_BACKEND", target.backend)
     with jax.default_device(jax.devices(target.device)[0]):
         yield target
@@ -60,6 +50,12 @@ def _select(target, monkeypatch):
 @pytest.fixture(params=[REFERENCE, EMULATED, REFERENCE_GPU, HOPPER])
 def target(request, monkeypatch):
     """Each backend, forced, with a default device that it runs on."""
+    yield from _select(request.param, monkeypatch)
+
+
+@pytest.fixture(params=[XLA, XLA_GPU])
+def xla_target(request, monkeypatch):
+    """`target`, for the products that GPUs other than Hopper get. Their other ops are the reference's."""
     yield from _select(request.param, monkeypatch)
 
 
@@ -76,6 +72,12 @@ def slow_hopper_target(request, monkeypatch):
 
 
 @pytest.fixture
+def no_fp32_products(monkeypatch):
+    product = reference._product
+    monkeypatch.setattr(reference, "_product", lambda *operands: product(*operands) * jnp.nan)
+
+
+@pytest.fixture
 def on_the_cpu():
     with jax.default_device(jax.devices("cpu")[0]):
         yield
@@ -84,23 +86,27 @@ def on_the_cpu():
 @pytest.fixture
 def dirty(monkeypatch):
     """Gives the kernels buffers of NaN, with a band behind each. A write to any band spoils all their results."""
-    buffer_callback, band = bridge.buffer_callback, 4096
+    ffi_call, real, band = jax.ffi.ffi_call, ffi.buffers, 4096
 
     def junk(size, dtype):
         return jnp.full(size, 255 if dtype == jnp.uint8 else jnp.nan, dtype)
 
-    def call(callback, results, *given):
+    def call(name, results, *given, plan):
         buffers = [junk(result.size + band, result.dtype) for result in results]
-        filled = buffer_callback(
-            lambda execution, out, *read: callback(execution, out, *read[: len(given)]),
-            buffers,
-            input_output_aliases={len(given) + i: i for i in range(len(buffers))},
-        )(*given, *buffers)
+        aliases = {len(given) + i: i for i in range(len(buffers))}
+        shapes = [jnp.zeros((0, *result.shape), result.dtype) for result in results]
+        filled = ffi_call(name, buffers, input_output_aliases=aliases)(*given, *buffers, *shapes, plan=plan)
         intact = jnp.stack([jnp.array_equal(x[-band:], junk(band, x.dtype), equal_nan=True) for x in filled]).all()
         spoilt = [jnp.where(intact, x[:-band], junk((), x.dtype)) for x in filled]
         return [x.reshape(result.shape) for x, result in zip(spoilt, results, strict=True)]
 
-    monkeypatch.setattr(bridge, "buffer_callback", lambda *arguments: functools.partial(call, *arguments))
+    def as_planned(frame):
+        (pointers, types), count = real(frame), frame.results.count
+        results = [(dtype, shape[1:]) for dtype, shape in types[-2 * count : -count]]
+        return pointers[: -2 * count], types[: -3 * count] + results
+
+    monkeypatch.setattr(jax.ffi, "ffi_call", lambda *arguments: functools.partial(call, *arguments))
+    monkeypatch.setattr(ffi, "buffers", as_planned)
 
 
 class Recorder(contextlib.nullcontext):
@@ -144,9 +150,7 @@ def recorder(monkeypatch):
 
     monkeypatch.setattr(program.Context, "launch", launched)
     monkeypatch.setattr(descriptors, "operand", noted)
-    monkeypatch.setattr(bridge, "refusal", lambda platforms: None)
-    monkeypatch.setattr(bridge, "devices", lambda: [device])
-    monkeypatch.setattr(bridge, "locate", lambda execution, buffer: (device, 0))
+    stand_in(device, monkeypatch.setattr)
     monkeypatch.setattr(torch_bridge, "refusal", lambda where: None)
     monkeypatch.setattr(torch_bridge, "locate", lambda where: (device, 0))
     monkeypatch.setenv("OCTAVO_BACKEND", "hopper")

@@ -23,7 +23,8 @@ class Target(NamedTuple):
 
     @property
     def accumulation(self):
-        return support.Target(*self).accumulation
+        # On a GPU, XLA's products use the FP8 tensor cores too.
+        return support.Target(*("hopper", "cuda") if self == ("xla", "cuda") else self).accumulation
 
 
 def uneven(*shape, dtype=BF16, spread=3):

@@ -27,10 +27,10 @@ def test_a_forced_backend_must_exist_and_serve(monkeypatch):
         _lowered("cpu", oj.quantize, X[1:])
 
 
-def test_a_fall_to_the_reference_on_a_gpu_warns_once(monkeypatch):
+def test_a_fall_to_xlas_products_on_a_gpu_warns_once(monkeypatch):
     monkeypatch.setattr(bridge, "_gpu_refusal", lambda: "it is too old")
     backends._warn_once.cache_clear()
-    with pytest.warns(RuntimeWarning, match="slow reference backend on a GPU: it is too old") as caught:
+    with pytest.warns(RuntimeWarning, match="in place of its kernels: it is too old") as caught:
         for rows in (2, 3):
             _lowered("cuda", oj.quantize, X[:rows, 1:])
     assert len(caught) == 1

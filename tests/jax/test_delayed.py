@@ -145,6 +145,16 @@ def test_calls_that_share_a_state_give_it_their_largest_amaxes(name, history, to
         np.testing.assert_allclose(step(np.float32(sizes)), _amaxes(max(sizes)), tolerance)
 
 
+@pytest.mark.parametrize(("name", "history"), [("scan", 1), pytest.param("microbatches", 15, marks=slow)])
+def test_a_short_history_gets_nearly_the_largest_amaxes_too(name, history):
+    state = oj.DelayedState.create(DELAYED.replace(delayed=Delayed(history)))
+    step = jax.jit(lambda state, sizes: state.update(SHARED[name](state, sizes)))
+    for count, sizes in enumerate(([3] * 32, [3] * 32, [1] * 31 + [40], np.linspace(0, 4, 32))):
+        state = step(state, np.float32(sizes))
+        ratios, limit = state.history[:, 0, 0] / np.float32(_amaxes(max(sizes))), 1.25 if count else 3.2
+        assert (ratios < limit).all() and (ratios > (0.9999 if name == "scan" else 1 / limit)).all()
+
+
 @slow
 @pytest.mark.parametrize("inside", [False, True])
 def test_shard_map_without_varying_axes_gives_the_largest_amaxes(inside):

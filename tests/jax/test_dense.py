@@ -64,6 +64,14 @@ def test_agrees_with_pytorch(target, monkeypatch):
 
 
 @slow
+@pytest.mark.parametrize(("name", "grouped"), [("fp8_block", False), ("fp8_block", True), ("fp8_row", False)])
+def test_other_gpus_run_a_layer_in_narrow_types(xla_target, no_fp32_products, monkeypatch, name, grouped):
+    # A bias's gradient is not quantised.
+    inputs, dy = _inputs(grouped)
+    _check(monkeypatch, RECIPES[name], {key: x for key, x in inputs.items() if key != "bias"}, dy)
+
+
+@slow
 @pytest.mark.parametrize("grouped", [False, True])
 @pytest.mark.parametrize("name", STATELESS)
 def test_agrees_with_pytorch_in_any_recipe(target, monkeypatch, name, grouped):

@@ -129,12 +129,11 @@ def test_a_program_on_the_reference_is_exported():
     mesh = jax.sharding.AbstractMesh((2,), ("d",), (jax.sharding.AxisType.Explicit,))
     shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=jax.NamedSharding(mesh, jax.P("d"))) for x in (X, KERNEL)]
     assert jax.export.export(jax.jit(functools.partial(oj.dense, recipe=None)))(*shapes).nr_devices == 2
-    with pytest.raises(ValueError, match=r"x must have no symbolic dimension, got shape \[b, 16\]"):
-        jax.export.export(jax.jit(oj.dense))(jax.ShapeDtypeStruct(jax.export.symbolic_shape("b, 16"), X.dtype), KERNEL)
+    shapes[0] = shapes[0].update(shape=jax.export.symbolic_shape("2 * b, 16"))
+    assert str(jax.export.export(jax.jit(oj.dense))(*shapes).out_avals[0].shape) == "(2*b, 16)"
 
 
 def test_an_exported_program_takes_states_and_quantised_values():
-    pytest.importorskip("flatbuffers")
     inputs = (
         oj.Quantized(X.astype(jnp.float8_e4m3fn), np.ones((8, 1), np.float32), "fp8_block"),
         oj.DelayedState.create(),

@@ -99,6 +99,24 @@ def test_products_in_any_format(target, kind, formats):
     kind(target, formats)
 
 
+E5M2_ROWS, MX_TILES = Format("e5m2", (1, None), "fp32"), Format("e4m3", (128, 128), "e8m0")
+NARROW = [(name, name) for name in ("fp8_tensor", "mxfp8", "nvfp4")]
+NARROW += [(E5M2_ROWS, "fp8_row"), (None, "mxfp4"), ("fp8_row", MX_TILES), (NVFP4_TILES, None), (None, "fp8_tensor")]
+
+
+@pytest.mark.parametrize("formats", NARROW, ids=lambda pair: "-".join(getattr(f, "key", str(f)) for f in pair))
+@pytest.mark.parametrize("kind", [_dense, *(pytest.param(kind, marks=slow) for kind in (_ragged_m, _ragged_k))])
+def test_other_gpus_multiply_in_narrow_types(xla_target, no_fp32_products, kind, formats):
+    if (xla_target.device, kind, formats) == ("cpu", _ragged_k, (None, "mxfp4")):
+        pytest.skip("XLA has no such product of BF16 on a CPU")
+    kind(xla_target, formats)
+
+
+def test_other_gpus_do_not_round_a_users_scales(xla_target):
+    q = oj.Quantized(np.ones((2, 128), jnp.float8_e4m3fn), np.full((2, 1), 1.001, np.float32), "fp8_block")
+    np.testing.assert_allclose(oj.gemm(q, q, ((1,), (1,)), out_dtype=FP32), 128 * 1.001**2, 1e-5)
+
+
 @slow
 @pytest.mark.parametrize("shape", [(0, 16, 8), (5, 0, 8), (5, 16, 0), (1, 1, 1), (3, 257, 129)])
 @pytest.mark.parametrize("formats", [("fp8_block", "fp8_tile"), ("nvfp4", "nvfp4"), (None, "mxfp8")])

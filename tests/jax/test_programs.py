@@ -42,7 +42,7 @@ def experts(tokens, hidden, width, count, top_k, master=BF16):
 
 
 X, KERNELS, SIZES = shaped(1040, 384), shaped(3, 384, 256), shaped(3, dtype=jnp.int32)
-# Each program's callbacks, and the results of XLA's own operations.
+# Each program, and its calls of the kernels.
 PROGRAMS = {
     "operands made inside": (
         lambda: (
@@ -88,9 +88,9 @@ def _operations(function, *arguments):
 
 
 @pytest.mark.parametrize("name", PROGRAMS)
-def test_xla_adds_nothing_to_the_callbacks(hopper_target, name):
-    make, callbacks = PROGRAMS[name]
-    assert _operations(*make()) == ["custom-call"] * callbacks
+def test_xla_adds_nothing_to_the_kernels(hopper_target, name):
+    make, calls = PROGRAMS[name]
+    assert _operations(*make()) == ["custom-call"] * calls
 
 
 def test_xla_transposes_only_the_scales_of_lines_that_come_from_outside(hopper_target):
@@ -141,7 +141,7 @@ def test_experts_without_a_kernel_for_their_activation_run_each_projection_as_on
     state = (oj.DelayedState.create(recipe, 2),) * 2 if recipe == "fp8_delayed" else None
     layer = functools.partial(oj.moe, activation="reglu", recipe=recipe, state=state)
     text = _lowering(*step(layer, *experts(256, 384, 128, 2, 2)))().as_text()
-    assert text.count("xla_buffer_python_cpu_callback") == 4
+    assert text.count("octavo_launch") == 4
 
 
 def _kernels(recorder, function, *arguments):

@@ -1,11 +1,10 @@
-"""Shardings and rings through the Hopper binding, whose callbacks XLA cannot look into. The emulator runs them."""
+"""Shardings and rings through the Hopper binding, whose calls XLA cannot look into. The emulator runs them."""
 
 import functools
 
 import jax
 import jax.numpy as jnp
 import pytest
-from jax.experimental.compilation_cache import compilation_cache
 
 import octavo.jax as oj
 from tests.jax import meshes
@@ -51,7 +50,7 @@ def emulated(hopper_target):
 def test_kernels_run_on_each_shard(kind, name):
     function, plain, inputs, dy, specs = CASES[name]
     run = meshes.compare(function, inputs, dy, meshes.mesh(kind, 2, 2), specs, 1e-2, plain)
-    assert "xla_buffer_python_cpu_callback" in run.text
+    assert "octavo_launch" in run.text
     assert set(run.moved) <= {"all-reduce", "collective-permute"}
 
 
@@ -65,7 +64,7 @@ def test_kernels_run_in_every_round_of_an_exchange(kind):
 
 
 @pytest.mark.usefixtures("emulated")
-def test_callbacks_of_several_calls_and_shardings_stay_apart():
+def test_several_calls_and_shardings_stay_apart():
     """One jitted function is partitioned in two ways, between the user's own callbacks."""
     mesh, layer = meshes.mesh("auto", 2, 2), jax.jit(oj.dense)
 
@@ -76,31 +75,6 @@ def test_callbacks_of_several_calls_and_shardings_stay_apart():
 
     inputs = {"x": values(8, 128), "first": values(128, 128), "second": values(128, 128).T}
     meshes.compare(function, inputs, None, mesh, {"first": "- m", "second": "m"}, 1e-2)
-
-
-@pytest.fixture
-def persistent_cache(tmp_path):
-    settings = {
-        "jax_compilation_cache_dir": str(tmp_path),
-        "jax_persistent_cache_min_compile_time_secs": 0,
-        "jax_remove_custom_partitioning_ptr_from_cache_key": True,
-    }
-    before = {name: getattr(jax.config, name) for name in settings}
-
-    def use(settings):
-        for name, value in settings.items():
-            jax.config.update(name, value)
-        compilation_cache.reset_cache()
-
-    use(settings)
-    yield
-    use(before)
-
-
-@pytest.mark.usefixtures("emulated", "persistent_cache")
-def test_a_program_on_auto_axes_runs_again_beside_the_persistent_cache():
-    first, second = (meshes.step(oj.dense, DENSE, None, meshes.mesh("auto", 2, 2), COLUMN).results for _ in range(2))
-    meshes.assert_close(first, second, 0)
 
 
 @pytest.mark.usefixtures("emulated")
@@ -128,7 +102,7 @@ def test_moe_on_auto_axes_runs_no_more_forwards_than_on_one_device(name, calls):
         layer = jax.sharding.explicit_axes(layer, in_sharding=({name: meshes.spec(specs[name]) for name in MOE},))
     with jax.set_mesh(mesh):
         step = jax.jit(jax.value_and_grad(lambda inputs: layer(inputs).sum(), allow_int=True))
-        assert step.lower(inputs).compile().as_text().count("xla_buffer_python_cpu_callback") == calls
+        assert step.lower(inputs).compile().as_text().count("octavo_launch") == calls
 
 
 def test_a_mesh_of_one_device(hopper_target):

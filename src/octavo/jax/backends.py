@@ -1,4 +1,4 @@
-"""The one place that picks a backend. Only lowering knows the platform, so a primitive carries both until then."""
+"""The one place that picks a backend. Only lowering knows the platform, so a primitive carries each until then."""
 
 import contextlib
 import contextvars
@@ -15,12 +15,12 @@ from jax.core import ShapedArray
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir, partial_eval
 
-from octavo.jax import bridge, gradients
+from octavo.jax import bridge, gradients, spelling
 
-BACKENDS = ("hopper", "reference")
+BACKENDS = ("hopper", "xla", "reference")
 Function = Callable[..., Any]
-# Given what identifies a launch, returns the context in which to lower its callback.
-NUMBERING: contextvars.ContextVar[Function] = contextvars.ContextVar("numbering", default=contextlib.nullcontext)
+# The innermost `local` function that is being traced, its options and the types of its arguments.
+TRACING: contextvars.ContextVar[tuple[Function, Hashable, Any]] = contextvars.ContextVar("tracing")
 
 
 def forced() -> str:
@@ -41,9 +41,14 @@ def local(function: Function) -> Function:
     """Compile `function(options, *arrays)` once for each value of the options and of OCTAVO_BACKEND."""
 
     def traced(_backend: str, options: Hashable, *arguments: Any) -> Any:
-        with lenient():
-            return function(options, *arguments)
+        token = TRACING.set((function, options, spelling.types(arguments)))
+        try:
+            with lenient():
+                return function(options, *arguments)
+        finally:
+            TRACING.reset(token)
 
+    spelling.known(function)
     traced.__name__ = traced.__qualname__ = f"octavo_{function.__name__}"
     compiled = jax.jit(traced, static_argnums=(0, 1))
     return functools.wraps(function)(lambda *arguments: compiled(forced(), *arguments))
@@ -52,6 +57,7 @@ def local(function: Function) -> Function:
 class _Call(NamedTuple):
     reference: Function
     hopper: Function
+    xla: Function
     options: Hashable
     tree: Any
     results: tuple[tuple[tuple[int, ...], Any], ...]
@@ -74,45 +80,48 @@ def either(
     refusal: str | None = None,
     plain: bool = False,
     narrow: Function | None = None,
+    xla: Function | None = None,
 ) -> Any:
     """Return `reference(options, *arguments)`, or on Hopper `hopper` of the same, whose results have the same types.
 
     `refusal` says why the kernels cannot take these arguments. A `plain` call has an unquantised operand: XLA's own
     matmuls may serve it, so it neither warns nor raises. `narrow(options, first)` returns the options that give only
-    the first result, or only the others.
+    the first result, or only the others. `xla` takes the reference's place on other GPUs.
     """
     leaves, tree = jax.tree.flatten(arguments)
     results, result_tree = jax.tree.flatten(results_of(reference, options, *arguments))
     types, backend = tuple((result.shape, result.dtype) for result in results), forced()
     # With an empty operand there is nothing to multiply, and TMA cannot describe it.
-    if not all(leaf.size for leaf in leaves):
+    if any(0 in leaf.shape for leaf in leaves):
         backend = "reference"
-    call = _Call(reference, hopper, options, tree, types, backend, refusal, plain, narrow)
+    call = _Call(reference, hopper, xla or reference, options, tree, types, backend, refusal, plain, narrow)
     return jax.tree.unflatten(result_tree, _either_p.bind(*leaves, call=call) if results else [])
 
 
 def results_of(function: Function, options: Hashable, *arguments: Any) -> Any:
     """Return the shapes and dtypes of `function(options, *arguments)`, whatever the arguments' shardings."""
-    shapes = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), arguments)
-    return jax.eval_shape(functools.partial(function, options), *shapes)
+    return jax.eval_shape(functools.partial(function, options), *spelling.types(arguments))
 
 
 def _choose(call: _Call, platforms: Sequence[str]) -> str:
-    if call.forced == "reference":
-        return "reference"
-    refusal = bridge.refusal(platforms) or call.refusal
+    if call.forced in ("reference", "xla"):
+        return call.forced
+    # Whoever forces the kernels may be exporting for another machine.
+    refusal = bridge.refusal(platforms, here=not call.forced) or call.refusal
     if refusal is None:
         return "hopper"
     if not call.plain and call.forced:
         raise RuntimeError(f"OCTAVO_BACKEND={call.forced} cannot serve this call: {refusal}")
-    if not call.plain and {"cuda", "rocm"} & set(platforms):
+    if not {"cuda", "rocm"} & set(platforms):
+        return "reference"
+    if not call.plain:
         _warn_once(refusal)
-    return "reference"
+    return "xla"
 
 
 @functools.cache
 def _warn_once(why: str) -> None:
-    warnings.warn(f"Octavo is using its slow reference backend on a GPU: {why}", RuntimeWarning, stacklevel=2)
+    warnings.warn(f"Octavo is using XLA's slower products in place of its kernels: {why}", RuntimeWarning, stacklevel=2)
 
 
 def _types(*arguments: Any, call: _Call) -> list[ShapedArray]:
@@ -124,8 +133,8 @@ def _types(*arguments: Any, call: _Call) -> list[ShapedArray]:
 
 
 def _lower(context: Any, *operands: Any, call: _Call) -> Any:
-    on_hopper = _choose(call, context.module_context.platforms) == "hopper"
-    backend = call.hopper if on_hopper else call.reference
+    name = _choose(call, context.module_context.platforms)
+    on_hopper, backend = name == "hopper", getattr(call, name)
 
     def flat(*leaves: Array) -> list[Array]:
         return jax.tree.leaves(backend(call.options, *call.tree.unflatten(leaves)))
@@ -136,7 +145,7 @@ def _lower(context: Any, *operands: Any, call: _Call) -> Any:
         function = functools.partial(_in_turn, function, mapped) if on_hopper else jax.vmap(function, axes)
     # Both backends see one device's arrays, and no mesh.
     before, after = ([ShapedArray(a.shape, a.dtype) for a in side] for side in (context.avals_in, context.avals_out))
-    with lenient(), NUMBERING.get()((call, *before)) if on_hopper else contextlib.nullcontext():
+    with lenient():
         return mlir.lower_fun(function)(context.replace(avals_in=before, avals_out=after), *operands)
 
 

@@ -16,12 +16,13 @@ from jax import lax
 from octavo.formats import BLOCK, Format, cdiv
 from octavo.hopper.arrays import round_up
 from octavo.hopper.scaled import Scaled
-from octavo.jax import codes
+from octavo.jax import codes, spelling
 from octavo.jax.quantized import Quantized, is_blocked
 
 VECTOR = 16
 
 
+@spelling.known
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Buffers:

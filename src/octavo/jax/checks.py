@@ -25,8 +25,6 @@ def array(name: str, value: object, dtypes: Sequence[str] = FLOATS) -> Array:
     result = jnp.asarray(value)
     if result.dtype.name not in dtypes:
         raise TypeError(f"{name} must have a dtype in {list(dtypes)}, got {result.dtype}")
-    if any(map(jax.export.is_symbolic_dim, result.shape)):
-        raise ValueError(f"{name} must have no symbolic dimension, got shape {list(result.shape)}")
     sharding = jax.typeof(result).sharding
     # The gradients of the custom VJPs are summed already. JAX marks that of this step as still to be summed.
     return (
@@ -63,11 +61,12 @@ def dimensions(name: str, shape: Sequence[int], layout: str, least: int, most: i
     """Check the number of dimensions, which `layout` spells out for the message, and the size of each."""
     if not least <= len(shape) <= most:
         raise ValueError(f"{name} must have shape {layout}, got {list(shape)}")
-    at_most(f"each dimension of {name}", max(shape, default=0), MAX_DIMENSION)
+    for size in shape:
+        at_most(f"each dimension of {name}", size, MAX_DIMENSION)
 
 
 def at_most(name: str, value: int, limit: int) -> None:
-    if value > limit:
+    if not jax.export.is_symbolic_dim(value) and value > limit:
         raise ValueError(f"{name} must be at most {limit}, got {value}")
 
 

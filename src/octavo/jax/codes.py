@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from octavo.formats import ELEMENTS, Format
+from octavo.formats import ELEMENTS, Format, cdiv
 
 DATA_DTYPES = {"e4m3": jnp.float8_e4m3fn, "e5m2": jnp.float8_e5m2, "e2m1": jnp.uint8}
 SCALE_DTYPES = {
@@ -39,8 +39,8 @@ widen.defjvps(lambda tangent, *_: tangent.astype(jnp.float32))
 def pad(x: Array, axis: int, step: int) -> Array:
     """Pad one axis with zeros to a multiple of `step`."""
     widths = [(0, 0)] * x.ndim
-    widths[axis] = 0, -x.shape[axis] % step
-    return jnp.pad(x, widths) if widths[axis][1] else x
+    widths[axis] = 0, cdiv(x.shape[axis], step) * step - x.shape[axis]
+    return jnp.pad(x, widths) if widths[axis][1] != 0 else x
 
 
 def encode(values: Array, element: str) -> Array:
@@ -61,8 +61,8 @@ def pack(codes: Array, format: Format) -> Array:
     """Return codes as they are stored along the last axis."""
     if not format.packed:
         return codes
-    codes = pad(codes, -1, 2)
-    return codes[..., ::2] | codes[..., 1::2] << 4
+    pairs = pad(codes, -1, 2).reshape(*codes.shape[:-1], (codes.shape[-1] + 1) // 2, 2)
+    return pairs[..., 0] | pairs[..., 1] << 4
 
 
 def unpack(data: Array, format: Format, length: int) -> Array:

@@ -18,7 +18,7 @@ def count_up(length: int) -> Array:
 
 def bad(sizes: Array, rows: int) -> Array:
     # Unsigned, a negative size is past any rows. A sum passes `rows` before it can wrap round.
-    counted = jnp.minimum(sizes.astype(jnp.uint32), jnp.uint32(rows + 1))
+    counted = jnp.minimum(sizes.astype(jnp.uint32), jnp.asarray(rows + 1).astype(jnp.uint32))
     return (jnp.cumsum(counted, dtype=jnp.uint32) > rows).any()
 
 
@@ -50,14 +50,14 @@ def row_groups(sizes: Array, rows: int) -> Array:
 
 def take(values: Array, places: Array, fill: float = 0) -> Array:
     """Return `values[places]`, with `fill` past the end."""
-    if not len(values):
+    if values.shape[0] == 0:
         return jnp.full((*places.shape, *values.shape[1:]), fill, values.dtype)
     return values.at[places].get(mode="fill", fill_value=fill, wrap_negative_indices=False)
 
 
 def live(values: Array, sizes: Array) -> Array:
     """Return `values` [T, C] with zeros in the rows past the last group."""
-    rows = len(values)
+    rows = values.shape[0]
     return spoil(jnp.where(count_up(rows)[:, None] < offsets(sizes, rows)[-1], values, 0), sizes, rows)
 
 

@@ -11,12 +11,13 @@ import numpy as np
 from jax import Array, lax
 
 from octavo.formats import Format, cdiv
-from octavo.jax import checks, codes, groups, serialization
+from octavo.jax import checks, codes, groups, serialization, spelling
 
 _LEAVES = ("payload", "block_scales", "global_scales", "group_sizes")
 _STATIC = ("format", "axis", "dtype", "rows", "odd")
 
 
+@spelling.known
 @jax.tree_util.register_pytree_with_keys_class
 class Quantized:
     """Block-scaled values: a pytree of arrays, and on purpose no array itself, so that misuse raises.
@@ -175,6 +176,13 @@ class Quantized:
         q = object.__new__(cls)
         vars(q).update(zip(_LEAVES + _STATIC, (*leaves, *static), strict=True))
         return q
+
+    def _fields(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in _LEAVES + _STATIC}
+
+    @classmethod
+    def _from_fields(cls, **fields: Any) -> "Quantized":
+        return cls.tree_unflatten(*([fields[name] for name in names] for names in (_STATIC, _LEAVES)))
 
     def __repr__(self) -> str:
         # In a tree of shardings, say, the leaves have no shapes.

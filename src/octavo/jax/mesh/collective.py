@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 import jax
 
+from octavo.jax import spelling
+
 
 class CollectiveOp(enum.Enum):
     NONE = "none"
@@ -52,6 +54,7 @@ class CollectiveOpSet:
         return self.output_op is CollectiveOp.REDUCE_SCATTER
 
 
+@spelling.known
 class Ring(NamedTuple):
     """A checked `CollectiveOpSet`, for one GEMM. The default has no collective."""
 

@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from octavo.jax import backends, gradients, partitioning, remat
+from octavo.jax import backends, gradients, partitioning, remat, spelling
 from octavo.jax.gradients import Grads
-from octavo.jax.mesh import plan, run
+from octavo.jax.mesh import auto, plan, run
 from octavo.jax.mesh.plan import Dim, Dims, Labels, Op, Result, Shard
 
 F32 = np.dtype(np.float32)
@@ -98,6 +98,7 @@ def apply(layer: Layer, *arguments: Argument) -> Array:
     values, described = tuple(a.value for a in arguments), [a._replace(value=None) for a in arguments]
     dims, tree = [each for argument in arguments for each in argument.leaves], jax.tree.structure(values)
     types = [(v.shape, plan.spec_of(v)) if isinstance(v, Array) else ((), ()) for v in values]
+    shapes = spelling.types(values)
 
     def unpacked(shard: Shard, local: Sequence[Any]) -> list[Any]:
         given = list(local[:count])
@@ -109,14 +110,37 @@ def apply(layer: Layer, *arguments: Argument) -> Array:
         pairs = zip(grads[:count], described, strict=False)
         return tuple(F32 if dtype is not None and shard.summed(a.leaves[0], a.summed) else dtype for dtype, a in pairs)
 
-    def forward(grads: Grads | None, *values: Any) -> tuple[Array, list[Any]]:
+    def forward_op(grads: Grads | None) -> Op:
         @backends.lenient()
         def body(shard: Shard, *local: Array) -> Sequence[Any]:
             wanted = widened(shard, grads) if grads and (early or layer.repeats) else None
             y, saved = layer.forward(shard, wanted, *unpacked(shard, jax.tree.unflatten(tree, local)))
             return (y, saved) if early and grads else (y,)
 
-        op, flat = Op(body, dims, [layer.result], layer.labels), jax.tree.leaves(values)
+        return Op(body, dims, [layer.result], layer.labels)
+
+    def backward_op(grads: Grads) -> Op:
+        needed, structure = _needed(grads), jax.tree.structure(held_for_backward(shapes))
+
+        @backends.lenient()
+        def body(shard: Shard, dy: Array, *local: Any) -> list[Any]:
+            wide, given = widened(shard, grads), unpacked(shard, structure.unflatten(local[: structure.num_leaves]))
+            saved = local[-1] if early else layer.recompute and layer.recompute(shard, wide, *given)
+            parts = layer.backward(shard, wide, saved, dy, *given)
+            return [parts[i] for i in needed]
+
+        pairs = zip(described, held_for_backward(shapes), strict=True)
+        operands = [each for a, v in pairs if v is not None for each in a.leaves]
+        results = [Result(types[i][0], grads[i], described[i].leaves[0], described[i].summed) for i in needed]
+        return Op(body, [layer.result.dims, *operands], results, layer.labels)
+
+    def held_for_backward(values: Any) -> Any:
+        return (None, *values[1:]) if early and layer.recompute else values
+
+    make = auto.made(lambda backward, grads: backward_op(grads) if backward else forward_op(grads))
+
+    def forward(grads: Grads | None, *values: Any) -> tuple[Array, list[Any]]:
+        op, flat = make(False, grads), jax.tree.leaves(values)
         results, kept = run.mapped(op, shard, flat, mesh, place) if early else (run.compiled(op, flat, mesh, place), [])
         return results[0], kept
 
@@ -124,25 +148,13 @@ def apply(layer: Layer, *arguments: Argument) -> Array:
         grads, values = gradients.needed(*primals), gradients.values(*primals)
         y, kept = forward(grads, *values)
         y = remat.product(y, depth)
-        return y, ((gradients.Static(grads), kept), (None, *values[1:]) if early and layer.recompute else values)
+        return y, ((gradients.Static(grads), kept), held_for_backward(values))
 
     def backward(residuals: Any, dy: Any) -> tuple[Array | None, ...]:
         (static, kept), values = residuals
-        grads = static.value
-        needed = [i for i, dtype in enumerate(grads) if dtype is not None]
-        flat, structure = jax.tree.flatten(values)
-
-        @backends.lenient()
-        def body(shard: Shard, dy: Array, *local: Any) -> list[Any]:
-            wide, given = widened(shard, grads), unpacked(shard, jax.tree.unflatten(structure, local[: len(flat)]))
-            saved = local[-1] if early else layer.recompute and layer.recompute(shard, wide, *given)
-            parts = layer.backward(shard, wide, saved, dy, *given)
-            return [parts[i] for i in needed]
-
-        operands = [each for a, v in zip(described, values, strict=True) if v is not None for each in a.leaves]
-        results = [Result(types[i][0], grads[i], described[i].leaves[0], described[i].summed) for i in needed]
-        op = Op(body, [layer.result.dims, *operands], results, layer.labels)
-        arrays, wanted = [gradients.given(dy), *flat], [types[i][1] for i in needed]
+        grads, needed = static.value, _needed(static.value)
+        op, wanted = make(True, grads), [types[i][1] for i in needed]
+        arrays = [gradients.given(dy), *jax.tree.leaves(values)]
         found = (
             run.mapped(op, shard, arrays, mesh, wanted, kept)[0] if early else run.compiled(op, arrays, mesh, wanted)
         )
@@ -154,6 +166,10 @@ def apply(layer: Layer, *arguments: Argument) -> Array:
 
     rules = with_residuals, backward, gradients.ROOM if early else 0
     return gradients.differentiable(lambda *values: forward(None, *values)[0], *rules)(*values)
+
+
+def _needed(grads: Grads) -> list[int]:
+    return [i for i, dtype in enumerate(grads) if dtype is not None]
 
 
 def _packed(value: Array, form: Compact, dims: Dims) -> Argument:

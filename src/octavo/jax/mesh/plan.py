@@ -72,6 +72,7 @@ class Op:
     operands: Sequence[Dims]
     results: Sequence[Result]
     labels: Labels
+    origin: Any = None  # how another process can make it again: see `auto.made`
 
 
 @dataclass(frozen=True)

@@ -27,6 +27,7 @@ def from_types(op: Op, operands: Sequence[Array], mesh: AbstractMesh) -> Shard:
 
 def run(op: Op, operands: Sequence[Array], mesh: AbstractMesh, wanted: Sequence[Spec] = ()) -> list[Array]:
     """The results have the Explicit axes of `wanted`, or else those of the plan."""
+    op = auto.made(lambda op=op: op)()
     shard = from_types(op, operands, mesh)
     specs = wanted or [shard.spec(result.dims) for result in op.results]
     return mapped(op, shard, operands, mesh, specs)[0] if planned_early(mesh) else compiled(op, operands, mesh, specs)

@@ -119,7 +119,7 @@ def _attention(problem: Problem, q: Array, k: Array, v: Array, bounds: Array | N
         given, functions = (saved[0], *others), (reference.backward, hopper.backward)
         return backends.either(*functions, problem, *given, *saved[1:], dy, refusal=hopper.refusal(problem, *given))
 
-    labels = Labels({"b": len(q), "h": q.shape[2]}, {"h": group})
+    labels = Labels({"b": q.shape[0], "h": q.shape[2]}, {"h": group})
     result = Result((*q.shape[:3], v.shape[3]), q.dtype, of_q)
     return layer.apply(
         layer.Layer(labels, result, forward, backward, lambda *arguments: forward(*arguments)[1], repeats=True),

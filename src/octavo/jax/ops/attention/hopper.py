@@ -10,7 +10,7 @@ from jax import Array
 from octavo.formats import BLOCK
 from octavo.hopper import attention as kernels
 from octavo.hopper.program import Context
-from octavo.jax import bridge, codes
+from octavo.jax import bridge, codes, spelling
 from octavo.jax.ops.attention import reference
 from octavo.jax.ops.attention.reference import Problem
 
@@ -50,11 +50,13 @@ def _scores(problem: Problem, bounds: Any, sound: Any) -> kernels.Scores:
     return kernels.Scores(bounds, bounds, None, None, sound, problem.left, problem.right, problem.scale, problem.cap)
 
 
+@spelling.known
 def _forward(problem: Problem, context: Context, inputs: list[Any], results: list[Any]) -> None:
     (q, k, v), marks = inputs
     kernels.forward(context, q, k, v, None, _scores(problem, *marks), *results)
 
 
+@spelling.known
 def _backward(problem: Problem, context: Context, inputs: list[Any], results: list[Any]) -> None:
     (*heads, y, dy), marks, lse = inputs
     means = context.empty(lse.shape, "f32")

@@ -8,8 +8,10 @@ from jax import Array, lax
 
 from octavo.formats import BLOCK
 from octavo.hopper import attention as kernels
+from octavo.jax import spelling
 
 
+@spelling.known
 class Problem(NamedTuple):
     """A query sees from `left` keys before its own place to `right` after it, where -1 is no limit.
 

@@ -12,7 +12,7 @@ from octavo.hopper import cross_entropy as kernels
 from octavo.hopper import operands
 from octavo.hopper.cross_entropy import SPAN
 from octavo.hopper.program import Context
-from octavo.jax import bridge, codes
+from octavo.jax import bridge, codes, spelling
 from octavo.jax.ops.cross_entropy.reference import Head, Settings
 from octavo.plan.loss import Loss, chunk_length
 
@@ -49,6 +49,7 @@ def sweep(settings: Settings, head: Head) -> list[Array | None]:
     ]
 
 
+@spelling.known
 def _launch(loss: Loss, size: int, context: Context, inputs: list[Any], results: list[Any]) -> None:
     (x, weight, bias, labels, upstream, order, counts, span_counts), (losses, dx, dweight, dbias) = inputs, results
     (tokens, hidden), vocabulary, span = x.shape, weight.shape[0], SPAN * size

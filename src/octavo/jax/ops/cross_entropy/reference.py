@@ -7,13 +7,16 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from octavo.formats import cdiv
-from octavo.jax import codes
+from octavo.jax import codes, spelling
 from octavo.jax.ops.plans import executor
 from octavo.jax.ops.plans.layers import Linear
 from octavo.plan.loss import Loss, chunk_length
 from octavo.recipes import Recipe
 
+spelling.known(Loss)
 
+
+@spelling.known
 class Settings(NamedTuple):
     """`chunk` is the most tokens whose logits exist at once. `wanted` says which results `sweep` gives."""
 
@@ -23,6 +26,7 @@ class Settings(NamedTuple):
     wanted: tuple[bool, ...] = (True, False, False, False)
 
 
+@spelling.known
 class Head(NamedTuple):
     x: Any  # [T, H]
     kernel: Any  # [H, V], in the dtype of x

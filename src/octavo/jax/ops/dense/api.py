@@ -97,13 +97,13 @@ def grouped_dense(
     checks.at_most("the number of groups", experts, MAX_GROUPS)
     checks.like("kernel", kernel, (experts, x.shape[1], width))
     bias, factors = checks.optional("bias", bias, (experts, width)), delayed.factors(state, recipe, experts)
-    sizes = checks.sizes(group_sizes, len(x), experts if group_offset is None else None)
+    sizes = checks.sizes(group_sizes, x.shape[0], experts if group_offset is None else None)
     offset = None if group_offset is None else checks.offset("group_offset", group_offset)
     arrays, factors, seed = partitioning.vary_layer((x, kernel, bias, sizes, offset), factors, seed_of(key, recipe))
     x, kernel, bias, sizes, offset = arrays
     if partitioning.needed(x, kernel):
         return sharded_groups.grouped_dense((recipe, sums), x, kernel, bias, factors, seed, sizes, offset)
-    held = groups.held(sizes, offset, experts, len(x))
+    held = groups.held(sizes, offset, experts, x.shape[0])
     own = Linear(held.first(x), kernel, bias, factors, seed, held.sizes)
     return held.back(gradient.run(own.call(recipe), own))
 

@@ -55,7 +55,7 @@ class DelayedState:
         if not isinstance(gradient, DelayedState):
             raise TypeError(f"gradient must be the state's own, a DelayedState, got {type(gradient).__name__}")
         checks.like("gradient.factors", gradient.factors, self.factors.shape)
-        amax, delayed = tally.largest(gradient.factors, gradient.history), self.recipe.delayed
+        amax, delayed = tally.largest(gradient.factors, gradient.history, self.history), self.recipe.delayed
         assert delayed is not None
         # An idle group or an overflow says nothing of the scale, and an infinity would freeze it for a whole history.
         seen = jnp.isfinite(amax) & (amax > 0)

@@ -25,7 +25,7 @@ def grouped_dense(options: tuple[Recipe, Any], x: Array, kernel: Array, bias: An
 
     def own(shard: Shard, rows: Array, kernel: Array, bias: Any, factors: Any, seed: Any, *routing: Any) -> Any:
         """Return the shard's groups and arguments. In backward the rows are dy."""
-        groups = held(shard, routing[0], routing[1], len(kernel), len(rows))
+        groups = held(shard, routing[0], routing[1], len(kernel), rows.shape[0])
         seed = partitioning.vary_seed(seed, shard.axes(_T, _E, _N))
         return groups, Linear(groups.first(rows), kernel, layer.once(shard, bias, _K), factors, seed, groups.sizes)
 
@@ -46,9 +46,9 @@ def grouped_dense(options: tuple[Recipe, Any], x: Array, kernel: Array, bias: An
         amaxes = partitioning.largest(amaxes, shard.axes(_T, _K, _N))
         return [None if dx is None else groups.back(dx), dkernel, dbias, amaxes]
 
-    labels = Labels(dict(zip("tekn", (len(x), *kernel.shape), strict=True)), first=("e",), sums=sums)
+    labels = Labels(dict(zip("tekn", (x.shape[0], *kernel.shape), strict=True)), first=("e",), sums=sums)
     return layer.apply(
-        Layer(labels, Result((len(x), kernel.shape[2]), x.dtype, (_T, _N), ("e", "k")), forward, backward, keep),
+        Layer(labels, Result((x.shape[0], kernel.shape[2]), x.dtype, (_T, _N), ("e", "k")), forward, backward, keep),
         layer.array(x, (_T, _K), ("e", "n")),
         layer.array(kernel, (_E, _K, _N), ("t",), wire.compact(kernel, recipe, x.dtype, 1, (_K, _N))),
         layer.array(bias, (_E, _N), ("t",)),

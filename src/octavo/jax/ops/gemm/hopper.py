@@ -4,19 +4,19 @@ Two operands whose formats are native go to the FP8 tensor cores. Other quantise
 them exactly.
 """
 
-from collections.abc import Callable
+import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from octavo.hopper import arrays, decode, few_rows, operands
+from octavo.hopper import decode, few_rows, operands
 from octavo.hopper import gemm as kernels
 from octavo.hopper.groups import plan
 from octavo.hopper.program import Context
 from octavo.hopper.scaled import as_operand
-from octavo.jax import bridge, buffers, codes, groups
+from octavo.jax import bridge, buffers, codes, groups, spelling
 from octavo.jax.buffers import Buffers
 from octavo.jax.ops.gemm.reference import Operand, Options
 from octavo.jax.quantized import Quantized
@@ -44,43 +44,54 @@ def gemm(options: Options, a: Operand, b: Operand, sizes: Array | None, bias: Ar
     shape = (*(sizes.shape if sizes is not None and ragged_k else ()), *a.shape[:-1], columns)
     blocks = groups.blocks(sizes, a.shape[1]) if sizes is not None and ragged_k and carriers else None
     # Under ragged K, an array [M, T] is the transpose of rows of tokens, and XLA cancels the two.
-    left, view_left = _lent(a.mT if ragged_k else a, ragged_k, blocks)
-    right, view_right = _lent(b, not options.transposed, blocks)
+    left, of_left = _lent(a.mT if ragged_k else a, ragged_k, blocks)
+    right, of_right = _lent(b, not options.transposed, blocks)
     # The kernel for few rows sums in another order.
     few = not options.batch_invariant and not ragged_k and _few_rows(a, b)
     expected = [] if sizes is None else [q.group_sizes for q in carriers if q.group_sizes is not None]
-    rows, lines, native = a.shape[ragged_k], a.shape[-2], _native(a, b)
-
-    def sequence(context: Context, inputs: Any, out: arrays.Array) -> None:
-        left, right, sizes, expected, bias = inputs
-        if sizes is None:
-            schedule = kernels.dense(lines, (1, *out.shape)[-3])
-        else:
-            layout = plan(context, sizes, rows, *expected)
-            schedule = kernels.ragged_k(layout, lines) if ragged_k else kernels.ragged_m(layout)
-        left, right = as_operand(context, view_left(left), native), view_right(right)
-        if few:
-            weights = few_rows.Weights(right.data, right.scales, right.format, right.tensor_scale)
-            few_rows.multiply(context, left, weights, out, schedule.groups, bias)
-        else:
-            right = as_operand(context, right, native)
-            kernels.multiply(context, schedule, left, right, out, options.fast_accumulation, bias)
-
+    sequence = functools.partial(
+        _multiply, views=(of_left, of_right), shape=a.shape, ragged_k=ragged_k, few=few, native=_native(a, b),
+        fast=options.fast_accumulation,
+    )  # fmt: skip
     return bridge.launch(sequence, (left, right, sizes, expected, bias), jax.ShapeDtypeStruct(shape, options.dtype))
+
+
+@spelling.known
+def _multiply(
+    context: Context, inputs: Any, out: Any, views: Any, shape: Any, ragged_k: bool, few: bool, native: bool, fast: bool
+) -> None:
+    *pair, sizes, expected, bias = inputs
+    if sizes is None:
+        schedule = kernels.dense(shape[-2], (1, *out.shape)[-3])
+    else:
+        layout = plan(context, sizes, shape[ragged_k], *expected)
+        schedule = kernels.ragged_k(layout, shape[-2]) if ragged_k else kernels.ragged_m(layout)
+    left, right = as_operand(context, _viewed(pair[0], *views[0]), native), _viewed(pair[1], *views[1])
+    if few:
+        weights = few_rows.Weights(right.data, right.scales, right.format, right.tensor_scale)
+        few_rows.multiply(context, left, weights, out, schedule.groups, bias)
+    else:
+        kernels.multiply(context, schedule, left, as_operand(context, right, native), out, fast, bias)
 
 
 def _few_rows(a: Operand, b: Operand) -> bool:
     if a.ndim != 2 or not isinstance(b, Quantized) or not few_rows.decodes(b.format):
         return False
     shared = b.global_scales is None or b.global_scales.shape[-2] == 1
-    return shared and a.shape[0] <= few_rows.MAX_ROWS * (b.shape[0] if b.ndim == 3 else 1)
+    known = not jax.export.is_symbolic_dim(a.shape[0])
+    return shared and known and a.shape[0] <= few_rows.MAX_ROWS * (b.shape[0] if b.ndim == 3 else 1)
 
 
-def _lent(x: Operand, across: bool, blocks: groups.Blocks | None) -> tuple[Any, Callable[[Any], Any]]:
-    """Return the buffers of [..., lines, K], or if it lies `across`, of [..., K, lines]; and the view of them."""
+def _lent(x: Operand, across: bool, blocks: groups.Blocks | None) -> tuple[Any, tuple[Any, ...]]:
+    """Return the buffers of [..., lines, K], or if it lies `across`, of [..., K, lines]; and what `_viewed` needs."""
     if isinstance(x, Quantized):
-        return buffers.from_quantized(x), Buffers.scaled
-    if blocks is not None:
-        return blocks.gather(x).mT, lambda raw: raw.stacked(4)
-    shape = x.shape
-    return codes.pad(x, -1, 8), lambda raw: raw._replace(shape=shape).mT if across else raw._replace(shape=shape)
+        return buffers.from_quantized(x), ()
+    return (codes.pad(x, -1, 8), (x.shape, across)) if blocks is None else (blocks.gather(x).mT, ())
+
+
+def _viewed(raw: Any, shape: tuple[int, ...] | None = None, across: bool = False) -> Any:
+    if isinstance(raw, Buffers):
+        return raw.scaled()
+    if shape is None:
+        return raw.stacked(4)
+    return raw._replace(shape=shape).mT if across else raw._replace(shape=shape)

@@ -8,7 +8,7 @@ from jax import Array, lax
 
 from octavo.jax import backends, codes
 from octavo.jax.gradients import Grads
-from octavo.jax.ops.gemm import hopper, reference
+from octavo.jax.ops.gemm import hopper, reference, xla
 from octavo.jax.ops.gemm.reference import Operand, Options
 from octavo.jax.quantized import Quantized
 
@@ -21,7 +21,9 @@ def gemm(options: Options, a: Operand, b: Operand, sizes: Array | None, bias: Ar
         # XLA sends this to cuBLAS.
         return reference.gemm(options, a, b, sizes, bias)
     refusal, mixed = hopper.refusal(a, b), not all(quantized)
-    return backends.either(reference.gemm, hopper.gemm, options, a, b, sizes, bias, refusal=refusal, plain=mixed)
+    return backends.either(
+        reference.gemm, hopper.gemm, options, a, b, sizes, bias, refusal=refusal, plain=mixed, xla=xla.gemm
+    )
 
 
 @backends.local
@@ -29,7 +31,7 @@ def column_sums(dtype: np.dtype, dy: Array, sizes: Array | None) -> Array:
     """Return the sum of the rows of dy [T, N], or [E, N] of each group's, in fp32 and in a fixed order."""
     if sizes is None:
         return codes.widen(dy).sum(0).astype(dtype)
-    return gemm(Options(dtype), jnp.ones((1, len(dy)), dy.dtype), dy, sizes, None)[:, 0]
+    return gemm(Options(dtype), jnp.ones((1, dy.shape[0]), dy.dtype), dy, sizes, None)[:, 0]
 
 
 def gradients(grads: Grads, dy: Array, a: Any, b: Any, sizes: Array | None) -> list[Array | None]:

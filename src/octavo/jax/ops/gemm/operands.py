@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from octavo.jax import checks, groups
+from octavo.jax import checks, groups, spelling
 from octavo.jax.ops.gemm.reference import Operand
 from octavo.jax.quantized import Quantized, along, by_line
 
 
+@spelling.known
 class Axes(NamedTuple):
     """The roles of one operand's axes, counted from the front."""
 

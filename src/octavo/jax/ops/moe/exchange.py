@@ -6,18 +6,20 @@ rounds go on until all have gone. Routing that is anywhere near balanced needs o
 
 import math
 from collections.abc import Callable
+from fractions import Fraction
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from octavo.formats import cdiv
 from octavo.jax import codes, groups
 from octavo.jax.mesh.plan import Axes
 from octavo.jax.ops.plans import routing
 
 # The rows of a round, over those that balanced routing sends.
-_ROOM = 1.5
+_ROOM = Fraction(3, 2)
 
 
 class Exchange:
@@ -66,7 +68,7 @@ class Broadcast(Exchange):
         return self.tokens(values, round)
 
     def to_tokens(self, rows: Array, round: Any) -> Array:
-        return codes.widen(self._swapped(rows)).reshape(self.size, len(rows) // self.size, rows.shape[1]).sum(0)
+        return codes.widen(self._swapped(rows)).reshape(self.size, rows.shape[0] // self.size, rows.shape[1]).sum(0)
 
     to_slots = to_tokens
 
@@ -85,14 +87,15 @@ class AllToAll(Exchange):
         target = jnp.zeros_like(ids)
         for axis in axes:
             target = target * lax.axis_size(axis) + holder[axis]
-        self.target, self.room = jnp.where(ours, target, self.size), math.ceil(_ROOM * ids.size / self.size)
+        self.target = jnp.where(ours, target, self.size)
+        self.room = cdiv(_ROOM.numerator * ids.size, _ROOM.denominator * self.size)
         self.counts, _, self.order = routing.sort(self.target, jnp.zeros(ids.shape, jnp.float32), self.size)
         self.starts = groups.offsets(self.counts, ids.size)
 
     def _sent(self, round: Any) -> Array:
         """Return the slot of each row that leaves, and one past the last for padding."""
         rows, slots = self.starts[:-1, None] + round * self.room + groups.count_up(self.room)[None], self.order.slots
-        return jnp.where(rows < self.starts[1:, None], groups.take(slots, rows), len(slots)).ravel()
+        return jnp.where(rows < self.starts[1:, None], groups.take(slots, rows), slots.size).ravel()
 
     def tokens(self, x: Any, round: Any) -> Any:
         tokens = self._sent(round) // self.target.shape[1]
@@ -105,7 +108,7 @@ class AllToAll(Exchange):
         place = self.order.rows - self.starts[self.target] - round * self.room
         here = (place >= 0) & (place < self.room)
         return codes.widen(
-            groups.take(self._swapped(rows), jnp.where(here, self.target * self.room + place, len(rows)))
+            groups.take(self._swapped(rows), jnp.where(here, self.target * self.room + place, rows.shape[0]))
         )
 
     def to_tokens(self, rows: Array, round: Any) -> Array:

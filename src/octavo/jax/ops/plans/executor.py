@@ -12,7 +12,7 @@ from jax import Array
 from octavo.formats import BLOCK
 from octavo.hopper import block_lowering, lowering
 from octavo.hopper.program import Context
-from octavo.jax import backends, bridge, buffers, remat
+from octavo.jax import backends, bridge, buffers, remat, spelling
 from octavo.jax.bridge import DTYPES, NAMES
 from octavo.jax.buffers import Buffers
 from octavo.jax.gradients import Grads
@@ -22,6 +22,8 @@ from octavo.plan import blocks
 from octavo.plan.graph import Buffer, Plan, needed
 from octavo.plan.layer import Layer, Signature
 from octavo.recipes import Recipe
+
+spelling.known(Signature)
 
 
 @jax.tree_util.register_static
@@ -117,13 +119,11 @@ def _interpreted(options: tuple[Call, Plan], inputs: list[Any], functions: Any =
 
 
 def _lowered(options: tuple[Call, Plan], inputs: list[Any]) -> list[Any]:
-    (call, plan), sizes, count = options, options[0].sizes, len(options[1].results)
-    in_block = call.define in blocks.PARTS
-    for gate in call.layer.forward.steps if call.signature.fused or in_block else ():
-        # Only the GEMM that makes the activation can make h.
-        if gate.kind == "gate" and gate.arguments[0].step in plan.steps and gate not in plan.steps:
-            (cast,) = call.layer.forward.readers(gate.results[0])
-            plan = Plan(plan.sizes, plan.inputs, [*plan.results, *cast.results])
+    call, given = options
+    backward = given is call.layer.backward
+    wanted = tuple(map((call.layer.backward if backward else call.layer.forward).results.index, given.results))
+    which = call.define, call.signature, backward, wanted
+    plan = _launched(*which)
 
     def lent(buffer: Buffer | None, value: Any) -> Any:
         if isinstance(value, Quantized):
@@ -132,6 +132,25 @@ def _lowered(options: tuple[Call, Plan], inputs: list[Any]) -> list[Any]:
         converting = plan.readers(buffer, "convert")
         return steps.convert(value, converting[0].arguments[1]) if converting else value
 
+    sequence = functools.partial(_sequence, which, call.sizes)
+    filled = bridge.launch(sequence, [*map(lent, plan.inputs, inputs)], _empty(plan, call.sizes))
+    return [each.leaves() if isinstance(each, Buffers) else each for each in filled[: len(wanted)]]
+
+
+def _launched(define: Callable[[Signature], Layer], signature: Signature, backward: bool, wanted: Any) -> Plan:
+    """Return the plan that the kernels run for some results of forward or backward."""
+    layer = define(signature)
+    whole = layer.backward if backward else layer.forward
+    plan = Plan(whole.sizes, whole.inputs, [whole.results[index] for index in wanted])
+    for gate in layer.forward.steps if signature.fused or define in blocks.PARTS else ():
+        # Only the GEMM that makes the activation can make h.
+        if gate.kind == "gate" and gate.arguments[0].step in plan.steps and gate not in plan.steps:
+            (cast,) = layer.forward.readers(gate.results[0])
+            plan = Plan(plan.sizes, plan.inputs, [*plan.results, *cast.results])
+    return plan
+
+
+def _empty(plan: Plan, sizes: tuple[int, ...]) -> list[Any]:
     def empty(buffer: Buffer) -> Any:
         *shape, groups = plan.evaluate((*buffer.shape, buffer.groups), sizes)
         if buffer.format is None:
@@ -140,9 +159,14 @@ def _lowered(options: tuple[Call, Plan], inputs: list[Any]) -> list[Any]:
         gated = buffer.step.arguments[0].step and buffer.step.arguments[0].step.kind == "gate"
         return buffers.empty(shape, buffer.format, buffer.axis, groups, BLOCK if gated else buffers.VECTOR)
 
-    def sequence(context: Context, *sides: list[Any]) -> None:
-        given, wanted = ([x.scaled().operand(context) if isinstance(x, Buffers) else x for x in side] for side in sides)
-        (block_lowering if in_block else lowering).lower(context, plan, sizes, given, wanted)
+    return [*map(empty, plan.results)]
 
-    filled = bridge.launch(sequence, [*map(lent, plan.inputs, inputs)], [*map(empty, plan.results)])
-    return [each.leaves() if isinstance(each, Buffers) else each for each in filled[:count]]
+
+@spelling.known
+def _sequence(which: Any, sizes: tuple[int, ...], context: Context, *sides: list[Any]) -> None:
+    plan = _launched(*which)
+    filled = jax.tree.leaves(sides[1], is_leaf=lambda x: isinstance(x, tuple))
+    if [x.shape for x in filled] != [x.shape for x in jax.tree.leaves(_empty(plan, sizes))]:
+        raise ValueError("this release of Octavo gives a layer other results than the program has: export it again")
+    given, wanted = ([x.scaled().operand(context) if isinstance(x, Buffers) else x for x in side] for side in sides)
+    (block_lowering if which[0] in blocks.PARTS else lowering).lower(context, plan, sizes, given, wanted)

@@ -31,8 +31,8 @@ def padded_sizes(sizes: Array, rows: int) -> Array:
 
 
 def _padded(x: Array, sizes: Array) -> Array:
-    starts, total = groups.offsets(sizes, len(x)), RUN * (len(x) // RUN + len(sizes))
-    padded_starts = groups.offsets(padded_sizes(sizes, len(x)), total)
+    starts, total = groups.offsets(sizes, x.shape[0]), RUN * (x.shape[0] // RUN + len(sizes))
+    padded_starts = groups.offsets(padded_sizes(sizes, x.shape[0]), total)
     group = groups.owners(padded_starts, total)
     source = groups.count_up(total) + groups.take(starts - padded_starts, group)
-    return groups.take(x, jnp.where(source < groups.take(starts, group + 1), source, len(x)))
+    return groups.take(x, jnp.where(source < groups.take(starts, group + 1), source, x.shape[0]))

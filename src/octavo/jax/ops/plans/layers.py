@@ -7,6 +7,7 @@ from jax import lax
 
 from octavo.activations import Activation
 from octavo.hopper import lowering
+from octavo.jax import spelling
 from octavo.jax.activations import AnyActivation
 from octavo.jax.bridge import DTYPES, NAMES
 from octavo.jax.ops.plans import executor, steps
@@ -16,6 +17,9 @@ from octavo.plan import blocks, experts, linear
 from octavo.plan.block_steps import Norm
 from octavo.plan.layer import Signature
 from octavo.recipes import Recipe
+
+for each in (linear.plan, experts.plan, blocks.feed_forward):
+    spelling.known(each)
 
 
 class Linear(NamedTuple):
@@ -32,9 +36,10 @@ class Linear(NamedTuple):
     def call(self, recipe: Recipe, partial: bool = False) -> Call:
         count, *matrix = (1, *self.kernel.shape)[-3:]
         signature = _signature(self, recipe, 3)._replace(partial=partial)
-        return Call(linear.plan, signature, (len(self.x), *matrix, count), lowering.takes(recipe))
+        return Call(linear.plan, signature, (self.x.shape[0], *matrix, count), lowering.takes(recipe))
 
 
+@spelling.known
 class Experts(NamedTuple):
     x: Any  # [T, H]
     weights: Any  # [T, k]
@@ -66,6 +71,7 @@ class Experts(NamedTuple):
         return Call(experts.plan, signature, sizes, hopper, _STEPS)
 
 
+@spelling.known
 class FeedForward(NamedTuple):
     x: Any  # [B, S, H]
     residual: None

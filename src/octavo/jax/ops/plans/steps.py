@@ -83,16 +83,16 @@ def reseed(seed: Array) -> Array | None:
 def multiply(rows: Operand, weight: Operand, axis: int, sizes: Any, bias: Any, recipe: Recipe, dtype: str) -> Array:
     if isinstance(weight, Quantized) and axis == -1:
         weight, axis = weight.mT, -2
-    options = Options(DTYPES[dtype], recipe.fast_accumulation, recipe.batch_invariant, transposed=axis == -1)
+    options = Options(DTYPES[dtype], recipe.fast_accumulation, recipe.batch_invariant, axis == -1, own_scales=True)
     return gemms.gemm(options, rows if sizes is None else ragged_rows("x", rows), weight, sizes, bias)
 
 
 def add_bias(rows: Array, bias: Array, row_weights: Array, sizes: Array, dtype: str) -> Array:
-    return (codes.widen(rows) + row_weights * groups.per_row(bias, sizes, len(rows))).astype(DTYPES[dtype])
+    return (codes.widen(rows) + row_weights * groups.per_row(bias, sizes, rows.shape[0])).astype(DTYPES[dtype])
 
 
 def weight_gradient(dy: Operand, x: Operand, sizes: Any, recipe: Recipe, dtype: str, _: int) -> Array:
-    return gemms.gemm(Options(DTYPES[dtype], recipe.fast_accumulation), x.mT, dy, sizes, None)
+    return gemms.gemm(Options(DTYPES[dtype], recipe.fast_accumulation, own_scales=True), x.mT, dy, sizes, None)
 
 
 def column_sums(x: Array, sizes: Array | None, row_weights: Array | None, dtype: str) -> Array:
@@ -100,7 +100,7 @@ def column_sums(x: Array, sizes: Array | None, row_weights: Array | None, dtype:
 
 
 def bias_dots(x: Array, sizes: Array, bias: Array) -> Array:
-    return (codes.widen(x) * groups.per_row(bias, sizes, len(x))).sum(1, keepdims=True)
+    return (codes.widen(x) * groups.per_row(bias, sizes, x.shape[0])).sum(1, keepdims=True)
 
 
 def pad_halves(x: Array, axis: int = -1, *_: int) -> Array:

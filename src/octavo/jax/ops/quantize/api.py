@@ -40,7 +40,7 @@ def quantize(
     checks.at_most("the product of x's other dimensions than axis", lines, MAX_DIMENSION)
     if group_sizes is not None:
         checks.dimensions("x", x.shape, "[T, C] with group_sizes", 2, 2)
-        group_sizes = checks.sizes(group_sizes, len(x))
+        group_sizes = checks.sizes(group_sizes, x.shape[0])
     if factor is not None:
         factor = _factors(factor, format, x.shape[:-2] if group_sizes is None else group_sizes.shape)
     seed = None if key is None else stochastic.draw(key)

@@ -14,7 +14,7 @@ from octavo.hopper import groups
 from octavo.hopper import quantize as passes
 from octavo.hopper.encode import Encoded, encode
 from octavo.hopper.program import Context
-from octavo.jax import bridge, buffers
+from octavo.jax import bridge, buffers, spelling
 from octavo.jax.buffers import Buffers
 from octavo.jax.ops.quantize.reference import Options
 from octavo.jax.quantized import Quantized, assemble
@@ -34,6 +34,7 @@ def quantize(options: Options, x: Array, sizes: Array | None, factor: Array | No
     return assemble(filled.leaves(lines), x, format, options.axis, sizes)
 
 
+@spelling.known
 def _quantize(axis: int, context: Context, inputs: Any, out: Buffers) -> None:
     (x, sizes, factor, seed), target = inputs, out.scaled()
     plan = sizes and groups.plan(context, sizes, x.shape[0])

@@ -38,10 +38,10 @@ def quantize(options: Options, x: Array, sizes: Array | None, factor: Array | No
         if sizes is None:
             q = of_shard(x, format, axis, shard.axes(along), shard.axes(across), factor, seed)
         elif format.block[1] is None and axis == -1 and shard.axes(along):
-            live = groups.live(x, own_sizes(shard, dims[0], sizes, len(x)))
+            live = groups.live(x, own_sizes(shard, dims[0], sizes, x.shape[0]))
             q = of_shard(live, format, axis, shard.axes(along), (), None, seed)
         else:
-            q = local.quantize(options, x, own_sizes(shard, dims[0], sizes, len(x)), factor, seed)
+            q = local.quantize(options, x, own_sizes(shard, dims[0], sizes, x.shape[0]), factor, seed)
         return jax.tree.leaves(q.replace(group_sizes=None))
 
     operands = [tuple(dims), *[(Dim(),) * array.ndim for array in given[1:]]]
