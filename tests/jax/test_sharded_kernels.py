@@ -1,15 +1,19 @@
 """Shardings and rings through the Hopper binding, whose calls XLA cannot look into. The emulator runs them."""
 
 import functools
+import math
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 
 import octavo.jax as oj
 from tests.jax import meshes
+from tests.jax.emulated import Emulated
 from tests.jax.meshes import cases, values
 from tests.jax.test_collectives import RINGS
+from tests.jax.test_delayed import error
 from tests.jax.test_sharded_layers import COLUMN, GROUPED, GROUPED_CASES, MOE, ROW, experts
 
 BF16 = jnp.bfloat16
@@ -77,32 +81,43 @@ def test_several_calls_and_shardings_stay_apart():
     meshes.compare(function, inputs, None, mesh, {"first": "- m", "second": "m"}, 1e-2)
 
 
+def _scanned(policy, x, **others):
+    def block(x, _):
+        return jnp.sin(oj.moe(x, **others)), None
+
+    return jax.lax.scan(block if policy == "no remat" else jax.checkpoint(block, policy=policy), x, length=2)[0]
+
+
+def _moved(**inputs):
+    """Backward's tokens are split otherwise than forward's."""
+    rows = jax.lax.with_sharding_constraint(inputs["x"], jax.P(("d", "m")))
+    return jax.lax.with_sharding_constraint(oj.moe(**inputs | {"x": rows}), jax.P(("m", "d")))
+
+
+DOTS, FSDP = jax.checkpoint_policies.dots_saveable, {"gate_up": "- d", "down": "- - d"}
+# The function, the mesh, the shardings, and the forwards that each device runs.
+FORWARDS = {
+    "experts": (oj.moe, (2, 2), experts("d", "m", "-"), 1),
+    "gathered": (oj.moe, (1, 2), experts("m", "m", "-"), 1),
+    "all-to-all": (oj.moe, (1, 4), experts("m", "m", "-"), 1),
+    "fsdp, scan": (functools.partial(_scanned, "no remat"), (2, 2), experts("d", "-", "m") | FSDP, 2),
+    "all-to-all, scan": (functools.partial(_scanned, DOTS), (1, 4), experts("m", "m", "-"), 2),
+    "gathered, remat": (functools.partial(_scanned, None), (1, 2), experts("m", "m", "-"), 4),
+    "another plan": (_moved, (2, 2), experts("dm", "-", "-"), 2),
+}
+
+
 @pytest.mark.usefixtures("emulated")
-@pytest.mark.parametrize(
-    ("name", "calls"),
-    [
-        ("plain", 2),
-        *(pytest.param(*case, marks=pytest.mark.slow) for case in (("explicit", 2), ("scanned", 3), ("fsdp", 2))),
-    ],
-)
-def test_moe_on_auto_axes_runs_no_more_forwards_than_on_one_device(name, calls):
-    specs, mesh = experts("d", "m", "-"), meshes.mesh("auto", 2, 2)
-    specs |= {"gate_up": "m d", "down": "m - d"} if name == "fsdp" else {}
-    inputs = {name: meshes.put(mesh, x, specs[name]) for name, x in MOE.items()}
-
-    def layer(inputs):
-        return oj.moe(**inputs)
-
-    def scanned(inputs):
-        block = jax.checkpoint(lambda x, _: (jnp.sin(oj.moe(**inputs | {"x": x})), None))
-        return jax.lax.scan(block, inputs["x"], length=2)[0]
-
-    layer = scanned if name == "scanned" else layer
-    if name == "explicit":
-        layer = jax.sharding.explicit_axes(layer, in_sharding=({name: meshes.spec(specs[name]) for name in MOE},))
-    with jax.set_mesh(mesh):
-        step = jax.jit(jax.value_and_grad(lambda inputs: layer(inputs).sum(), allow_int=True))
-        assert step.lower(inputs).compile().as_text().count("octavo_launch") == calls
+@pytest.mark.parametrize("name", [pytest.param(n, marks=[pytest.mark.slow] * (n != "experts")) for n in FORWARDS])
+def test_moe_on_auto_axes_runs_no_more_forwards_than_on_one_device(monkeypatch, name):
+    (function, shape, specs, forwards), launch, kernels = FORWARDS[name], Emulated._launch, []
+    monkeypatch.setattr(Emulated, "_launch", lambda *given: kernels.append(given[1].type) or launch(*given))
+    inputs = {"x": MOE["x"].astype(BF16), "gate_up": values(4, 64, 2, 256) / 16, "down": values(4, 256, 64) / 16}
+    inputs |= {"expert_ids": np.arange(64, dtype=np.int32).reshape(32, 2) % 4, "expert_weights": values(32, 2)}
+    run = meshes.step(function, inputs, values(32, 64), meshes.mesh("auto", *shape), specs)
+    assert sum("Swiglu<" in kernel for kernel in kernels) == forwards * math.prod(shape)
+    expected = meshes.step(oj.moe if function is _moved else function, inputs, values(32, 64)).results
+    assert max(error(run.results[key], expected[key]) for key in expected) < 0.05
 
 
 def test_a_mesh_of_one_device(hopper_target):

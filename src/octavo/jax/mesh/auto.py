@@ -16,7 +16,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jax.interpreters import mlir
 from jax.sharding import AbstractMesh, AxisType, NamedSharding, PartitionSpec
 
@@ -67,7 +67,7 @@ def run(op: Op, operands: Sequence[Array], mesh: AbstractMesh) -> list[Array]:
         if not ring or ring not in spec:
             return x
         free = PartitionSpec(*(axis or PartitionSpec.UNCONSTRAINED for axis in spec))
-        return jax.lax.with_sharding_constraint(x, NamedSharding(mesh, free))
+        return lax.with_sharding_constraint(x, NamedSharding(mesh, free))
 
     operands = [pinned(x, dims, False) for x, dims in zip(operands, op.operands, strict=True)]
     results = zip(_sharded.bind(*operands, op=op, mesh=mesh), op.results, strict=True)
@@ -143,7 +143,7 @@ def _partition(text: bytes, shapes: Any, held: Any, results: Any, placed: Any) -
     if [shape.dimensions() for shape in results] != [tuple(result.shape) for result in op.results]:
         raise ValueError("this release of Octavo gives an op other results than the program has: export it again")
     wanted = _read(results, placed, mesh)
-    shard = plan.choose(op, mesh, _read(shapes, held, mesh), wanted)
+    shard = dataclasses.replace(plan.choose(op, mesh, _read(shapes, held, mesh), wanted), late=True)
     inputs = [shard.spec(dims) for dims in op.operands]
     outputs = [plan.placed(shard, *pair, mesh) for pair in zip(op.results, wanted, strict=True)]
 

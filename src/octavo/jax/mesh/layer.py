@@ -1,5 +1,6 @@
 """A differentiable op on a mesh: one VJP for every forward and backward body."""
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -13,6 +14,7 @@ from octavo.jax import backends, gradients, partitioning, remat, spelling
 from octavo.jax.gradients import Grads
 from octavo.jax.mesh import auto, plan, run
 from octavo.jax.mesh.plan import Dim, Dims, Labels, Op, Result, Shard
+from octavo.jax.mesh.stash import Stash
 
 F32 = np.dtype(np.float32)
 
@@ -67,6 +69,7 @@ class Layer:
             must not read the first argument.
         recompute: as `forward`, but returns only what backward needs. None if that is nothing.
         repeats: whether `recompute` is all of `forward`. XLA merges the two, if they are alike and in one loop's body.
+        stash: for a layer that `repeats`, what spares that elsewhere too.
     """
 
     labels: Labels
@@ -75,6 +78,7 @@ class Layer:
     backward: Callable[..., Sequence[Array | None]]
     recompute: Callable[..., Any] | None = None
     repeats: bool = False
+    stash: Stash | None = None
 
 
 def apply(layer: Layer, *arguments: Argument) -> Array:
@@ -98,7 +102,8 @@ def apply(layer: Layer, *arguments: Argument) -> Array:
     values, described = tuple(a.value for a in arguments), [a._replace(value=None) for a in arguments]
     dims, tree = [each for argument in arguments for each in argument.leaves], jax.tree.structure(values)
     types = [(v.shape, plan.spec_of(v)) if isinstance(v, Array) else ((), ()) for v in values]
-    shapes = spelling.types(values)
+    shapes, stash = spelling.types(values), None if early else layer.stash
+    stowed = stash.results if stash else []
 
     def unpacked(shard: Shard, local: Sequence[Any]) -> list[Any]:
         given = list(local[:count])
@@ -115,9 +120,9 @@ def apply(layer: Layer, *arguments: Argument) -> Array:
         def body(shard: Shard, *local: Array) -> Sequence[Any]:
             wanted = widened(shard, grads) if grads and (early or layer.repeats) else None
             y, saved = layer.forward(shard, wanted, *unpacked(shard, jax.tree.unflatten(tree, local)))
-            return (y, saved) if early and grads else (y,)
+            return (y, saved) if early and grads else (y, *(stash.stow(shard, saved) if stash and grads else ()))
 
-        return Op(body, dims, [layer.result], layer.labels)
+        return Op(body, dims, [layer.result, *(stowed if grads else ())], layer.labels)
 
     def backward_op(grads: Grads) -> Op:
         needed, structure = _needed(grads), jax.tree.structure(held_for_backward(shapes))
@@ -125,14 +130,16 @@ def apply(layer: Layer, *arguments: Argument) -> Array:
         @backends.lenient()
         def body(shard: Shard, dy: Array, *local: Any) -> list[Any]:
             wide, given = widened(shard, grads), unpacked(shard, structure.unflatten(local[: structure.num_leaves]))
-            saved = local[-1] if early else layer.recompute and layer.recompute(shard, wide, *given)
+            recompute = functools.partial(layer.recompute or (lambda *_: None), shard, wide, *given)
+            kept = local[structure.num_leaves :]
+            saved = stash.fetch(shard, kept, recompute, wide, given) if stash else kept[0] if early else recompute()
             parts = layer.backward(shard, wide, saved, dy, *given)
             return [parts[i] for i in needed]
 
         pairs = zip(described, held_for_backward(shapes), strict=True)
         operands = [each for a, v in pairs if v is not None for each in a.leaves]
         results = [Result(types[i][0], grads[i], described[i].leaves[0], described[i].summed) for i in needed]
-        return Op(body, [layer.result.dims, *operands], results, layer.labels)
+        return Op(body, [layer.result.dims, *operands, *(each.dims for each in stowed)], results, layer.labels)
 
     def held_for_backward(values: Any) -> Any:
         return (None, *values[1:]) if early and layer.recompute else values
@@ -141,8 +148,12 @@ def apply(layer: Layer, *arguments: Argument) -> Array:
 
     def forward(grads: Grads | None, *values: Any) -> tuple[Array, list[Any]]:
         op, flat = make(False, grads), jax.tree.leaves(values)
-        results, kept = run.mapped(op, shard, flat, mesh, place) if early else (run.compiled(op, flat, mesh, place), [])
-        return results[0], kept
+        if early:
+            (y,), kept = run.mapped(op, shard, flat, mesh, place)
+        else:
+            y, *kept = run.compiled(op, flat, mesh, [*place, *(shard.spec(each.dims) for each in op.results[1:])])
+            kept = remat.product(kept, depth)
+        return y, kept
 
     def with_residuals(*primals: Any) -> tuple[Array, Any]:
         grads, values = gradients.needed(*primals), gradients.values(*primals)
@@ -155,16 +166,17 @@ def apply(layer: Layer, *arguments: Argument) -> Array:
         grads, needed = static.value, _needed(static.value)
         op, wanted = make(True, grads), [types[i][1] for i in needed]
         arrays = [gradients.given(dy), *jax.tree.leaves(values)]
-        found = (
-            run.mapped(op, shard, arrays, mesh, wanted, kept)[0] if early else run.compiled(op, arrays, mesh, wanted)
-        )
+        if early:
+            found = run.mapped(op, shard, arrays, mesh, wanted, kept)[0]
+        else:
+            found = run.compiled(op, arrays + kept, mesh, wanted)
         final = {
             i: gradients.of_factors(each, values[i]) if described[i].amaxes else each
             for i, each in zip(needed, found, strict=True)
         }
         return tuple(map(final.get, range(len(grads))))
 
-    rules = with_residuals, backward, gradients.ROOM if early else 0
+    rules = with_residuals, backward, gradients.ROOM if early else len(stowed)
     return gradients.differentiable(lambda *values: forward(None, *values)[0], *rules)(*values)
 
 

@@ -86,6 +86,7 @@ class Shard:
         idle: the axes of one device, which belong in types but split nothing.
         sums: that of `Labels`.
         gathered: the dimensions of each operand that is split more than the plan takes it.
+        late: whether the compiler asked for the plan, as it does on Auto axes.
     """
 
     splits: tuple[tuple[str, Axes, int], ...] = ()
@@ -95,6 +96,7 @@ class Shard:
     idle: Axes = ()
     sums: Any = "float32"
     gathered: tuple[Dims, ...] = ()
+    late: bool = False
 
     def axes(self, *dims: Dim | str) -> Axes:
         """Return the mesh axes that split any of these dimensions or labels."""

@@ -19,7 +19,7 @@ from octavo.jax.mesh.plan import Axes
 from octavo.jax.ops.plans import routing
 
 # The rows of a round, over those that balanced routing sends.
-_ROOM = Fraction(3, 2)
+ROOM = Fraction(3, 2)
 
 
 class Exchange:
@@ -88,7 +88,7 @@ class AllToAll(Exchange):
         for axis in axes:
             target = target * lax.axis_size(axis) + holder[axis]
         self.target = jnp.where(ours, target, self.size)
-        self.room = cdiv(_ROOM.numerator * ids.size, _ROOM.denominator * self.size)
+        self.room = cdiv(ROOM.numerator * ids.size, ROOM.denominator * self.size)
         self.counts, _, self.order = routing.sort(self.target, jnp.zeros(ids.shape, jnp.float32), self.size)
         self.starts = groups.offsets(self.counts, ids.size)
 
@@ -124,5 +124,5 @@ class AllToAll(Exchange):
 
 def between(axes: Axes, ids: Array, experts: Axes, count: int) -> Exchange:
     """Return the exchange that sends least."""
-    many = 0 < _ROOM * ids.shape[1] < math.prod(map(lax.axis_size, axes))
+    many = 0 < ROOM * ids.shape[1] < math.prod(map(lax.axis_size, axes))
     return (AllToAll if many else Broadcast if axes else Exchange)(axes, ids, experts, count)

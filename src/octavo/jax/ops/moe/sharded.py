@@ -1,7 +1,8 @@
 """Experts on a mesh. Each shard runs one device's plans on its tokens, experts and part of their width."""
 
 import functools
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -14,6 +15,7 @@ from octavo.jax.gradients import Grads
 from octavo.jax.mesh import layer, plan
 from octavo.jax.mesh.layer import Layer
 from octavo.jax.mesh.plan import Dim, Labels, Result, Shard
+from octavo.jax.mesh.stash import Stash
 from octavo.jax.ops.moe import exchange
 from octavo.jax.ops.plans import executor
 from octavo.jax.ops.plans.layers import Experts
@@ -50,12 +52,23 @@ def moe(options: tuple[Recipe, AnyActivation, Any], whole: Experts) -> Array:
         found = part(shard, Experts(*given)).backward(grads, saved, dy)
         return layer.shaped(found, [dy, *given[1:]])
 
+    def pick(shard: Shard, kept: Any) -> Array | None:
+        return executor.product(kept[0]) if set(shard.axes(_E)) <= set(shard.axes(*names)) else None
+
+    def resume(shard: Shard, grads: Grads, h: Array, *given: Any) -> Any:
+        return part(shard, Experts(*given)).resume(grads, h)
+
     hidden = {dim.label: max(x.shape[-1], 1) for dim in _HIDDEN}
     sizes = dict(zip((*names, "e", "i"), (*x.shape[:-1], *down.shape[:2]), strict=True))
     labels = Labels(sizes | hidden, hidden, first=("e", *names), shared="e", sums=sums)
     result = Result(x.shape, x.dtype, (*tokens, _H), ("e", "i"))
+    # For h: a row for each slot, or those that an all-to-all brings.
+    slots = ids.shape[-1], math.ceil(exchange.ROOM * ids.shape[-1])
+    rooms = [Result((*x.shape[:-1], k, *gate_up.shape[2:]), x.dtype, (*tokens, _WHOLE, *columns)) for k in slots]
+    fused = recipe.fused and not callable(activation) and activation.sigmoid_gate
+    stash = Stash(rooms, pick, resume) if fused else None
     y = layer.apply(
-        Layer(labels, result, forward, backward, lambda *arguments: forward(*arguments)[1], repeats=True),
+        Layer(labels, result, forward, backward, lambda *arguments: forward(*arguments)[1], repeats=True, stash=stash),
         layer.array(x, (*tokens, _H), ("e", "i")),
         layer.array(weights, (*tokens, _WHOLE), ("e", "i")),
         layer.array(gate_up, (_E, _UP, *columns), names, wire.compact(gate_up, recipe, x.dtype, 1, (_I,))),
@@ -81,18 +94,26 @@ class _Part:
         self.others = tuple(axis for axis in shard.axes(*tokens, _I) if axis not in shard.axes(_E))
         shared = tuple(axis for axis in shard.axes(_E) if axis in shard.axes(*tokens))
         self.exchange = exchange.between(shared, own.ids, shard.axes(_E), len(own.down))
+        self.late = shard.late
         self.summed = bool(shard.axes(_E, _I))
 
     def forward(self, grads: Grads | None) -> tuple[Array, Any]:
         x = self._packed(self.own.x, X)
 
         def part(round: Any, grads: Grads | None) -> tuple[Array, Any]:
-            y, saved = self._forward(x, round, grads)
+            y, saved = executor.forward(*self._call(x, round, grads))
             return self.exchange.to_tokens(y, round) if self.summed else y, saved
 
         y, saved = part(0, grads)
         y = self.exchange.later(y, lambda round, y: y + part(round, None)[0], self.others)
-        return y.reshape(*self.shape, y.shape[1]), (saved, x if isinstance(self.exchange, exchange.AllToAll) else None)
+        return y.reshape(*self.shape, y.shape[1]), self._kept(saved, x)
+
+    def resume(self, grads: Grads, h: Array) -> Any:
+        x = self._packed(self.own.x, X)
+        return self._kept(executor.resume(*self._call(x, 0, grads), h), x)
+
+    def _kept(self, saved: Any, x: Any) -> Any:
+        return saved, x if isinstance(self.exchange, exchange.AllToAll) else None
 
     def backward(self, grads: Grads, kept: Any, dy: Array) -> Experts:
         (saved, x), exchange = kept, self.exchange
@@ -109,7 +130,7 @@ class _Part:
             )
 
         def more(round: Any, total: Experts) -> Experts:
-            found = part(round, self._forward(x, round, grads)[1])
+            found = part(round, executor.forward(*self._call(x, round, grads))[1])
             amaxes = jax.tree.map(jnp.maximum, total.factors, found.factors)
             return jax.tree.map(jnp.add, total, found)._replace(factors=amaxes)
 
@@ -119,12 +140,24 @@ class _Part:
     def _packed(self, values: Array, tensor: int) -> Any:
         return wire.packed(values, self.recipe.formats_by_tensor()[tensor]) if self.exchange.axes else values
 
-    def _forward(self, x: Any, round: Any, grads: Grads | None) -> tuple[Array, Any]:
-        arguments = self._arguments(wire.unpacked(self.exchange.tokens(x, round)), round)
-        return executor.forward(arguments.call(self.recipe, self.form).wanting(grads), arguments)
+    def _call(self, x: Any, round: Any, grads: Grads | None) -> tuple[executor.Call, Experts]:
+        arguments = self._arguments(wire.unpacked(self._brought(self.exchange.tokens, x, round)), round)
+        return arguments.call(self.recipe, self.form).wanting(grads), arguments
+
+    def _brought(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """Return an exchange's result. On Auto axes it comes from a loop of one turn, which XLA then unrolls.
+
+        The partitioner gives new channels to the collectives outside loops. XLA would then not merge backward's
+        exchange with forward's, nor the products that follow it.
+        """
+        run = functools.partial(function, *arguments)
+        if not (self.late and self.exchange.axes):
+            return run()
+        start = 0, jax.tree.map(jnp.zeros_like, jax.eval_shape(run))
+        return lax.while_loop(lambda turn: turn[0] < 1, lambda turn: (turn[0] + 1, run()), start)[1]
 
     def _arguments(self, x: Array | None, round: Any) -> Experts:
         own, exchange = self.own, self.exchange
-        ids = exchange.slots(own.ids, round, -1) - exchange.first
+        ids = self._brought(exchange.slots, own.ids, round, -1) - exchange.first
         seed = None if own.seed is None else own.seed.at[0].add(jnp.uint32(round))
-        return own._replace(x=x, weights=exchange.slots(own.weights, round), ids=ids, seed=seed)
+        return own._replace(x=x, weights=self._brought(exchange.slots, own.weights, round), ids=ids, seed=seed)

@@ -75,6 +75,23 @@ def recompute(call: Call, arguments: Any, functions: Any = steps) -> Saved:
     return _saved(call, arguments, _run(call, plan, arguments.inputs(), functions))
 
 
+def product(saved: Saved) -> Array | None:
+    """Return h, if fused experts kept it. All else that they keep follows from it with no product."""
+    return None if (h := _gated(saved.call)) is None else saved.kept[saved.call.layer.kept.index(h)]
+
+
+def resume(call: Call, arguments: Any, h: Array) -> Saved:
+    """Return what `forward` saves, given its `product`."""
+    whole = call.layer.forward
+    plan = Plan(whole.sizes, [*whole.inputs, _gated(call)], whole.results[1:])
+    return _saved(call, arguments, _interpreted((call, plan), [*arguments.inputs(), h]))
+
+
+def _gated(call: Call) -> Buffer | None:
+    layer = call.layer
+    return next((each for each in layer.kept if call.signature.fused and layer.forward.readers(each, "gate")), None)
+
+
 @functools.lru_cache(maxsize=1024)
 def _narrowed(options: tuple[Call, Plan], first: bool) -> tuple[Call, Plan]:
     """Return a forward that gives only y, or only what it keeps."""
