@@ -34,6 +34,8 @@ OPS = {
     "moe": lambda x, kernel, _: oj.moe(x, IDS, x[:, :2], jnp.stack([kernel] * 2), STACK[:, :8], down_bias=STACK[:, 0]),
     "mlp": lambda x, kernel, bias: oj.layernorm_mlp(x, bias, bias, (kernel, kernel), (bias, bias)),
     "gemm": lambda x, kernel, bias: oj.gemm(x, oj.quantize(kernel, "nvfp4", 0), ((1,), (0,)), bias),
+    "loss": lambda x, kernel, bias: oj.linear_cross_entropy(x, kernel, IDS[:, 1], bias),
+    "attention": lambda x, *_: oj.attention(*[x.reshape(1, 8, 2, 8)] * 3, causal=True),
     "dequantize": lambda x, *_: oj.quantize(x, "fp8_tile", 0, SIZES).dequantize(),
 }
 

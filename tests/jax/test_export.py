@@ -89,8 +89,19 @@ def _grouped(inputs):
     return jax.grad(loss, (0, 1))(inputs["x"][:, :64], inputs["gate_up"].reshape(4, 64, 64))
 
 
+def _block(inputs):
+    def loss(x, kernel):
+        heads = x.reshape(1, -1, 2, 64)
+        y = oj.attention(heads, heads, heads, causal=True).reshape(x.shape)
+        kernels = jnp.tile(kernel, 4), jnp.tile(kernel, 2)
+        y = oj.layernorm_mlp(y, kernel[:, 0], None, kernels, activation="swiglu", norm_type="rmsnorm")
+        return oj.linear_cross_entropy(y, kernel, inputs["expert_ids"][:, 0] + 1)
+
+    return jax.grad(loss, (0, 1))(inputs["x"], inputs["kernel"])
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("step", [elsewhere.step, _grouped], ids=["dense and moe", "grouped"])
+@pytest.mark.parametrize("step", [elsewhere.step, _grouped, _block], ids=["dense and moe", "grouped", "block"])
 def test_a_symbolic_batch_takes_any_value(target, step):
     (batch,), rows = jax.export.symbolic_shape("b"), ("x", "expert_ids", "expert_weights")
     shapes = INPUTS | {name: jax.ShapeDtypeStruct((batch, INPUTS[name].shape[1]), INPUTS[name].dtype) for name in rows}

@@ -21,6 +21,7 @@ from octavo.hopper import compiler, driver
 from octavo.hopper.arrays import contiguous
 from octavo.hopper.program import ALLOCATED, Context, Program
 from octavo.jax import _private, ffi, spelling
+from octavo.limits import MAX_DIMENSION
 
 TARGET = "octavo_launch"
 NAMES = {"bfloat16": "bf16", "float16": "f16", "float32": "f32", "uint8": "u8", "int32": "i32", "uint32": "i32"}
@@ -118,6 +119,8 @@ def serve(text: bytes, frame: Any) -> Callable[[Any], None] | None:
 
 @functools.cache
 def load(text: bytes, sizes: tuple[int, ...]) -> Callable[[Any], None]:
+    if max(sizes, default=0) > MAX_DIMENSION:
+        raise ValueError(f"each symbolic size must be at most {MAX_DIMENSION}, got {max(sizes)}")
     (sequence, *sides), gpus = spelling.read(text, sizes), devices()
     program, rows = _trace(gpus[0].sm_count, sequence, *sides)
     expected = [(ffi.DTYPES[x.dtype.name], list(x.shape)) for x in jax.tree.leaves(sides)]

@@ -13,7 +13,6 @@ import jax
 
 DTYPES = {"int32": 4, "uint8": 6, "uint32": 8, "float16": 10, "float32": 11, "bfloat16": 16}
 _VERSION = 0, 3
-TRAITS = 0
 _METADATA, _STRING, _INSTANTIATE, _INVALID_ARGUMENT = 1, 4, 0, 3
 # XLA keeps only the addresses of handlers.
 _HANDLERS: list[Any] = []
@@ -59,7 +58,7 @@ def register(name: str, platform: str, load: Callable[[bytes, Any], Callable[[An
         try:
             if frame.extension and (extension := _Extension.from_address(frame.extension)).type == _METADATA:
                 extension.metadata[0].version = _Version(ctypes.sizeof(_Version), None, *_VERSION)
-                extension.metadata[0].traits = TRAITS
+                extension.metadata[0].traits = 0
                 return None
             named = frame.named
             if named.count != 1 or named.types[0] != _STRING:

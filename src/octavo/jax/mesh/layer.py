@@ -125,13 +125,13 @@ def apply(layer: Layer, *arguments: Argument) -> Array:
         return Op(body, dims, [layer.result, *(stowed if grads else ())], layer.labels)
 
     def backward_op(grads: Grads) -> Op:
-        needed, structure = _needed(grads), jax.tree.structure(held_for_backward(shapes))
+        needed, (flat, structure) = _needed(grads), jax.tree.flatten(held_for_backward(shapes))
 
         @backends.lenient()
         def body(shard: Shard, dy: Array, *local: Any) -> list[Any]:
-            wide, given = widened(shard, grads), unpacked(shard, structure.unflatten(local[: structure.num_leaves]))
+            wide, given = widened(shard, grads), unpacked(shard, jax.tree.unflatten(structure, local[: len(flat)]))
             recompute = functools.partial(layer.recompute or (lambda *_: None), shard, wide, *given)
-            kept = local[structure.num_leaves :]
+            kept = local[len(flat) :]
             saved = stash.fetch(shard, kept, recompute, wide, given) if stash else kept[0] if early else recompute()
             parts = layer.backward(shard, wide, saved, dy, *given)
             return [parts[i] for i in needed]

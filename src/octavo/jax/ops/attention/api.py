@@ -49,7 +49,7 @@ def attention(
     q, k, v = (checks.array(*each) for each in zip("qkv", (q, k, v), strict=True))
     for name, x in zip("qkv", (q, k, v), strict=True):
         checks.dimensions(name, x.shape, "[B, S, heads, D]", 4, 4)
-    checks.like("k", k, (len(q), *k.shape[1:3], q.shape[3]))
+    checks.like("k", k, (q.shape[0], *k.shape[1:3], q.shape[3]))
     checks.like("v", v, (*k.shape[:3], v.shape[3]))
     if not q.dtype == k.dtype == v.dtype:
         raise TypeError(f"q, k and v must have one dtype, got {q.dtype}, {k.dtype} and {v.dtype}")
@@ -58,7 +58,7 @@ def attention(
     bounds = None if cu_seqlens is None else checks.narrowed(checks.array("cu_seqlens", cu_seqlens, checks.INTEGERS))
     if bounds is not None:
         checks.dimensions("cu_seqlens", bounds.shape, "[B, N]", 2, 2)
-        checks.like("cu_seqlens", bounds, (len(q), bounds.shape[1]))
+        checks.like("cu_seqlens", bounds, (q.shape[0], bounds.shape[1]))
         checks.like("with cu_seqlens, k", k, (*q.shape[:2], *k.shape[2:]))
         checks.at_most("the number of tokens", math.prod(q.shape[:2]), MAX_DIMENSION)
         bounds = bounds if bounds.size else None

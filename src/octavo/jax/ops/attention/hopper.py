@@ -18,7 +18,9 @@ from octavo.jax.ops.attention.reference import Problem
 def refusal(problem: Problem, q: Array, k: Array, v: Array, bounds: Array | None) -> str | None:
     if q.dtype == jnp.float32 or kernels.widths(q.shape[3], v.shape[3]) is None or not kernels.takes_cap(problem.cap):
         return "attention's kernels take BF16 or FP16, heads up to 256, and a softcap from 1/16 to 2048"
-    rows = len(q) * (max(q.shape[1], k.shape[1]) + BLOCK * (2 if bounds is None else bounds.shape[1] + 2))
+    if any(map(jax.export.is_symbolic_dim, (*q.shape, *k.shape))):
+        return None
+    rows = q.shape[0] * (max(q.shape[1], k.shape[1]) + BLOCK * (2 if bounds is None else bounds.shape[1] + 2))
     fits = max(rows, rows // BLOCK * q.shape[2]) < kernels.MAX_TOKENS
     return None if fits else f"attention's kernels take fewer than {kernels.MAX_TOKENS} tokens"
 
@@ -53,6 +55,9 @@ def _scores(problem: Problem, bounds: Any, sound: Any) -> kernels.Scores:
 @spelling.known
 def _forward(problem: Problem, context: Context, inputs: list[Any], results: list[Any]) -> None:
     (q, k, v), marks = inputs
+    # Symbolic sizes are known only now.
+    if reason := refusal(problem, q, k, v, marks[0] and marks[0].stacked(2)):
+        raise ValueError(reason)
     kernels.forward(context, q, k, v, None, _scores(problem, *marks), *results)
 
 

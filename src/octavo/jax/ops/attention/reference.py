@@ -29,8 +29,8 @@ def joined(bounds: Array, length: int) -> tuple[Array, Array]:
     """Return the rows' bounds [B, N] as those of one row, from 0 to its end; and whether they were all sound."""
     own = jnp.pad(bounds, ((0, 0), (1, 0)))
     sound = ((own[:, :-1] <= bounds) & (bounds <= length)).all()
-    starts = jnp.where(sound, own, 0) + length * jnp.arange(len(own), dtype=own.dtype)[:, None]
-    return jnp.pad(starts.ravel(), (0, 1), constant_values=len(own) * length), sound
+    starts = jnp.where(sound, own, 0) + length * jnp.arange(own.shape[0], dtype=own.dtype)[:, None]
+    return jnp.pad(starts.ravel(), (0, 1), constant_values=own.shape[0] * length), sound
 
 
 def visible(problem: Problem, queries: int, keys: int, bounds: Array | None) -> Array:

@@ -13,8 +13,8 @@ from octavo.hopper import operands
 from octavo.hopper.cross_entropy import SPAN
 from octavo.hopper.program import Context
 from octavo.jax import bridge, codes, spelling
-from octavo.jax.ops.cross_entropy.reference import Head, Settings
-from octavo.plan.loss import Loss, chunk_length
+from octavo.jax.ops.cross_entropy.reference import Head, Settings, chunk_size
+from octavo.plan.loss import Loss
 
 
 def refusal(settings: Settings, head: Head) -> str | None:
@@ -26,7 +26,7 @@ def refusal(settings: Settings, head: Head) -> str | None:
 def sweep(settings: Settings, head: Head) -> list[Array | None]:
     """`reference.sweep`."""
     (tokens, hidden), vocabulary, wanted = head.x.shape, head.kernel.shape[1], settings.wanted
-    size, counted = chunk_length(tokens, settings.chunk), head.labels != settings.loss.ignore_index
+    size, counted = chunk_size(settings, tokens), head.labels != settings.loss.ignore_index
     ranks, rows = counted.cumsum(dtype=jnp.int32), jnp.arange(tokens, dtype=jnp.int32)
     places = jnp.where(counted, ranks - 1, ranks[-1] + rows - ranks)
     order = jnp.zeros_like(rows).at[places].set(rows, unique_indices=True)

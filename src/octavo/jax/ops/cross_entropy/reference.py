@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from octavo.formats import cdiv
-from octavo.jax import codes, spelling
+from octavo.jax import groups, spelling
 from octavo.jax.ops.plans import executor
 from octavo.jax.ops.plans.layers import Linear
 from octavo.plan.loss import Loss, chunk_length
@@ -55,13 +55,18 @@ def token_losses(products: Array, labels: Array, loss: Loss) -> Array:
     return jnp.where(counted, losses * jnp.where(counted & ~chosen.any(1), jnp.nan, 1), 0)
 
 
+def chunk_size(settings: Settings, tokens: int) -> int:
+    return chunk_length(settings.chunk if jax.export.is_symbolic_dim(tokens) else tokens, settings.chunk)
+
+
 def sweep(settings: Settings, head: Head) -> list[Array | None]:
     """Return those that are wanted of the losses [T], and of the gradients of x, the kernel and the bias."""
-    tokens, loss, results = len(head.x), settings.loss, head.results(settings.wanted)
+    tokens, loss, results = head.x.shape[0], settings.loss, head.results(settings.wanted)
     zeros: list[Any] = jax.tree.map(jnp.zeros_like, results)
-    if not tokens:
+    if tokens == 0:
         return zeros
-    size, grads = min(chunk_length(tokens, settings.chunk), tokens), tuple(jax.tree.map(jnp.result_type, zeros[1:]))
+    size = jax.core.min_dim(chunk_size(settings, tokens), tokens)
+    grads = tuple(jax.tree.map(jnp.result_type, zeros[1:]))
     upstream, gain = jnp.zeros(tokens, jnp.float32) if head.upstream is None else head.upstream, jnp.float32(1)
     if head.x.dtype == jnp.float16:
         # This keeps the gradients of small probabilities in range.
@@ -79,11 +84,11 @@ def sweep(settings: Settings, head: Head) -> list[Array | None]:
         found = executor.backward(saved, grads, pull(upstream * gain)[0].astype(x.dtype), own)
         return jax.tree.map(jnp.add, sums, [*found[1:3]]), (losses, found.x)
 
-    count = cdiv(tokens, size)
-    labels = jnp.pad(head.labels, (0, count * size - tokens), constant_values=loss.ignore_index)
-    chunks = [codes.pad(each, 0, size).reshape(count, size, *each.shape[1:]) for each in (head.x, labels, upstream)]
+    count = jax.core.max_dim(cdiv(tokens, size), 1)
+    rows = groups.count_up(count * size).reshape(count, size)
+    chunks = [groups.take(x, rows, fill) for x, fill in ((head.x, 0), (head.labels, loss.ignore_index), (upstream, 0))]
     sums, parts = lax.scan(chunk, zeros[2:], (*chunks, jnp.arange(count, dtype=jnp.uint32)))
-    losses, dx = jax.tree.map(lambda each: lax.collapse(each, 0, 2)[:tokens], parts)
+    losses, dx = jax.tree.map(lambda each: groups.take(lax.collapse(each, 0, 2), groups.count_up(tokens)), parts)
     return [
         losses if settings.wanted[0] else None,
         *jax.tree.map(lambda each: (each / gain).astype(each.dtype), [dx, *sums]),

@@ -154,7 +154,7 @@ def norm_gradient(dy: Array, dstream: None, x: Array, rstd: Array, gamma: Array,
 
 
 def to_levels(x: Array) -> tuple[Array, Array]:
-    blocks = codes.widen(x).reshape(len(x), -1, BLOCK)
+    blocks = codes.widen(x).reshape(x.shape[0], -1, BLOCK)
     steps = jnp.maximum(jnp.abs(blocks).max(2, keepdims=True) * (1 / 126.5), 2.0**-126)
     # XLA may drop a cast to BF16 and back.
     steps = jax.lax.reduce_precision(steps, 8, 7)
