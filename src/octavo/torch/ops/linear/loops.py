@@ -18,8 +18,11 @@ from octavo.torch import _private
 # For each parameter under a DDP that has run such a layer, the `_Replicas` of that DDP.
 _REPLICAS = WeakIdKeyDictionary()
 _WATCHED: weakref.WeakSet[DistributedDataParallel] = weakref.WeakSet()
-# The version at which an optimiser stepped by each `main_grad`, and None once a GEMM has added to it.
-_STEPPED = WeakIdKeyDictionary()
+# The version at which an optimiser stepped by each `main_grad`, and None once a GEMM has added to it. It goes
+# by ids, since a weak dictionary took a tenth of a step's host time when each expert had a weight of its own.
+_STEPPED: dict[int, int | None] = {}
+_CLEARED = -1
+_LOOPS = "transformers.trainer", "lightning.pytorch", "pytorch_lightning"
 
 
 def watch(main_grad: bool) -> None:
@@ -48,6 +51,8 @@ def _problem(main_grad: bool) -> str:
 
 def _trainer() -> str | None:
     """Name the caller that would leave `main_grad` unclipped or uncleared. Neither leaves a mark on the model."""
+    if not any(name in sys.modules for name in _LOOPS):
+        return None
     frame: Any = sys._getframe()
     while frame := frame.f_back:
         name = frame.f_globals.get("__name__") or ""
@@ -103,23 +108,26 @@ def average_late(weights: Iterable[tuple[Tensor, bool]]) -> None:
 
 def stepped(main_grad: Tensor) -> None:
     """Note that an optimiser has used this sum, so that it must be cleared before the next is added to it."""
-    if main_grad in _STEPPED:
-        _STEPPED[main_grad] = _private.version(main_grad)
+    if _STEPPED.get(id(main_grad), _CLEARED) != _CLEARED:
+        _STEPPED[id(main_grad)] = _private.version(main_grad)
 
 
 def cleared(main_grad: Tensor) -> None:
-    _STEPPED.pop(main_grad, None)
+    if id(main_grad) in _STEPPED:
+        _STEPPED[id(main_grad)] = _CLEARED
 
 
 def adding(main_grads: Iterable[Tensor], overwrite: bool) -> None:
     """Check, before a GEMM adds to them, that none still holds the last step's gradient."""
     for main_grad in main_grads:
-        if not overwrite and _STEPPED.get(main_grad) == _private.version(main_grad):
+        if (key := id(main_grad)) not in _STEPPED:
+            weakref.finalize(main_grad, _STEPPED.pop, key)
+        elif not overwrite and _STEPPED[key] == _private.version(main_grad):
             raise RuntimeError(
                 "main_grad still holds the gradient of the last step, since a module's zero_grad() does not clear it; "
                 "call the optimiser's zero_grad(), or main_grad.zero_()"
             )
-        _STEPPED[main_grad] = None
+        _STEPPED[key] = None
 
 
 @functools.cache
@@ -140,7 +148,7 @@ def _check_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
         return
     for parameter in [each for group in optimizer.param_groups for each in group["params"]]:
         main_grad = getattr(parameter, "main_grad", None)
-        written = main_grad is not None and _private.local(main_grad) in _STEPPED
+        written = main_grad is not None and _STEPPED.get(id(_private.local(main_grad)), _CLEARED) != _CLEARED
         if written and parameter.requires_grad and parameter.grad is None:
             raise ValueError(
                 f"torch.optim.{type(optimizer).__name__} cannot see main_grad; "
