@@ -1,7 +1,9 @@
 """torchtitan's models, built and parallelised by its own code."""
 
+import contextlib
 import dataclasses
 import importlib
+import os
 from unittest import mock
 
 import pytest
@@ -161,3 +163,78 @@ def test_a_parallel_step_with_recompute_matches_torchtitans_own(world, family, p
     for plain, quantized in world.run(largest_errors, family, parallelism):
         assert plain < 0.01
         assert plain < quantized < 0.15
+
+
+class Batches:
+    """Each token follows from the one before, so that there is something to learn."""
+
+    def __init__(self):
+        self.taken = 0
+
+    def __iter__(self):
+        while True:
+            self.taken += 1
+            generator = torch.Generator().manual_seed(2 * self.taken + torch.distributed.get_rank())
+            ids = torch.randint(1, 3, (2, LENGTH + 1), generator=generator).cumsum(1)
+            yield {"input": ids[:, :-1].clone(), "positions": torch.arange(LENGTH).repeat(2, 1)}, ids[:, 1:].clone()
+
+    def state_dict(self):
+        return dict(vars(self))
+
+    def load_state_dict(self, state):
+        vars(self).update(state)
+
+
+@contextlib.contextmanager
+def without_a_gpu():
+    """Stand in for the trainer's device, its memory figures, flex attention, and a reduction that gloo lacks."""
+    from torchtitan.models.common.attention import FlexAttention
+
+    device, shard = mock.Mock(device_count=lambda: 1, current_device=lambda: 0), FSDPModule.set_gradient_divide_factor
+    device.configure_mock(get_device_name=lambda _: "CPU", memory_stats=lambda _: {})
+    device.get_device_properties().total_memory = 1
+
+    def summed(module, factor):
+        shard(module, factor), module.set_force_sum_reduction_for_comms(True)
+
+    with contextlib.ExitStack() as patches:
+        for name in ("tools.utils", "components.metrics", "distributed.utils", "distributed.parallel_dims"):
+            place = vars(importlib.import_module(f"torchtitan.{name}"))
+            patches.enter_context(mock.patch.dict(place, device_type="cpu", device_module=device))
+        patches.enter_context(mock.patch.object(FlexAttention, "compiled_flex_attn", causal_attention))
+        patches.enter_context(mock.patch.object(FSDPModule, "set_gradient_divide_factor", summed))
+        patches.enter_context(torch.compiler.set_stance("force_eager"))
+        yield
+
+
+def train(recipe, folder, first=0, steps=4):
+    """Return the losses of torchtitan's own `Trainer`. It saves in `folder`, and resumes from step `first`."""
+    from torchtitan.models.qwen3.config_registry import qwen3_moe_debug
+
+    job, losses = qwen3_moe_debug(), []
+    job.model_spec = spec_of("qwen3", "debugmodel_moe", recipe and [converter(recipe=recipe)])
+    shrink(job.model_spec.model)
+    job.tokenizer, job.dataloader = mock.Mock(), mock.Mock(build=lambda **_: Batches())
+    job.dump_folder, job.debug.seed, job.parallelism.spmd_backend = str(folder), 0, "partial_dtensor"
+    job.training = dataclasses.replace(job.training, local_batch_size=2, seq_len=LENGTH, steps=steps)
+    job.checkpoint = dataclasses.replace(job.checkpoint, enable=True, interval=2, load_step=first or -1)
+    # After its first step it calls a function of a later PyTorch, with or without Octavo.
+    with mock.patch.dict(os.environ, LOCAL_RANK="0"), mock.patch("torch.distributed.set_timeout", create=True):
+        trainer = job.build()
+        trainer.metrics_processor.log = lambda _, loss, *__, **___: losses.append(loss)
+        trainer.train()
+        trainer.close()
+    return losses
+
+
+def three_runs(folder):
+    with without_a_gpu():
+        return train(None, folder / "own"), train("fp8_block", folder / "ours"), train("fp8_block", folder / "ours", 2)
+
+
+def test_its_trainer_learns_and_resumes(world, tmp_path):
+    own, ours, resumed = world.run(three_runs, tmp_path)[0]
+    assert own[-1] < own[0] - 0.5
+    assert ours == pytest.approx(own, rel=0.01)
+    assert ours != own
+    assert resumed == ours[2:]
