@@ -68,6 +68,10 @@ COMPARED = {
 OTHERS = {
     "dropout": case("gpt", 2, "delayed", SEQUENCE | DROPOUT, steps=2, filled=False),
     "dropout-again": case("gpt", 2, "delayed", SEQUENCE | DROPOUT | RECOMPUTE, steps=2, filled=False),
+    **{
+        name: case("moe", 2, "blockwise", dict(fp8_param=held), steps=3, filled=False, sharded=True, resume=resume)
+        for name, held, resume in (("unheld", False, None), ("held", True, 2))
+    },
     "example": case("moe", 1, None, command="--model moe --recipe blockwise --length 16 --steps 2"),
 }
 
@@ -101,5 +105,6 @@ def test_it_trains_as_its_local_spec_does(tmp_path):
             strays.append(name)
     assert not strays
     assert ours["dropout-again"] == ours["dropout"]
+    assert ours["held"][0] == ours["unheld"][0]
     assert "moe, te, blockwise: " in ours["example"]
     assert "moe, sdpa, bf16: " in local["example"]

@@ -115,7 +115,8 @@ def test_recipes_stand_for_octavos():
         (lambda: DelayedScaling(fp8_dpa=True), "never quantised"),
         (lambda: DelayedScaling(amax_compute_algo=max), "octavo.Delayed"),
         (lambda: DelayedScaling(fp8_format=Format.E5M2), "fp8_format must be"),
-        (lambda: Float8BlockScaling(backward_override="dequantized"), "original operands"),
+        (lambda: DelayedScaling(backward_override="dequantized"), "original operands"),
+        (lambda: recipes.NVFP4BlockScaling(nvfp4_4over6="all").to_octavo(), "nvfp4_4over6.*autocast"),
     ],
 )
 def test_what_is_unsupported_names_the_octavo_way(call, way):
@@ -233,6 +234,18 @@ def test_grouped_weights_load_stacked_or_separate():
     for source, layer in itertools.pairwise(layers):
         layer.load_state_dict(source.state_dict())
         assert_same(layer(x, [1, 2]), layers[0](x, [1, 2]))
+
+
+def test_a_grouped_layer_fills_a_callers_buffers_up_to_its_last_group():
+    layer, x = te.GroupedLinear(2, 8, 4, **CPU), torch.randn(5, 8, requires_grad=True)
+    sizes, dy, out, dx = torch.tensor([1, 2]), torch.randn(5, 4), torch.full((5, 4), 7.0), torch.full((5, 8), 7.0)
+    wanted, y = layer(x, sizes), layer(x, sizes, out=out, dgrad_out=dx)
+    gradients = [torch.autograd.grad(each, (x, layer.weight1), dy) for each in (y, wanted)]
+    assert y.data_ptr() == out.data_ptr()
+    assert_same([out[:3], dx[:3], gradients[0]], [wanted[:3], gradients[1][0][:3], gradients[1]])
+    assert torch.cat([out[3:], dx[3:]], 1).eq(7).all()
+    with pytest.raises(ValueError, match=r"dgrad_out.*\[5, 8\]"):
+        layer(x, sizes, dgrad_out=out)
 
 
 def test_reset_parameters_brings_a_module_off_the_meta_device():

@@ -1,5 +1,7 @@
 """TransformerEngine's router, permutations, RoPE and loss, against their definitions in fp64."""
 
+import contextlib
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -80,6 +82,27 @@ def test_permuting_with_weights_and_padding(device):
     assert_with_gradients(unpad(padded_weights, [2, 0, 3]), weights, probs)
     y = te.moe_unpermute(padded, order, probs, x.shape, pad_offsets=offsets)
     assert_with_gradients(y, x * (probs * mask).sum(1, keepdim=True), x, probs)
+
+
+@pytest.mark.parametrize("kind", [te.MXFP8Quantizer, te.Float8CurrentScalingQuantizer])
+def test_quantised_rows_are_permuted_as_bytes(device, kind):
+    x, mask = torch.randn(3, 40, requires_grad=True), torch.tensor([[1, 0], [1, 1], [0, 1]]).bool()
+    q = kind(te.DType.kFloat8E4M3)(x)
+    rows, _ = te.moe_permute(q, mask, 5)
+    assert type(rows) is type(q)
+    assert_with_gradients(rows.dequantize(), F.pad(q.dequantize()[[0, 1, 1, 2]], (0, 0, 0, 1)), x)
+
+
+def test_quantile_balancing_counts_the_bias_at_which_each_expert_would_tie(device):
+    logits, bias, bounds = torch.randn(50, 6), torch.rand(6) / 4, torch.tensor([-0.5, 0.5])
+    histogram, scores = torch.ones(6, 8, dtype=torch.int32), logits.double().sigmoid()
+    arguments = logits, 2, False, None, None, None, "sigmoid", bias, "bytemap", None, histogram
+    router.fused_topk_with_score_function(*arguments, bounds, "two_kernel")
+    ties = ((scores + bias).topk(3).values[:, 2:] - scores).clamp(-0.5, 0.5)
+    assert histogram.tolist() == [(each.histc(8, -0.5, 0.5) + 1).tolist() for each in ties.mT]
+    with pytest.raises(ValueError, match="finite and rise") if device == "cpu" else contextlib.nullcontext():
+        router.fused_topk_with_score_function(*arguments, bounds.flip(0), "two_kernel")
+    assert device == "cpu" or histogram.eq(-1).all()
 
 
 def test_padding_follows_the_recipe_and_checks_its_sizes():
@@ -188,6 +211,9 @@ def test_two_ranks_share_a_vocabulary_and_a_layer():
 def test_operations_are_modules_or_name_the_way():
     x = torch.randn(3, 8)
     assert_close(te.ops.Sequential(te.ops.SwiGLU(), te.ops.ReLU())(x), (F.silu(x[:, :4]) * x[:, 4:]).relu())
+    linear = te.ops.Linear(8, 4, device="cpu")
+    assert_close(linear(x), F.linear(x, linear.weight, linear.bias))
+    assert 0.25 < linear.weight.abs().max() <= 8**-0.5
     with pytest.raises(AttributeError, match=r"BasicLinear.*LayerNormMLP"):
         te.ops.BasicLinear(4, 4)
     with pytest.raises(AttributeError, match=r"torch\.cuda\.make_graphed_callables"):

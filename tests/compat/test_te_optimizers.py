@@ -5,6 +5,7 @@ import torch
 from torch.testing import assert_close
 
 import octavo.compat.transformer_engine.pytorch as te
+from octavo.compat import transformer_engine_torch as tex
 from octavo.compat.transformer_engine.pytorch import optimizers
 from octavo.compat.transformer_engine.pytorch.optimizers import FusedAdam, FusedSGD, multi_tensor_applier, steps
 
@@ -134,6 +135,41 @@ def test_a_quantised_parameter_follows_its_master(device):
         FusedAdam([param]).step()
 
 
-def test_scaled_moments_are_refused():
-    with pytest.raises(ValueError, match="state_bits=8"):
-        FusedAdam(twins("cpu")[0], exp_avg_sq_dtype=torch.uint8)
+@pytest.mark.parametrize(
+    ("option", "dtype", "error"),
+    [
+        ("master_weight_dtype", torch.half, 3e-3),
+        ("exp_avg_sq_dtype", torch.half, 2e-5),
+        ("exp_avg_dtype", torch.uint8, 2e-3),
+    ],
+)
+def test_scaled_state_follows_fp64_through_a_checkpoint(device, option, dtype, error):
+    params, exact = twins(device)
+    first, second = (FusedAdam(params, master_weights=True, **{option: dtype}, **ADAM) for _ in range(2))
+    reference = torch.optim.AdamW(exact, **ADAM)
+    train(first, reference)
+    assert {type(value) for value in first.state_dict()["state"][0].values()} == {torch.Tensor}
+    second.load_state_dict(first.state_dict())
+    train(second, reference)
+    assert_close(params, exact, rtol=0, atol=error, check_dtype=False)
+    sizes = [getattr(value, "elements", value).itemsize for value in second.state[params[0]].values()]
+    assert sum(sizes) == 8 + dtype.itemsize
+
+
+def test_a_second_moment_below_fp8s_range_makes_no_huge_step():
+    param = torch.zeros(2, requires_grad=True)
+    optimizer = FusedAdam([param], lr=1, exp_avg_sq_dtype=torch.uint8)
+    for grad in ([1, 1e-4], [1.0, 0]):
+        param.grad = torch.tensor(grad)
+        optimizer.step()
+    assert param.abs().max() < 2.01
+
+
+def test_scales_from_lists_of_amaxes(device):
+    amax = torch.tensor([0, 1e-3, 3, 448], device=device)
+    factor, scale, bytes = torch.empty_like(amax), torch.empty_like(amax), torch.empty_like(amax, dtype=torch.uint8)
+    for pow2, least, wanted in ((False, 0.5, [896, 896, 448 / 3, 1]), (True, 0, [1, 2.0**18, 128, 1])):
+        tex.multi_tensor_compute_scale_and_scale_inv(0, None, [[amax], [factor], [scale]], 448.0, pow2, least)
+        assert_close((factor.tolist(), (1 / scale).tolist()), ([*map(float, wanted)],) * 2, rtol=1e-6, atol=0)
+    tex.multi_tensor_compute_scale_inv_e8m0(0, None, [[amax], [bytes]])
+    assert bytes.tolist() == [0, 127 - 18, 127 - 7, 127]

@@ -15,6 +15,7 @@ from octavo.compat.transformer_engine.pytorch.cpp_extensions import (
     general_grouped_gemm_for_grouped_tensor,
 )
 from octavo.compat.transformer_engine.pytorch.custom_recipes import quantizer_factories as factories
+from octavo.compat.transformer_engine.pytorch.tensor import utils
 
 E4M3, E5M2 = te.DType.kFloat8E4M3, te.DType.kFloat8E5M2
 BOTH = {"rowwise": True, "columnwise": True}
@@ -173,3 +174,37 @@ def test_a_users_quantiser_on_the_bases():
     layer = te.Linear(32, 16, init_method=torch.nn.init.normal_)
     y, dx = step(layer, recipes.CustomRecipe(lambda _: Rounding(rowwise=True, columnwise=True)))
     same(dx, 2 * y @ layer.weight.round())
+
+
+def test_a_grouped_tensor_tells_its_layout():
+    x, sizes = torch.randn(5, 32), torch.tensor([2, 0, 3])
+    grouped, sums = tex.bgrad_group_quantize(x, te.MXFP8Quantizer(E4M3), 3, sizes)
+    assert_close(sums, torch.stack([part.sum(0) for part in x.split([2, 0, 3])]))
+    assert (grouped.tensor_offsets.tolist(), grouped.all_same_shape()) == ([0, 64, 64, 160], False)
+    assert tex.group_quantize(x[:4], None, 2).get_common_first_dim() == 2
+    options = {"strides": [1, 3], "include_leading_zero": [False, True], "dtypes": [torch.int32, torch.int64]}
+    _, offsets = tex.splits_to_offsets_multi(sizes, "cpu", **options)
+    same(offsets, [torch.tensor([2, 2, 5]).int(), torch.tensor([0, 6, 6, 15])])
+    grouped.clear()
+    assert not grouped.has_data()
+
+
+@pytest.mark.parametrize(
+    "quantizer", [te.Float8CurrentScalingQuantizer(E4M3), te.Float8BlockQuantizer(E4M3, **BOTH)], ids=["one", "tiles"]
+)
+def test_shards_of_a_master_give_the_whole_weights_bytes(monkeypatch, quantizer):
+    master, maxima = torch.randn(130, 140) * torch.arange(130)[:, None], []
+    weight, memory = quantizer(torch.ones(130, 140).bfloat16()), torch.zeros(130, 140, dtype=torch.uint8)
+    utils.replace_raw_data(weight, memory)
+    assert weight.dequantize().eq(1).all()
+
+    def reduce(own, *_):
+        maxima.append(own.clone())
+        own.copy_(torch.stack(maxima).amax(0))
+
+    # Three ranks take turns. By the second round, each has seen the others' maxima.
+    monkeypatch.setattr(torch.distributed, "all_reduce", reduce)
+    for shard, start in [(master.flatten()[:999], 0), (master.flatten()[999:], 999), (None, None)] * 2:
+        utils.quantize_master_weights([weight], [shard], [start], None)
+    wanted = quantizer(master.bfloat16())
+    same([memory, weight.dequantize()], [wanted.rowwise.data.view(torch.uint8), wanted.dequantize()])

@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 FACTORIES = "tensor", "zeros", "ones", "empty", "full", "arange", "zeros_like", "empty_like"
+GATHERS = "all_gather_single_coalesced", "allgather_into_tensor_coalesced"
 
 
 class Stream:
@@ -49,6 +50,16 @@ def install():
         return exchange(*args, **{k: v.tolist() if isinstance(v, Tensor) else v for k, v in keywords.items()})
 
     dist.all_to_all_single = all_to_all
+    # Gloo's coalesced gather takes all its tensors to be of one dtype, and Megatron mixes bytes with BF16.
+    name = next(name for name in GATHERS if hasattr(dist.ProcessGroup, name))
+    gather = getattr(dist.ProcessGroup, name)
+
+    def one_by_one(group, outputs, inputs, options):
+        for output, shard in zip(outputs, inputs, strict=True):
+            (work := gather(group, [output], [shard], options)).wait()
+        return work
+
+    setattr(dist.ProcessGroup, name, one_by_one)
     cuda = torch.cuda
     cuda.current_device, cuda.device_count, cuda.max_memory_allocated = (lambda: "cpu"), (lambda: 0), (lambda: 0)
     cuda.Stream = cuda.Event = cuda.current_stream = cuda.default_stream = cuda.synchronize = Stream

@@ -5,7 +5,6 @@ from typing import Any, NoReturn
 
 _PARALLEL = "use the parallel styles of octavo.torch.distributed"
 _OVERLAP = "use all_gather_gemm and gemm_reduce_scatter of octavo.torch.distributed"
-_CUSTOM = "pass an octavo.torch.Quantizer as the recipe of an octavo.torch layer"
 _ATTENTION = "octavo.torch.attention"
 _UB = "overlap_ag", "overlap_rs", "overlap_rs_dgrad", "bulk_dgrad", "bulk_wgrad", "tp_comm_overlap"
 
@@ -21,21 +20,16 @@ _ROWS: list[tuple[tuple[str, ...], Any, str]] = [
     (("num_splits",), 1, f"{_ATTENTION} picks its own kernel"),
     (("score_mod", "score_mod_bprop"), None, f"give {_ATTENTION} a bias or a mask"),
     (("score_mod_tensors", "score_mod_bprop_tensors"), None, f"give {_ATTENTION} a bias or a mask"),
-    (("qb_histogram", "qb_bin_bounds", "qb_histogram_mode"), None, "balance with octavo.torch.update_expert_bias"),
     (("cache_quantized_input",), False, "octavo.torch.LayerNormMLP keeps less for backward"),
     (("glu_interleave_size",), None, "octavo.torch.activation(interleaved=True) takes alternate columns"),
     (("amsgrad", "wd_after_momentum"), False, "use torch.optim, or the default rule"),
     (("with_amax_reduction",), False, "reduce octavo.torch.amax yourself, and give octavo.torch.quantize a factor"),
     (("amax_epsilon",), 0, "Octavo's scales are finite without it"),
     (("noop_flag",), None, "call octavo.torch.quantize only when it is needed"),
-    (("row_scaled_nvfp4", "nvfp4_use_4over6"), False, _CUSTOM),
-    (("dgrad_out",), None, "write into your own buffer with octavo.torch.grouped_gemm(out=)"),
     (("D_dtype",), None, "give octavo.torch.grouped_gemm an out_format"),
     (("sm_margin",), 0, "only octavo.torch.gemm takes a limit, as max_sms"),
     (("calibrating",), False, "use Float8CurrentScaling, which needs no calibration"),
     (("scaling_factor_compute_algo",), None, "give octavo.torch.quantize your own factor"),
-    (("row_scaled_activation",), False, _CUSTOM),
-    (("nvfp4_4over6",), "none", _CUSTOM),
 ]
 _NEUTRAL = {name: (neutral, way) for names, neutral, way in _ROWS for name in names}
 

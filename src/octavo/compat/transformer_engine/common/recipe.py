@@ -50,17 +50,40 @@ class MMParams:
     use_split_accumulator: bool = True
 
 
+class FourOverSix(NamedTuple):
+    """Scales each NVFP4 block's amax to 4 or to 6, whichever rounds it better. `bound` is the largest scale for 6."""
+
+    bound: int
+    squared: bool
+
+    @classmethod
+    def checked(cls, bound: int, error: str) -> "FourOverSix":
+        one_of("nvfp4_e4m3_max", bound, 256, 448)
+        one_of("nvfp4_4over6_err_mode", error.upper(), "MAE", "MSE")
+        return cls(bound, error.upper() == "MSE")
+
+
+class Variant(NamedTuple):
+    """An `octavo.Recipe` with options that it cannot hold, which runs as an `octavo.torch.Quantizer`."""
+
+    base: octavo.Recipe
+    dequantized: bool
+    row_scaled: bool = False
+    input: FourOverSix | None = None
+    weight: FourOverSix | None = None
+
+
 class Recipe:
     """The base of the six recipes."""
 
     fp8_format: Format
     backward_override: str | None
 
-    # What `to_octavo` gave for the present fields, so that a block that is open follows an assignment.
-    _counterpart: octavo.Recipe | None
+    # What the present fields stand for, so that a block that is open follows an assignment.
+    _counterpart: octavo.Recipe | Variant | None
 
     def __post_init__(self) -> None:
-        self._counterpart = self.to_octavo()
+        self._counterpart = self._resolved()
 
     def __setattr__(self, name: str, value: Any) -> None:
         """A field takes effect at once. Any other name is refused, unless it can only be a subclass's own."""
@@ -68,7 +91,7 @@ class Recipe:
         if name in fields and "_counterpart" in vars(self):
             trial = copy.copy(self)
             vars(trial)[name] = value
-            self._counterpart = trial.to_octavo()
+            self._counterpart = trial._resolved()
         elif name not in fields and (name.startswith(_DERIVED) or (built_in and not name.startswith("_"))):
             self._refuse(name)
         super().__setattr__(name, value)
@@ -77,9 +100,29 @@ class Recipe:
         fields = ", ".join(getattr(self, "__dataclass_fields__", ()))
         refuse(f"setting {name} of {type(self).__name__}", f"set one of {fields}, or change what to_octavo() returns")
 
+    def _unusual(self) -> dict[str, Any]:
+        """Return the default of each field that makes this a `Variant`."""
+        usual = {"row_scaled_activation": False, "nvfp4_4over6": "none"}
+        found = {name: value for name, value in usual.items() if getattr(self, name, value) != value}
+        dequantized = self.backward_override == "dequantized" and not (self.delayed() or self.custom())
+        return found | ({"backward_override": None} if dequantized else {})
+
+    def _resolved(self) -> octavo.Recipe | Variant | None:
+        unusual, plain = self._unusual(), copy.copy(self)
+        if unusual and getattr(self, "fp8_dpa", False):
+            refuse(f"fp8_dpa with {' and '.join(unusual)}", "leave it False")
+        vars(plain).update(unusual)
+        base = plain.to_octavo()
+        return self._varied(Variant(base, "backward_override" in unusual)) if unusual and base else base
+
+    def _varied(self, variant: Variant) -> Variant:
+        return variant
+
     def to_octavo(self) -> octavo.Recipe | None:
         """Return the recipe that `octavo.torch` takes in this one's place, or None for a `CustomRecipe`."""
         check(vars(self))
+        for name in self._unusual():
+            refuse(f"{name}={getattr(self, name)!r} as an octavo.Recipe", "give it to the PyTorch layer's autocast")
         for name in (name for kind in type(self).__mro__ for name in vars(kind) if name.startswith(_DERIVED)):
             if name not in getattr(self, "__dataclass_fields__", ()):
                 self._refuse(name)
@@ -87,7 +130,7 @@ class Recipe:
         one_of("backward_override", self.backward_override, None, "high_precision", "dequantized")
         recipe = self._recipe()
         if self.backward_override is not None:
-            if recipe is None or recipe.delayed is not None or self.backward_override == "dequantized":
+            if recipe is None or recipe.delayed is not None:
                 way = "octavo.Recipe(dgrad=None, wgrad=None) runs backward on the original operands"
                 refuse(f"backward_override={self.backward_override!r} in {type(self).__name__}", way)
             return recipe.replace(dgrad=None, wgrad=None)
@@ -271,6 +314,18 @@ class NVFP4BlockScaling(Recipe):
             stochastic_rounding=not self.disable_stochastic_rounding,
             tiled_weights=not self.disable_2d_quantization,
         )
+
+    def _varied(self, variant: Variant) -> Variant:
+        scopes = self.nvfp4_4over6, self.nvfp4_4over6_e4m3_use_256
+        for name, scope in zip(("nvfp4_4over6", "nvfp4_4over6_e4m3_use_256"), scopes, strict=True):
+            one_of(name, scope, "none", "weights", "activations", "all")
+        x, weight = (
+            FourOverSix.checked(256 if scopes[1] in (kind, "all") else 448, self.nvfp4_4over6_err_mode)
+            if scopes[0] in (kind, "all")
+            else None
+            for kind in ("activations", "weights")
+        )
+        return variant._replace(row_scaled=self.row_scaled_activation, input=x, weight=weight)
 
 
 @_tolerant

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 import octavo
 from octavo.compat.transformer_engine._unsupported import refuse
-from octavo.compat.transformer_engine.common.recipe import DelayedScaling, Recipe
+from octavo.compat.transformer_engine.common.recipe import DelayedScaling, Recipe, Variant
 from octavo.compat.transformer_engine.pytorch import tensor
 from octavo.compat.transformer_engine.pytorch.constants import DType
 
@@ -70,7 +70,8 @@ fp8_model_init = quantized_model_init
 
 def _quantizer(recipe: Any) -> tensor.Quantizer:
     recipe = recipe or DelayedScaling()
-    named = recipe.to_octavo() if isinstance(recipe, Recipe) else octavo.Recipe.named(recipe)
+    named = recipe._counterpart if isinstance(recipe, Recipe) else octavo.Recipe.named(recipe)
+    named, rule = (named.base, named.weight) if isinstance(named, Variant) else (named, None)
     format, element = named and named.fprop and named.fprop[1], DType.kFloat8E4M3
     usage: dict[str, Any] = {"rowwise": True, "columnwise": False}
     known = [
@@ -87,4 +88,5 @@ def _quantizer(recipe: Any) -> tensor.Quantizer:
     ]
     if not known:
         refuse(f"quantized_model_init with {recipe!r}", "octavo.torch.linear takes a frozen Quantized weight")
+    known[0].four_over_six = rule
     return known[0]

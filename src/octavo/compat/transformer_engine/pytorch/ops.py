@@ -1,6 +1,7 @@
 """The simplest of TransformerEngine's operations, as ordinary modules. Nothing fuses across them."""
 
 import dataclasses
+import functools
 from typing import Any, ClassVar
 
 import torch
@@ -9,6 +10,8 @@ from torch import Tensor, nn
 import octavo.torch as ot
 from octavo.activations import Activation
 from octavo.compat.transformer_engine._unsupported import absent, check
+from octavo.compat.transformer_engine.pytorch.module import linear
+from octavo.compat.transformer_engine.pytorch.module.norms import LayerNorm, RMSNorm
 
 __all__ = [
     "GEGLU",
@@ -19,6 +22,9 @@ __all__ = [
     "ClampedSwiGLU",
     "FusibleOperation",
     "L2Normalization",
+    "LayerNorm",
+    "Linear",
+    "RMSNorm",
     "ReGLU",
     "ReLU",
     "SReGLU",
@@ -39,6 +45,40 @@ class FusibleOperation(nn.Module):
 
 class Sequential(nn.Sequential):
     pass
+
+
+class Linear(linear.Linear, FusibleOperation):
+    """The module of that name, with an operation's arguments and PyTorch's initial weights."""
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        *,
+        bias: bool = True,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+        tensor_parallel_mode: str | None = None,
+        tensor_parallel_group: Any = None,
+        sequence_parallel: bool = False,
+        rng_state_tracker_function: Any = None,
+        accumulate_into_main_grad: bool = False,
+    ) -> None:
+        if tensor_parallel_mode is not None and tensor_parallel_group is None:
+            tensor_parallel_group = torch.distributed.group.WORLD
+        super().__init__(
+            in_features,
+            out_features,
+            sequence_parallel,
+            accumulate_into_main_grad,
+            tensor_parallel_group,
+            get_rng_state_tracker=rng_state_tracker_function,
+            init_method=functools.partial(nn.init.kaiming_uniform_, a=5**0.5),
+            bias=bias,
+            params_dtype=dtype,
+            parallel_mode=tensor_parallel_mode,
+            device=device,
+        )
 
 
 class L2Normalization(FusibleOperation):

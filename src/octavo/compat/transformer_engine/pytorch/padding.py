@@ -1,14 +1,16 @@
 """Padding each expert's rows. Octavo's GEMMs need none, so this is for callers that count on the sizes."""
 
 from collections.abc import Sequence
-from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 import octavo
+import octavo.torch as ot
 from octavo.compat.transformer_engine.pytorch import quantization
+from octavo.compat.transformer_engine.pytorch.module.weights import uploaded
+from octavo.compat.transformer_engine.pytorch.quantized_tensor import plain
 from octavo.torch import checks
+from octavo.torch.ops.permute import chunks
 
 __all__ = ["Fp8Padding", "Fp8Unpadding"]
 
@@ -21,7 +23,8 @@ class _Aligned(nn.Module):
         self.num_gemms = num_gemms
         self.align_size = None if align_size is None else checks.count("align_size", align_size, 1)
 
-    def _sizes(self, m_splits: Sequence[int]) -> tuple[list[int], list[int]]:
+    def _moved(self, x: Tensor, m_splits: Sequence[int], padding: bool) -> tuple[Tensor, list[int]]:
+        """Return the rows with or without their padding, and the padded sizes."""
         sizes = [int(size) for size in m_splits]
         if len(sizes) != self.num_gemms or min(sizes, default=0) < 0:
             raise ValueError(f"m_splits must be {self.num_gemms} sizes, none negative, got {sizes}")
@@ -31,39 +34,23 @@ class _Aligned(nn.Module):
             self.align_size = (
                 16 if isinstance(recipe, octavo.Recipe) else quantization.get_align_size_for_quantization(recipe)
             )
-        return sizes, [size + -size % self.align_size for size in sizes]
+        padded = [size + -size % self.align_size for size in sizes]
+        if len(x) != (rows := sum(sizes if padding else padded)):
+            raise ValueError(f"inp must have the {rows} rows that m_splits gives it, got {len(x)}")
+        if sizes == padded:
+            return x, padded
+        order = chunks.moves(uploaded(sizes, x), None, self.align_size, sum(sizes), sum(padded))
+        y = (ot.permute if padding else ot.unpermute)(plain(x).unsqueeze(-1).flatten(1), order)
+        return y.view(len(y), *x.shape[1:]), padded
 
 
 class Fp8Padding(_Aligned):
     def forward(self, inp: Tensor, m_splits: Sequence[int]) -> tuple[Tensor, list[int]]:
         """Return the rows with zeros after each group, and the new sizes."""
-        sizes, padded = self._sizes(m_splits)
-        return _resized(inp, sizes, padded), padded
+        return self._moved(inp, m_splits, True)
 
 
 class Fp8Unpadding(_Aligned):
     def forward(self, inp: Tensor, m_splits: Sequence[int]) -> Tensor:
         """Undo `Fp8Padding`, given the sizes from before it."""
-        sizes, padded = self._sizes(m_splits)
-        return _resized(inp, padded, sizes)
-
-
-def _resized(x: Tensor, old: list[int], new: list[int]) -> Tensor:
-    if len(x) != sum(old):
-        raise ValueError(f"inp must have the {sum(old)} rows that m_splits gives it, got {len(x)}")
-    return x if old == new else _Resize.apply(x, old, new)  # type: ignore[no-untyped-call]
-
-
-class _Resize(torch.autograd.Function):
-    """One copy each way, with no sizes sent to the device. Autograd would fill a buffer for every slice."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, old: list[int], new: list[int]) -> Tensor:
-        ctx.sizes = new, old
-        zeros = x.new_zeros(max(0, *(after - before for before, after in zip(old, new, strict=True))), *x.shape[1:])
-        groups = zip(x.split(old), new, strict=True)
-        return torch.cat([part for rows, size in groups for part in (rows[:size], zeros[: max(size - len(rows), 0)])])
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        return _resized(gradient, *ctx.sizes), None, None
+        return self._moved(inp, m_splits, False)[0]

@@ -1,6 +1,7 @@
-"""Moving tokens into their experts' order and back. Quantised rows come out as their values."""
+"""Moving tokens into their experts' order and back."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -8,8 +9,10 @@ from torch import Tensor
 import octavo.torch as ot
 from octavo.compat.transformer_engine._unsupported import one_of
 from octavo.compat.transformer_engine.pytorch.quantized_tensor import plain
+from octavo.compat.transformer_engine.pytorch.tensor.base import FormatTensor
 from octavo.limits import MAX_GROUPS
-from octavo.torch import checks
+from octavo.torch import checks, quantized
+from octavo.torch.ops.permute import chunks, reference
 
 __all__ = [
     "moe_permute",
@@ -41,7 +44,7 @@ def moe_permute(
         if num_out_tokens > 0:
             kept = order.destinations.masked_fill(order.destinations >= num_out_tokens, -1)
             order = ot.Permutation(order.group_sizes, kept, order.sources[:num_out_tokens])
-    return ot.permute(plain(inp), order), order
+    return _permuted(inp, order), order
 
 
 def moe_permute_with_probs(
@@ -63,7 +66,7 @@ def moe_permute_and_pad_with_probs(
     rows, padded = torch.stack([tokens_per_expert.long().sum(), padding.sum()]).tolist()
     order = ot.sort_tokens(routing_map.bool(), align=align_size, rows=rows + padded)
     offsets = (padding.cumsum(0) - padding).to(inp.device) if padded else None
-    return ot.permute(plain(inp), order), order.row_weights(probs), order, offsets, order.group_sizes
+    return _permuted(inp, order), order.row_weights(probs), order, offsets, order.group_sizes
 
 
 def moe_sort_chunks_by_index(inp: Tensor, split_sizes: Tensor, sorted_index: Tensor) -> Tensor:
@@ -76,8 +79,8 @@ def moe_sort_chunks_by_index_with_probs(
 ) -> tuple[Tensor, Tensor]:
     """`moe_sort_chunks_by_index` of the rows, and of their weights [T]."""
     checks.like("probs", probs, inp.shape[:1], inp.device)
-    weights = moe_sort_chunks_by_index(probs.unsqueeze(1), split_sizes, sorted_index).squeeze(1)
-    return moe_sort_chunks_by_index(inp, split_sizes, sorted_index), weights
+    order = chunks.reordering(plain(inp), split_sizes.to(inp.device), sorted_index.to(inp.device))
+    return ot.permute(plain(inp), order), ot.permute(probs.unsqueeze(1), order).squeeze(1)
 
 
 def moe_unpermute(
@@ -100,3 +103,28 @@ def moe_unpermute(
     if restore_shape is not None and tuple(restore_shape) != y.shape:
         raise ValueError(f"restore_shape must be {list(y.shape)}, which was permuted, got {list(restore_shape)}")
     return y
+
+
+def _permuted(x: Tensor, order: ot.Permutation) -> Tensor:
+    """Quantised rows keep their bytes, unless some of them share an outer scale or a tile with others."""
+    q = x.rowwise if isinstance(x, FormatTensor) else None
+    if q is None or not (q.format.per_line or q.format.per_tensor) or q.tensor_scale is not None:
+        return ot.permute(plain(x), order)
+    checks.like("inp", x, (len(order.destinations), x.shape[-1]), order.sources.device)
+    rows: Tensor = _PermuteBytes.apply(x, order)  # type: ignore[no-untyped-call]
+    return rows
+
+
+class _PermuteBytes(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Any, order: ot.Permutation) -> Tensor:
+        ctx.order, tokens, q = order, order.sources // order.destinations.shape[1], x.rowwise
+        data = reference.take(q.data.view(torch.uint8), tokens).view(q.data.dtype)
+        scales = q.scales if q.format.per_tensor else reference.take(q.scales, tokens)
+        moved = quantized.assemble(data, scales, None, None, q.format, -1, q.dtype, None, q.odd)
+        rows: Tensor = type(x)(moved.shape, x.dtype, x._quantizer, moved, None)
+        return rows
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return ot.unpermute(plain(gradient), ctx.order), None

@@ -10,10 +10,10 @@ import torch
 
 import octavo
 from octavo.compat.transformer_engine._unsupported import check
-from octavo.compat.transformer_engine.common.recipe import CustomRecipe, DelayedScaling, Recipe
+from octavo.compat.transformer_engine.common.recipe import CustomRecipe, DelayedScaling, Recipe, Variant
 from octavo.compat.transformer_engine.pytorch import held
 from octavo.compat.transformer_engine.pytorch.held import fp8_model_init, quantized_model_init
-from octavo.torch import recompute
+from octavo.torch import checks, recompute
 
 __all__ = [
     "FP8GlobalStateManager",
@@ -48,7 +48,7 @@ class QuantizerRole:
 class Setting(NamedTuple):
     """What an autocast block asks of the modules in it."""
 
-    recipe: octavo.Recipe | CustomRecipe | None = None
+    recipe: octavo.Recipe | CustomRecipe | Variant | None = None
 
 
 class _Block(NamedTuple):
@@ -189,5 +189,5 @@ class FP8GlobalStateManager:
 def get_align_size_for_quantization(recipe: Recipe) -> int:
     """Return the multiple that TransformerEngine pads each group's rows to. Octavo's own GEMMs take any number."""
     if isinstance(recipe, CustomRecipe):
-        return recipe.quantization_alignment
+        return checks.count("quantization_alignment", recipe.quantization_alignment, 1)
     return 32 if recipe.mxfp8() else 128 if recipe.nvfp4() else 16

@@ -8,8 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import octavo.torch as ot
-from octavo.compat.transformer_engine._unsupported import check, one_of
+from octavo.compat.transformer_engine._unsupported import one_of
 from octavo.torch import checks
+from octavo.torch.groups import checked_now
 from octavo.torch.ops.route import api, reference
 
 __all__ = [
@@ -47,8 +48,12 @@ def fused_topk_with_score_function(
     Args:
         use_pre_softmax: takes the softmax over all the experts, and not over the chosen ones.
         topk_indices: [..., topk], which receives the chosen experts and is returned in place of the map.
+        qb_histogram: int32 [E, bins], for quantile balancing. It counts, for each token and expert, the bias at which
+            the expert would tie with the best one that was not chosen. `qb_bin_bounds` [2] are the ends of the bins.
     """
-    check({"qb_histogram": qb_histogram, "qb_bin_bounds": qb_bin_bounds, "qb_histogram_mode": qb_histogram_mode})
+    balanced = any(each is not None for each in (qb_histogram, qb_bin_bounds, qb_histogram_mode))
+    if balanced and (score_function != "sigmoid" or expert_bias is None or num_groups or group_topk):
+        raise ValueError("qb_histogram needs the score_function 'sigmoid', an expert_bias and no groups")
     softmax = score_function == "softmax"
     if softmax and expert_bias is not None:
         raise ValueError("expert_bias needs the score_function 'sigmoid' or 'sqrtsoftplus', got 'softmax'")
@@ -61,12 +66,15 @@ def fused_topk_with_score_function(
     ids, weights = ot.route(candidates, topk, score=score_function, normalize=normalize, **options)
     probs = torch.zeros_like(logits, memory_format=torch.contiguous_format).scatter(-1, ids, weights.to(logits.dtype))
     if topk_indices is None:
-        return probs, _map(ids, logits.shape[-1], routing_map_format)
-    checks.like("topk_indices", topk_indices, ids.shape, ids.device)
-    checks.at_most(
-        "the last expert, which topk_indices must hold,", logits.shape[-1] - 1, torch.iinfo(topk_indices.dtype).max
-    )
-    return probs, topk_indices.copy_(ids)
+        routing = _map(ids, logits.shape[-1], routing_map_format)
+    else:
+        checks.like("topk_indices", topk_indices, ids.shape, ids.device)
+        most = torch.iinfo(topk_indices.dtype).max
+        checks.at_most("the last expert, which topk_indices must hold,", logits.shape[-1] - 1, most)
+    if balanced:
+        one_of("qb_histogram_mode", qb_histogram_mode, "two_kernel", "fused_atomic")
+        _count_ties(logits.detach(), expert_bias, ids, qb_histogram, qb_bin_bounds)
+    return probs, routing if topk_indices is None else topk_indices.copy_(ids)
 
 
 def fused_compute_score_for_moe_aux_loss(
@@ -89,6 +97,23 @@ def fused_moe_aux_loss(
     tokens = total_num_tokens.reshape(()) if isinstance(total_num_tokens, Tensor) else total_num_tokens
     loads, shares = tokens_per_expert.float() / tokens, probs.sum(0, dtype=torch.float32) / tokens
     return ((loads * shares).sum() * (coeff * num_experts / topk)).to(probs.dtype)
+
+
+def _count_ties(logits: Tensor, bias: Any, ids: Tensor, histogram: Any, bounds: Any) -> None:
+    experts = logits.shape[-1]
+    checks.count("with qb_histogram, topk", ids.shape[-1], 1, experts - 1)
+    checks.ranked("qb_histogram", histogram, "[E, bins]", 2, 2, dtypes=(torch.int32,))
+    checks.like("qb_histogram", histogram, (experts, bins := max(histogram.shape[1], 1)), logits.device)
+    checks.shaped("qb_bin_bounds", bounds, (2,), logits.device, (torch.float32,))
+    span = bounds[1] - bounds[0]
+    sound = span.isfinite() & (span > 0)
+    if checked_now(sound) and not sound:
+        raise ValueError(f"qb_bin_bounds must be finite and rise, got {bounds.tolist()}")
+    scores = logits.float().sigmoid()
+    ties = (scores + bias.detach()).scatter(-1, ids, -torch.inf).amax(-1, keepdim=True) - scores
+    places = ((ties - bounds[0]) * (bins / span)).floor().nan_to_num(0).clamp(0, bins - 1).long().view(-1, experts).mT
+    # A device cannot raise, and an integer has no NaN: bad bounds make every count -1.
+    histogram.scatter_add_(1, places, histogram.new_ones(()).expand(places.shape)).masked_fill_(~sound, -1)
 
 
 def _in_best_groups(logits: Tensor, k: int, groups: int, top_groups: int | None) -> Tensor:

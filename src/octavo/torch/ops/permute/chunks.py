@@ -17,7 +17,7 @@ def pad_groups(x: Tensor, group_sizes: Tensor, align: int) -> tuple[Tensor, Tens
     """
     sizes = _check(x, group_sizes, None)
     new_rows = padded_rows(x.shape[0], sizes.shape[0], checks.count("align", align, 1))
-    permutation = _plan(sizes, None, align, x.shape[0], checks.count("the number of padded rows", new_rows))
+    permutation = moves(sizes, None, align, x.shape[0], checks.count("the number of padded rows", new_rows))
     return permute(x, permutation), permutation.group_sizes
 
 
@@ -27,11 +27,16 @@ def unpad_groups(x: Tensor, group_sizes: Tensor, align: int, rows: int) -> Tenso
     checks.count("align", align, 1)
     if groups.checked(sizes):
         sizes = sizes.minimum(arguments.sizes((sizes + (align - 1)) // align * align, None, x.shape[0], x.device))
-    return unpermute(x, _plan(sizes, None, align, rows, x.shape[0]))
+    return unpermute(x, moves(sizes, None, align, rows, x.shape[0]))
 
 
 def sort_chunks(x: Tensor, group_sizes: Tensor, order: Tensor) -> tuple[Tensor, Tensor]:
     """Reorder the groups of x [T, H], so that the i-th is the one that was `order[i]`. Return rows and sizes."""
+    permutation = reordering(x, group_sizes, order)
+    return permute(x, permutation), permutation.group_sizes
+
+
+def reordering(x: Tensor, group_sizes: Tensor, order: Tensor) -> Permutation:
     sizes = _check(x, group_sizes, None)
     checks.shaped("order", order, sizes.shape, x.device, checks.INTEGERS)
     if groups.checked(order):
@@ -39,8 +44,7 @@ def sort_chunks(x: Tensor, group_sizes: Tensor, order: Tensor) -> tuple[Tensor, 
     else:
         # An order that is no permutation makes the sizes bad.
         sizes = torch.where(order.sort().values == torch.arange(order.shape[0], device=x.device), sizes, -1)
-    permutation = _plan(sizes, order, 1, x.shape[0], x.shape[0])
-    return permute(x, permutation), permutation.group_sizes
+    return moves(sizes, order, 1, x.shape[0], x.shape[0])
 
 
 def _check(x: Tensor, group_sizes: Tensor, rows: int | None) -> Tensor:
@@ -56,7 +60,7 @@ def _checked_order(order: Tensor) -> Tensor:
     return order.clone(memory_format=torch.contiguous_format)
 
 
-def _plan(sizes: Tensor, order: Tensor | None, align: int, rows: int, new_rows: int) -> Permutation:
+def moves(sizes: Tensor, order: Tensor | None, align: int, rows: int, new_rows: int) -> Permutation:
     backend = BACKENDS[backends.fused(sizes.device, checks.any_empty(sizes))]
     destinations, sources, new_sizes = backend.chunk_maps(sizes, order, align, rows, new_rows)
     return Permutation(new_sizes, destinations, sources)

@@ -222,7 +222,7 @@ def _agree(B: GroupedTensor, other: Any, operands: list[Any]) -> Tensor | None:
     checks = [
         (each.is_packed(), "tensor_offsets with gaps between members", PACK)
         for each in operands
-        if isinstance(each, GroupedTensor) and each.tensor_offsets is not None
+        if isinstance(each, GroupedTensor) and each.given_offsets is not None
     ]
     if isinstance(other, GroupedTensor):
         if other.num_tensors != B.num_tensors:

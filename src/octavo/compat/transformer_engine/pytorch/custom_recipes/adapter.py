@@ -7,7 +7,7 @@ from torch import Tensor
 
 import octavo
 from octavo.compat.transformer_engine._unsupported import refuse
-from octavo.compat.transformer_engine.common.recipe import DelayedScaling
+from octavo.compat.transformer_engine.common.recipe import DelayedScaling, Variant
 from octavo.compat.transformer_engine.pytorch.quantization import QuantizerRole
 from octavo.compat.transformer_engine.pytorch.quantized_tensor import DelayedScalingRequest
 from octavo.compat.transformer_engine.pytorch.tensor import Float8Quantizer, IdentityQuantizer
@@ -40,7 +40,7 @@ class Adapter:
         return self.quantizers[role].qgemm(*operands, None, gemm_type=gemm_type, qresult_x=x, qresult_w=weight)
 
 
-def _built_in(x: Any, weight: Any, dy: Any) -> octavo.Recipe | None:
+def _built_in(x: Any, weight: Any, dy: Any) -> octavo.Recipe | Variant | None:
     if isinstance(x, DelayedScalingRequest) and x == weight == dy:
         return DelayedScaling(**vars(x)).to_octavo()
     for each in (x, weight, dy):
@@ -57,5 +57,9 @@ def _built_in(x: Any, weight: Any, dy: Any) -> octavo.Recipe | None:
         refuse("an IdentityQuantizer for only one operand of a GEMM", _WAY)
     if weight.with_rht or x.with_rht != dy.with_rht or x.stochastic_rounding or weight.stochastic_rounding:
         refuse("with_rht on other than both input and grad_output, or stochastic_rounding on other than the last", _WAY)
+    if dy.row_scaled_nvfp4 or dy.four_over_six or weight.row_scaled_nvfp4:
+        refuse("row_scaled_nvfp4 on other than the input, or nvfp4_use_4over6 on grad_output,", _WAY)
     pairs = (x.format, weight.format), (dy.format, weight.format), (dy.format, x.format)
-    return octavo.Recipe(*pairs, hadamard=x.with_rht, stochastic_rounding=dy.stochastic_rounding)
+    base = octavo.Recipe(*pairs, hadamard=x.with_rht, stochastic_rounding=dy.stochastic_rounding)
+    options = x.row_scaled_nvfp4, x.four_over_six, weight.four_over_six
+    return Variant(base, False, *options) if any(options) else base

@@ -11,9 +11,10 @@ from torch import Tensor, nn
 import octavo
 import octavo.torch as ot
 from octavo.compat.transformer_engine._unsupported import check, one_of, refuse
-from octavo.compat.transformer_engine.common.recipe import CustomRecipe
+from octavo.compat.transformer_engine.common.recipe import CustomRecipe, Variant
 from octavo.compat.transformer_engine.pytorch import held, quantization
 from octavo.compat.transformer_engine.pytorch.custom_recipes.adapter import Adapter
+from octavo.compat.transformer_engine.pytorch.custom_recipes.variant import VariantQuantizer
 from octavo.compat.transformer_engine.pytorch.module import extra_state, parallel, weights
 from octavo.compat.transformer_engine.pytorch.quantized_tensor import QuantizedTensor, plain
 from octavo.torch import recompute
@@ -240,6 +241,8 @@ class GemmModule(Module):
                 name = ".".join(filter(None, (self.name, gemm.suffix)))
                 self._adapters[slot] = Adapter(recipe.qfactory, gemm.module_type, name)
             recipe = self._adapters[slot].recipe
+        if isinstance(recipe, Variant):
+            recipe = VariantQuantizer(recipe)
         if isinstance(recipe, octavo.Recipe) and recipe.delayed is not None:
             state = self._state(slot, recipe, groups, device)
         return {"recipe": recipe, "state": state, "main_grad": self.fuse_wgrad_accumulation, "defer": self._queue}

@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 
 import octavo.torch as ot
-from octavo.compat.transformer_engine._unsupported import check, refuse
+from octavo.compat.transformer_engine._unsupported import refuse
 from octavo.compat.transformer_engine.pytorch.module import extra_state, weights
 from octavo.compat.transformer_engine.pytorch.module.base import Device, Gemm, GemmModule, Init
 from octavo.compat.transformer_engine.pytorch.quantized_tensor import plain
+from octavo.torch import checks
 from octavo.torch.ops import arguments
 
 _STACK = -1  # The slot of all the groups at once.
@@ -72,10 +73,11 @@ class GroupedLinear(GemmModule):
         out: Tensor | None = None,
         dgrad_out: Tensor | None = None,
     ) -> Any:
-        """Return the output and, with `return_bias`, a list of the biases. `m_splits` may stay on the device."""
-        check({"dgrad_out": dgrad_out})
-        if out is not None:
-            refuse("out", "write into your own buffer with octavo.torch.grouped_gemm(out=)")
+        """Return the output and, with `return_bias`, the biases. `m_splits` may stay on the device.
+
+        The output is copied to any `out`, and inp's gradient to any `dgrad_out`. Rows past the last group stay as
+        they are there.
+        """
         if len(m_splits) != self.num_gemms:
             raise ValueError(f"m_splits must have num_gemms = {self.num_gemms} sizes, got {len(m_splits)}")
         rows = inp.shape[:-1].numel()
@@ -86,18 +88,25 @@ class GroupedLinear(GemmModule):
         bias = None
         if self.use_bias and not self.return_bias:
             bias = biases[0] if self.single_grouped_bias else torch.stack(biases)
-        # A captured graph would keep the address of sizes that it did not wait for.
-        sizes = torch.as_tensor(m_splits).to(x.device, non_blocking=x.is_cuda and not weights.traced(x))
+        sizes = weights.uploaded(m_splits, x)
+        for name, buffer, width in (("out", out, self.out_features), ("dgrad_out", dgrad_out, self.in_features)):
+            if buffer is not None:
+                dtype = arguments.output_dtype(x) if name == "out" else x.dtype
+                checks.shaped(name, buffer, (rows, width), x.device, (dtype,))
+        if dgrad_out is not None:
+            x = _Copied.apply(x, sizes, (None, dgrad_out))  # type: ignore[no-untyped-call]
         options = self._options(_STACK, self.num_gemms, x.device)
         weight, ready = self._operands(_STACK, members, listed, options["recipe"], is_first_microbatch)
         if listed and self._sinks and options["recipe"] is None:
             y = weights.unquantized_groups(x, weight, bias, sizes, self.fuse_wgrad_accumulation, self._queue)
         else:
             y = ot.grouped_linear(x, weight, sizes, bias, quantized_weight=ready, **options)
+        if out is not None:
+            y = _Copied.apply(y, sizes, (out, None))  # type: ignore[no-untyped-call]
         y = y.view(*inp.shape[:-1], self.out_features)
         if not self.return_bias:
             return y
-        return y, [bias.to(y.dtype) for bias in (biases[0] if self.single_grouped_bias else biases)]
+        return y, biases[0].to(y.dtype) if self.single_grouped_bias else [bias.to(y.dtype) for bias in biases]
 
     def _members(self, kind: str) -> list[Tensor]:
         """Return the one stack, or each group's own."""
@@ -133,3 +142,23 @@ class GroupedLinear(GemmModule):
         if stored is not None:
             state_dict[key] = stored
             self.set_extra_state(stored)
+
+
+class _Copied(torch.autograd.Function):
+    """Passes rows on by way of a caller's buffer, and their gradient by way of another."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, sizes: Tensor, buffers: tuple[Tensor | None, Tensor | None]) -> Tensor:
+        ctx.live, ctx.buffer = (torch.arange(len(x), device=x.device) < sizes.sum())[:, None], buffers[1]
+        return _written(x, ctx.live, buffers[0])
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        # Autograd gets the gradient itself, since the buffer's spare rows hold none.
+        _written(gradient, ctx.live, ctx.buffer)
+        return gradient, None, None
+
+
+def _written(x: Tensor, live: Tensor, buffer: Tensor | None) -> Tensor:
+    return (x if buffer is None else torch.where(live, x, buffer, out=buffer)).detach()

@@ -1,6 +1,5 @@
 """The norm modules."""
 
-import math
 from collections.abc import Iterable
 from typing import Any
 
@@ -47,9 +46,9 @@ class _Norm(Module):
         shape = self.weight.shape
         if x.shape[-len(shape) :] != shape:
             raise ValueError(f"input must end in the shape {list(shape)}, got {list(x.shape)}")
-        rows = plain(x).reshape(*x.shape[: -len(shape)], math.prod(shape))
+        rows = plain(x).flatten(-len(shape))
         y: Tensor = op(rows, *[p.flatten() for p in parameters], eps=self.eps, zero_centered=self.zero_centered_gamma)
-        return y.view(x.shape)
+        return y if len(shape) == 1 else y.view(x.shape)
 
 
 class LayerNorm(_Norm):

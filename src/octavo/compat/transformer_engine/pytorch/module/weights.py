@@ -2,6 +2,7 @@
 
 import functools
 import weakref
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -66,6 +67,11 @@ def _after_step(*_: Any) -> None:
 def traced(tensor: Tensor) -> bool:
     """Whether this call is being recorded, to run again without its Python."""
     return _private.intercepted() or (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
+
+
+def uploaded(sizes: Sequence[int] | Tensor, x: Tensor) -> Tensor:
+    """Return sizes on x's device. A captured graph would keep the address of ones that it did not wait for."""
+    return torch.as_tensor(sizes).to(x.device, non_blocking=x.is_cuda and not traced(x))
 
 
 @torch.no_grad()

@@ -9,8 +9,8 @@ from torch.optim.optimizer import ParamsT
 
 import octavo.torch as ot
 from octavo.compat.transformer_engine._unsupported import check, one_of, refuse
-from octavo.compat.transformer_engine.pytorch.optimizers import steps
-from octavo.compat.transformer_engine.pytorch.quantized_tensor import QuantizedTensor
+from octavo.compat.transformer_engine.pytorch.optimizers import scaled, steps
+from octavo.compat.transformer_engine.pytorch.quantized_tensor import QuantizedTensor, plain
 from octavo.torch import _private
 
 Group = dict[str, Any]
@@ -73,11 +73,13 @@ class _Optimizer(torch.optim.Optimizer):
 
     def _fitted(self, param: Tensor, name: str, value: Tensor) -> Tensor:
         dtype = self._dtype(param, name)
-        if value.shape != param.shape or value.is_floating_point() != dtype.is_floating_point:
+        if value.shape != param.shape or value.is_floating_point() == (dtype == torch.int16):
             raise ValueError(
                 f"the state {name!r} must be {dtype} with shape {list(param.shape)}, "
                 f"got {value.dtype} with shape {list(value.shape)}"
             )
+        if dtype in scaled.DTYPES:
+            return _stored(name, value.detach().to(param.device), dtype)
         # Megatron loads the state that the optimiser already has, and a copy would double it.
         own = value is self.state.get(param, {}).get(name)
         return value.detach().to(param.device, dtype, copy=not own)
@@ -97,6 +99,7 @@ class FusedAdam(_Optimizer):
 
     Args:
         use_decoupled_grad: reads each parameter's `decoupled_grad`, and not its `grad`.
+        exp_avg_dtype, exp_avg_sq_dtype, master_weight_dtype: FP16, and uint8 for E4M3, get one scale for the tensor.
         store_param_remainders: keeps only the 16 bits that a BF16 parameter lacks of its master.
     """
 
@@ -121,15 +124,16 @@ class FusedAdam(_Optimizer):
         set_grad_none: bool | None = None,
     ) -> None:
         check({"amsgrad": amsgrad})
-        if master_weights and master_weight_dtype != torch.float32:
-            refuse(f"master_weight_dtype={master_weight_dtype}", "store_param_remainders=True saves as much, exactly")
-        for dtype in {exp_avg_dtype, exp_avg_sq_dtype} - {torch.float32, torch.bfloat16}:
-            refuse(f"a moment in {dtype}", "use torch.bfloat16, or octavo.torch.AdamW(state_bits=8)")
+        one_of("master_weight_dtype", master_weight_dtype, torch.float32, torch.float16)
+        for name, dtype in (("exp_avg_dtype", exp_avg_dtype), ("exp_avg_sq_dtype", exp_avg_sq_dtype)):
+            one_of(name, dtype, torch.float32, torch.bfloat16, *scaled.DTYPES)
+        if master_weights and store_param_remainders and master_weight_dtype != torch.float32:
+            raise ValueError(f"store_param_remainders needs an fp32 master_weight_dtype, got {master_weight_dtype}")
         defaults = {"lr": lr, "bias_correction": bias_correction, "betas": betas, "eps": eps}
         super().__init__(params, defaults | {"weight_decay": weight_decay}, set_grad_none)
         self.adam_w_mode, self.capturable, self.master_weights = int(adam_w_mode), capturable, master_weights
         self.exp_avg_dtype, self.exp_avg_sq_dtype = exp_avg_dtype, exp_avg_sq_dtype
-        self.use_decoupled_grad = use_decoupled_grad
+        self.use_decoupled_grad, self.master_weight_dtype = use_decoupled_grad, master_weight_dtype
         self.store_param_remainders = store_param_remainders and master_weights
         # Told so, a GradScaler sets `grad_scale` and `found_inf` around `step`, and does not wait for the device.
         self._step_supports_amp_scaling = capturable
@@ -138,7 +142,8 @@ class FusedAdam(_Optimizer):
 
     def _options(self) -> tuple[str, ...]:
         switches = "adam_w_mode", "capturable", "master_weights", "use_decoupled_grad", "store_param_remainders"
-        return *super()._options(), *switches, "exp_avg_dtype", "exp_avg_sq_dtype", "_step_supports_amp_scaling"
+        dtypes = "exp_avg_dtype", "exp_avg_sq_dtype", "master_weight_dtype"
+        return *super()._options(), *switches, *dtypes, "_step_supports_amp_scaling"
 
     def _to_device(self, group: Group, key: str, dtype: torch.dtype) -> None:
         if self.capturable and group["params"]:
@@ -149,16 +154,23 @@ class FusedAdam(_Optimizer):
         if name != "master_param":
             return self.exp_avg_dtype if name == "exp_avg" else self.exp_avg_sq_dtype
         halved = self.store_param_remainders and param.dtype == torch.bfloat16 and not _quantised(param)
-        return torch.int16 if halved else torch.float32
+        return torch.int16 if halved else self.master_weight_dtype
 
     def initialize_state(self, param: Tensor, store_param_remainders: bool | None = None) -> None:
         """Make whichever of the parameter's state it lacks."""
         state = self.state[param]
         for name in (*_MOMENTS, "master_param") if self.master_weights else _MOMENTS:
             if name not in state:
-                state[name] = torch.zeros_like(param, dtype=self._dtype(param, name))
-                if name == "master_param" and state[name].is_floating_point():
-                    _private.local(state[name]).copy_(_private.local(param).detach().float())
+                dtype = self._dtype(param, name)
+                values = torch.zeros_like(param, dtype=torch.float32 if dtype in scaled.DTYPES else dtype)
+                if name == "master_param" and dtype != torch.int16:
+                    _private.local(values).copy_(_private.local(param).detach().float())
+                state[name] = _stored(name, values, dtype)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Scaled state is given as its values."""
+        saved = super().state_dict()
+        return saved | {"state": _private.tree_map(plain, saved["state"])}
 
     def get_unscaled_state(self, param: Tensor, state_name: str) -> Tensor:
         """Return this rank's shard in fp32, or a master's remainder as it is."""
@@ -196,8 +208,8 @@ class FusedAdam(_Optimizer):
             rows = [self._row(param, grad, _MOMENTS) for param, grad in grads.items()]
             if scale is not None and rows:
                 # A GradScaler's caller expects the gradients to be left unscaled.
-                scaled = [row.grad for row in rows]
-                ot.scale_tensors(scaled, scale.double().reciprocal().float().to(scaled[0].device), out=scaled)
+                given = [row.grad for row in rows]
+                ot.scale_tensors(given, scale.double().reciprocal().float().to(given[0].device), out=given)
             if group.get("step") is None:
                 group["step"] = 0
             self._to_device(group, "step", torch.int32)
@@ -247,6 +259,12 @@ class FusedSGD(_Optimizer):
                 self._stepper(index, ot.SGD).run(batch, taken, None, **options)
             torch.autograd.graph.increment_version(params)
         return loss
+
+
+def _stored(name: str, values: Tensor, dtype: torch.dtype) -> Tensor:
+    if dtype in scaled.DTYPES and hasattr(values, "placements"):
+        refuse(f"state in {dtype} for a DTensor", "use torch.bfloat16, or octavo.torch.AdamW(state_bits=8)")
+    return scaled.Scaled(values, dtype, name == "exp_avg_sq") if dtype in scaled.DTYPES else values
 
 
 def _quantised(param: Tensor) -> bool:

@@ -9,7 +9,9 @@ from torch import Tensor
 import octavo.torch as ot
 from octavo.compat.transformer_engine._unsupported import one_of
 from octavo.compat.transformer_engine.pytorch.optimizers import steps
+from octavo.formats import ELEMENTS, Format
 from octavo.torch import _private
+from octavo.torch.ops.quantize import scaling
 
 Lists = Sequence[Sequence[Tensor]]
 
@@ -83,6 +85,24 @@ def multi_tensor_adam(
     ]
     options: dict[str, Any] = {"lr": lr, "betas": (beta1, beta2), "eps": epsilon, "weight_decay": weight_decay}
     steps.Stepper(ot.AdamW).adam(rows, step, bool(bias_correction), decoupled_weight_decay=mode == 1, **options)
+
+
+def multi_tensor_compute_scale_and_scale_inv(
+    chunk_size: int, noop_flag: Tensor, tensor_lists: Lists, max_fp8: float, force_pow_2_scales: bool, epsilon: float
+) -> None:
+    """From a list of amaxes, each taken as at least `epsilon`, fill lists of their factors and of their scales."""
+    elements = {ELEMENTS[name].largest: name for name in ("e4m3", "e5m2")}
+    one_of("max_fp8", max_fp8, *elements)
+    format = Format(elements[max_fp8], (None, None), "pow2" if force_pow_2_scales else "fp32")
+    for amax, factor, scale in zip(*tensor_lists, strict=True):
+        scale.copy_(factor.copy_(ot.scale_factor(amax.clamp(min=epsilon), format)).reciprocal())
+
+
+def multi_tensor_compute_scale_inv_e8m0(chunk_size: int, noop_flag: Tensor | None, tensor_lists: Lists) -> None:
+    """From a list of amaxes, fill a list of MXFP8's scales for E4M3, as bytes."""
+    for amax, scale in zip(*tensor_lists, strict=True):
+        bytes = scaling.power_of_two(amax.float().nan_to_num(torch.inf, torch.inf), ELEMENTS["e4m3"].largest, "e8m0")
+        scale.view(torch.uint8).copy_(bytes)
 
 
 def _raise_flag(flag: Tensor, wanted: Tensor) -> None:

@@ -73,7 +73,8 @@ def _batches(rows: Sequence[Row]) -> Iterator[list[Row]]:
     for row in rows:
         batch.append(row)
         exact = row.param if row.master is None else row.master
-        widened += sum(x.numel() for x in (exact, *row.moments.values()) if x.dtype != torch.float32)
+        held = exact, *row.moments.values()
+        widened += sum(x.numel() for x in held if x.dtype != torch.float32 or isinstance(x, QuantizedTensor))
         if widened >= _WIDENED:
             yield batch
             batch, widened = [], 0
@@ -81,11 +82,16 @@ def _batches(rows: Sequence[Row]) -> Iterator[list[Row]]:
         yield batch
 
 
+def _follows(row: Row) -> bool:
+    """Whether the master is stepped by itself, and then copied to the parameter."""
+    return isinstance(row.param, QuantizedTensor) or isinstance(row.master, QuantizedTensor)
+
+
 def _stepped(row: Row) -> Tensor:
     """Return the tensor that the optimiser is to step, which has the row's gradient and no other."""
     param, master = row.param, row.master
-    if master is not None and isinstance(param, QuantizedTensor):
-        param = master
+    if master is not None and _follows(row):
+        param = master.float()
     elif master is not None and master.dtype == torch.int16:
         param = ((param.view(torch.int16).int() << 16) + master).view(torch.float32)
     elif param.is_leaf and param.grad is row.grad and not hasattr(param, "main_grad"):
@@ -99,8 +105,10 @@ def _stepped(row: Row) -> Tensor:
 def _finish(row: Row, stepped: Tensor) -> None:
     if row.master is None:
         return
-    if isinstance(row.param, QuantizedTensor):
-        row.param.copy_(row.master)
+    if _follows(row):
+        row.param.copy_(stepped)
+        if isinstance(row.master, QuantizedTensor):
+            row.master.copy_(stepped)
     elif row.master.dtype == torch.int16:
         # The remainder has a sign, so the parameter is the nearest to the master. A GPU's NaN would carry into its own.
         bits = stepped.masked_fill(stepped.isnan(), torch.nan).view(torch.int32)

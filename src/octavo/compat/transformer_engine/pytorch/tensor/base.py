@@ -2,6 +2,7 @@
 
 import copy
 import math
+import operator
 from collections.abc import Sequence
 from typing import Any, ClassVar, Self
 
@@ -10,6 +11,7 @@ from torch import Tensor
 
 import octavo.torch as ot
 from octavo.compat.transformer_engine._unsupported import check, one_of, refuse
+from octavo.compat.transformer_engine.common.recipe import FourOverSix
 from octavo.compat.transformer_engine.pytorch.constants import DType
 from octavo.compat.transformer_engine.pytorch.quantized_tensor import (
     QuantizedTensor,
@@ -88,7 +90,8 @@ class FormatQuantizer(Quantizer):
     """`octavo.torch.quantize` in one `format`."""
 
     tensor_class: ClassVar[type[FormatTensor]]
-    with_rht = stochastic_rounding = False
+    with_rht = stochastic_rounding = row_scaled_nvfp4 = False
+    four_over_six: FourOverSix | None = None
 
     def __init__(self, dtype: DType, rowwise: bool, columnwise: bool, *allowed: DType) -> None:
         one_of("the quantiser's dtype", dtype, *(allowed or (DType.kFloat8E4M3, DType.kFloat8E5M2)))
@@ -124,10 +127,8 @@ class FormatQuantizer(Quantizer):
     def update_quantized(self, src: Tensor, dst: Any, *, noop_flag: Tensor | None = None) -> Any:
         """Write `src` into the copies that `dst` has."""
         check({"noop_flag": noop_flag})
-        if not isinstance(dst, self.tensor_class) or (dst._quantizer.format, dst._quantizer.with_rht) != (
-            self.format,
-            self.with_rht,
-        ):
+        layout = operator.attrgetter("format", "with_rht", "row_scaled_nvfp4")
+        if not isinstance(dst, self.tensor_class) or layout(dst._quantizer) != layout(self):
             raise ValueError(f"dst must be a {self.tensor_class.__name__} in this quantiser's format, got {dst!r}")
         checks.like("src", src, dst.shape, dst.device)
         quantizer = self.copy()

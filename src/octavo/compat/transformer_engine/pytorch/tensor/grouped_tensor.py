@@ -10,7 +10,7 @@ from torch import Tensor
 from octavo.compat.transformer_engine._unsupported import check, refuse
 from octavo.compat.transformer_engine.pytorch.constants import DType, TE_DType_To_Torch
 from octavo.compat.transformer_engine.pytorch.tensor.base import FormatQuantizer, overwrite
-from octavo.torch import Quantized, checks, quantized
+from octavo.torch import Quantized, bias_gradient, checks, quantized
 
 __all__ = ["GroupedTensor"]
 
@@ -72,7 +72,7 @@ class GroupedTensor:
         if tensor_offsets is not None and tensor_offsets.shape not in ((num_tensors,), (num_tensors + 1,)):
             raise ValueError(f"tensor_offsets must have one for each member, got {list(tensor_offsets.shape)}")
         self.logical_shape, self.dtype, self.num_tensors = tuple(shape), dtype, num_tensors
-        self.rowwise_data, self.first_dims, self.tensor_offsets = data, first_dims, tensor_offsets
+        self.rowwise_data, self.first_dims, self.given_offsets = data, first_dims, tensor_offsets
         self.columnwise_data, self.quantizer = columnwise_data, quantizer
 
     @staticmethod
@@ -115,6 +115,38 @@ class GroupedTensor:
         data = rowwise_data.contiguous().view(-1)
         return GroupedTensor(shape, dtype or data.dtype, num_tensors=num_tensors, data=data)
 
+    @property
+    def tensor_offsets(self) -> Tensor | None:
+        """Those that were given, which the GEMMs have to check, or else those that `first_dims` imply."""
+        if self.given_offsets is not None or self.first_dims is None:
+            return self.given_offsets
+        return splits_to_offsets(self.first_dims, self.logical_shape[1])
+
+    @tensor_offsets.setter
+    def tensor_offsets(self, offsets: Tensor | None) -> None:
+        self.given_offsets = offsets
+
+    def all_same_first_dim(self) -> bool:
+        return self.first_dims is None
+
+    all_same_shape = all_same_first_dim
+
+    def all_same_last_dim(self) -> bool:
+        return True
+
+    def get_common_first_dim(self) -> int:
+        if self.first_dims is not None:
+            raise ValueError("this GroupedTensor's members have the rows that its first_dims give them")
+        return self.logical_shape[0] // self.num_tensors
+
+    def get_common_last_dim(self) -> int:
+        return self.logical_shape[1]
+
+    def clear(self) -> None:
+        """Let go of the buffers and the members."""
+        self.rowwise_data = self.columnwise_data = self.first_dims = self.given_offsets = self.quantizer = None
+        self.logical_shape, self.num_tensors = (0, 0), 0
+
     def has_data(self) -> bool:
         return self.rowwise_data is not None
 
@@ -138,10 +170,10 @@ class GroupedTensor:
         """Return views of the members. It reads `first_dims` on the host."""
         data, columns = self._either(False), self.logical_shape[1]
         if isinstance(data, Tensor):
-            starts = (self._starts() if self.tensor_offsets is None else self.tensor_offsets).tolist()
+            starts = (self._starts() if self.given_offsets is None else self.given_offsets).tolist()
             members = zip(starts, self.sizes().tolist(), strict=False)
             return [data.view(-1).narrow(0, start, rows * columns).view(rows, columns) for start, rows in members]
-        if self.tensor_offsets is not None and not self.is_packed():
+        if self.given_offsets is not None and not self.is_packed():
             refuse("tensor_offsets with gaps in quantised data", PACK)
         if self.quantizer is None:
             return list(data.split())
@@ -152,18 +184,16 @@ class GroupedTensor:
 
     def is_packed(self) -> Tensor:
         """Return, on the device, whether each member that has rows starts where the one before ends."""
-        assert self.tensor_offsets is not None
-        return ((self.tensor_offsets[: self.num_tensors] == self._starts()) | (self.sizes() == 0)).all()
+        assert self.given_offsets is not None
+        return ((self.given_offsets[: self.num_tensors] == self._starts()) | (self.sizes() == 0)).all()
 
     def _starts(self) -> Tensor:
-        sizes = self.sizes()
-        return (sizes.cumsum(0) - sizes) * self.logical_shape[1]
+        return splits_to_offsets(self.sizes(), self.logical_shape[1])[:-1]
 
     def sizes(self) -> Tensor:
         if self.first_dims is not None:
             return self.first_dims
-        rows = self.logical_shape[0] // self.num_tensors
-        return torch.full((self.num_tensors,), rows, device=self.device)
+        return torch.full((self.num_tensors,), self.get_common_first_dim(), device=self.device)
 
     def rows(self, columnwise: bool = False) -> Any:
         """Return the members one below another, for a GEMM that reduces the columns, or the rows."""
@@ -220,9 +250,34 @@ def group_quantize(
     return grouped
 
 
+def bgrad_group_quantize(tensor: Tensor, *layout: Any, **options: Any) -> tuple[GroupedTensor, Tensor]:
+    """`group_quantize`, and the sum of each member's rows."""
+    grouped = group_quantize(tensor, *layout, **options)
+    return grouped, bias_gradient(tensor, grouped.sizes())
+
+
+def splits_to_offsets(first_dims: Tensor, logical_last_dim: int) -> Tensor:
+    """Return the element at which each member starts, and then the last one's end."""
+    return torch.nn.functional.pad(first_dims.cumsum(0) * logical_last_dim, (1, 0))
+
+
+def splits_to_offsets_multi(
+    split_sizes: Tensor,
+    device: torch.device,
+    *,
+    strides: Sequence[int],
+    include_leading_zero: Sequence[bool],
+    dtypes: Sequence[torch.dtype],
+    bulk_allocate: bool = False,
+) -> tuple[Tensor, list[Tensor]]:
+    """Return the sizes in int64 on `device`, and `splits_to_offsets` for each stride."""
+    sizes, wanted = split_sizes.to(device, torch.int64), zip(strides, include_leading_zero, dtypes, strict=True)
+    return sizes, [splits_to_offsets(sizes, step)[int(not zero) :].to(dtype, copy=True) for step, zero, dtype in wanted]
+
+
 def group_dequantize(input: GroupedTensor, otype: DType) -> GroupedTensor:
     """Return the members' values."""
     data, dtype = input._either(False), TE_DType_To_Torch[otype]
     values = data.to(dtype) if isinstance(data, Tensor) else data.dequantize(dtype)
-    layout = input.num_tensors, input.first_dims, None, input.tensor_offsets
+    layout = input.num_tensors, input.first_dims, None, input.given_offsets
     return group_quantize(values.view(input.logical_shape), None, *layout)
