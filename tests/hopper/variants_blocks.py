@@ -10,7 +10,7 @@ def _dense(tile, epilogue, bias=False):
 
 
 def variants():
-    yield from (parts.COPY, parts.PLACE, dropping.DROP)
+    yield from (parts.COPY, parts.PLACE, dropping.DROP, *parts.TOGETHER.values())
     every_tile = tiles.WIDE, tiles.SQUARE, tiles.NARROW
     yield from (_dense(tile, parts.parts_epilogue("f32", tile)) for tile in every_tile)
     for dtype in ("bf16", "f16"):

@@ -19,6 +19,12 @@ from octavo.hopper.tiles import Tile
 
 COPY = Kernel("copy_parts", "parts.cuh", "CopyParts", 256)
 PLACE, _PLACED = Kernel("place_parts", "parts.cuh", "PlaceParts", 256), 4
+_WEIGHT_PASSES = [
+    quantize.kernel(dtype, *scalings, False, False)
+    for dtype in ("bf16", "f32")
+    for scalings in (("PER_TILE", "NONE"), ("NONE", "PER_TILE"))
+]
+TOGETHER = {one: one._replace(header="parts.cuh", type=template("Together", one.type)) for one in _WEIGHT_PASSES}
 
 
 @functools.cache
@@ -77,7 +83,7 @@ def join(
     steps = across + (cdiv(more.shape[1]) if more else 0)
     scales = context.empty((blocks, steps), "f32")
     shape = (1, blocks, hidden) if axis == -2 else (2, steps, width) if gated else (1, steps, firsts[-1])
-    data, ready = context.empty((*shape, BLOCK), "e4m3"), []
+    data, ready, passes = context.empty((*shape, BLOCK), "e4m3"), [], []
     for index, (weight, (rows, _), first) in enumerate(zip(weights, shapes, firsts, strict=False)):
         own = scales.view((cdiv(rows), across), scales.strides, first // BLOCK * steps)
         if axis == -2:
@@ -90,7 +96,8 @@ def join(
         if isinstance(weight, Scaled):
             ready.append((weight.scales, own))
             weight, room = weight.data, quantize.without_scales(room)
-        quantize.quantize(context, weight if axis == -1 else weight.mT, room)
+        passes.append(quantize.launch_of(weight if axis == -1 else weight.mT, room))
+    _launch_together(context, passes)
     copy(context, ready)
     if gated:
         scales = scales.view((2, blocks // 2, steps), (blocks // 2 * steps, steps, 1))
@@ -102,6 +109,15 @@ def join(
         source = more.view((count, lines, more.shape[1]), (lines * more.strides[0], *more.strides))
         quantize.quantize(context, source, Operand(last, own, True))
     return joined
+
+
+def _launch_together(context: Context, passes: list[quantize.Launch]) -> None:
+    kernels, ctas, arguments = zip(*passes, strict=True)
+    if len(passes) in (2, 3) and len(set(kernels)) == 1 and kernels[0] in TOGETHER:
+        joined = dict(parts=[*arguments], starts=[sum(ctas[:index]) for index in range(3)])
+        passes = [(TOGETHER[kernels[0]], sum(ctas), joined)]
+    for each in passes:
+        context.launch(*each)
 
 
 def multiply_apart(

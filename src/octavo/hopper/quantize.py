@@ -24,6 +24,7 @@ class Sums(NamedTuple):
 
 
 NO_SUMS = Sums()
+Launch = tuple[Kernel, int, dict[str, Any]]
 
 
 @functools.cache
@@ -60,8 +61,12 @@ def _scaling(operand: Operand | None, unchanged: bool) -> str:
     return "UNCHANGED" if unchanged else "GIVEN" if operand.whole_axis else "PER_TILE" if operand.tiled else "PER_LINE"
 
 
-def quantize(
-    context: Context,
+def quantize(context: Context, *arguments: Any, **options: Any) -> None:
+    """Make the launch that `launch_of` describes."""
+    context.launch(*launch_of(*arguments, **options))
+
+
+def launch_of(
     source: Array,
     rows: Operand | None = None,
     columns: Operand | None = None,
@@ -75,7 +80,7 @@ def quantize(
     sums: Sums = NO_SUMS,
     given: tuple[Array | None, Array | None] = (None, None),
     amax: Array | None = None,
-) -> None:
+) -> Launch:
     """Quantise `source` [R, C], with up to two leading axes, into `rows` [G, R, C] and `columns` [G, C, R].
 
     Args:
@@ -108,7 +113,7 @@ def quantize(
     by_rows, by_columns = _scaling(rows or scattered, encoded), _scaling(columns, encoded and scales is None)
     dtype, element = ("e4m3", "e4m3") if encoded else (source.dtype, first.data.dtype if first else "e4m3")
     chosen = kernel(dtype, by_rows, by_columns, chained and columns is not None, has_sums, element)
-    context.launch(chosen, ctas, arguments)
+    return chosen, ctas, arguments
 
 
 def without_scales(operand: Operand) -> Operand:

@@ -210,7 +210,7 @@ def allocates_plainly(index: int) -> bool:
 
 def empty_here() -> Any:
     """Return a function of a shape, strides and a dtype. It skips the dispatcher, and so takes a third of the time."""
-    return torch._C._dynamo.guards._empty_strided_cuda
+    return torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
 
 
 def unwrapped(x: Tensor) -> Tensor | None:

@@ -228,10 +228,10 @@ def test_an_unused_stream_has_a_gradient_of_zero(target):
 @pytest.mark.parametrize(
     ("make", "kept", "kernels"),
     [
-        (lambda t: blocks.attention_input(t, (2, 64), 256, (2, 1), 128, tables=(64, 128)), 4, 6 + 9),
-        (lambda t: blocks.attention_input(t, (2, 64), 256, (2, 1), 128, normed=True), 4 + 2 * 384, 6 + 12),
+        (lambda t: blocks.attention_input(t, (2, 64), 256, (2, 1), 128, tables=(64, 128)), 4, 4 + 7),
+        (lambda t: blocks.attention_input(t, (2, 64), 256, (2, 1), 128, normed=True), 4 + 2 * 384, 4 + 10),
         (lambda t: blocks.attention_output(t, (2, 64), 256, 128), 0, 3 + 5),
-        (lambda t: blocks.feed_forward(t, (2, 64), 256, 384), 4 + 768 + 4 * 6, 6 + 13),
+        (lambda t: blocks.feed_forward(t, (2, 64), 256, 384), 4 + 768 + 4 * 6, 5 + 12),
     ],
     ids=["llama", "qwen", "out", "mlp"],
 )

@@ -112,15 +112,7 @@ template <class T, class C, bool QUANTIZED> struct HeadsGradient : Place {
     // Past an edge a thread reads the last head or token again, since loads under a condition would not overlap.
     int head = min(in_part / x.size, x.gradients[part].count - 1), kept_token = min(kept_row, from.rows - 1);
 
-    // There are no groups and no stack, and saying so frees registers.
-    static INLINE void run(const Arguments& x) {
-        u32 row_block = blockIdx.x;
-        const u32 column_block = x.source.panel.take(row_block);
-        const int first_row = row_block * BLOCK;
-        follow_previous_kernel();
-        const RowBlock block = {0, first_row, min(x.source.rows - first_row, BLOCK)};
-        HeadsGradient{{x.source, 0, row_block, column_block, block, false}, x}.convert();
-    }
+    static INLINE void run(const Arguments& x) { HeadsGradient{in_matrix(x.source, blockIdx.x), x}.convert(); }
 
     INLINE int width() const { return x.gradients[part].count * x.size; }
 

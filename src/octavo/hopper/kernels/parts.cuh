@@ -1,6 +1,20 @@
 // For one GEMM that serves several weights, and one that adds to the residual stream.
 #pragma once
 #include "gemm.cuh"
+#include "quantize.cuh"
+
+// A pass of quantize.cuh over up to three matrices. Narrow weights are too small to fill the GPU one at a time.
+template <class Pass> struct Together {
+    struct Arguments {
+        QuantizeArguments parts[3];
+        u32 starts[3];  // Each part's first CTA.
+    };
+
+    static INLINE void run(const Arguments& x) {
+        const int part = (blockIdx.x >= x.starts[1]) + (blockIdx.x >= x.starts[2]);
+        Pass{Place::in_matrix(x.parts[part].source, blockIdx.x - x.starts[part]), x.parts[part]}.convert();
+    }
+};
 
 // An epilogue that stores a product in up to three matrices, whose rows or columns each start on a multiple of 128.
 // What lies between them is dropped, as is a matrix of no columns. By rows, the product ends with the last matrix.

@@ -48,6 +48,14 @@ struct Place {
         return {from, index, row_block, column_block, block, from.groups.table && block.group == from.groups.count};
     }
 
+    // The same where there are no groups, no stack and one panel. Saying so frees registers.
+    static INLINE Place in_matrix(const Source& from, u32 row_block) {
+        const u32 column_block = from.panel.take(row_block);
+        const int first_row = row_block * BLOCK;
+        follow_previous_kernel();
+        return {from, 0, row_block, column_block, {0, first_row, min(from.rows - first_row, BLOCK)}, false};
+    }
+
     // The matrix of a stack, or the group of rows, that the tile lies in.
     INLINE u32 member() const { return matrix + block.group; }
     INLINE u32 kept_source() const { return from.gather && kept < live_rows ? from.gather[kept_row] : kept_row; }
