@@ -22,7 +22,7 @@ def train(family, mode, device, steps=1):
     from transformers import CONFIG_MAPPING
 
     usual = CONFIG_MAPPING[family]().to_dict()
-    widths = [name for name in _WIDTHS if name in usual] + ["head_dim"] * ("kv_lora_rank" not in usual)
+    widths = [name for name in _WIDTHS if name in usual] + ["head_dim"] * (family not in ("deepseek_v3", "olmoe"))
     model = small_causal_model(family, initializer_range=0.03, **dict.fromkeys(widths, 128))
     model.to(device, torch.float32 if mode == "autocast" else torch.bfloat16)
     ot.convert(model, filter=lambda name, _: name.endswith(("proj", "experts")))
