@@ -49,7 +49,7 @@ class EmulatedDevice:
     """Stands in for `driver.Device`, on host pointers. A launch has finished when it returns."""
 
     def __init__(self, sm_count=4):
-        self.sm_count = sm_count
+        self.sm_count, self.spare_sms = sm_count, 0
 
     def __enter__(self):
         pass

@@ -112,7 +112,7 @@ def dirty(monkeypatch):
 class Recorder(contextlib.nullcontext):
     """An H100 that runs nothing, so that the benchmark's shapes cost no time and touch no memory."""
 
-    sm_count = 132
+    sm_count, spare_sms = 132, 0
 
     def __init__(self):
         super().__init__()

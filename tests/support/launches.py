@@ -86,7 +86,7 @@ class Eager:
 
     def __init__(self, where):
         self._where, self._tensors = where, {}
-        self.sm_count = bridge.locate(where)[0].sm_count
+        self.sm_count, self.spare_sms = bridge.locate(where)[0].sm_count, 0
 
     def empty(self, shape, dtype):
         return self.array(torch.empty(shape, dtype=bridge.DTYPES[dtype], device=self._where))

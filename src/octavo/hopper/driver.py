@@ -1,5 +1,6 @@
 """Load and launch kernels through the CUDA driver."""
 
+import copy
 import ctypes
 import functools
 import struct
@@ -42,6 +43,9 @@ def conflict() -> str | None:
 
 class Device:
     """One GPU. Work runs in its primary context, whichever context the calling thread has, and leaves that as it is."""
+
+    spare_sms = 0
+    """Those that GEMMs leave to other streams."""
 
     def __init__(self, ordinal: int) -> None:
         from cuda.bindings import driver as cuda  # Machines without CUDA import this module too.
@@ -160,3 +164,11 @@ def _stream(kind: Any, handle: int) -> Any:
 @functools.cache
 def device(ordinal: int) -> Device:
     return Device(ordinal)
+
+
+@functools.cache
+def leaving(whole: Device, spare_sms: int) -> Device:
+    """Return the same GPU, with the same kernels loaded, for GEMMs that leave some SMs free."""
+    shared = copy.copy(whole)
+    shared.spare_sms = spare_sms
+    return shared

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from octavo.formats import BLOCK, Format, cdiv
 from octavo.hopper.arrays import Array, round_up, small, strides
 from octavo.hopper.descriptors import tensor_map
+from octavo.hopper.gemm import usable_sms
 from octavo.hopper.groups import Groups, fields
 from octavo.hopper.kernel import Kernel, template
 from octavo.hopper.operands import Operand
@@ -82,7 +83,7 @@ def multiply(
     row_factors = left.scales.view((rows,), left.scales.strides[1:2]) if left.scales.pointer else None
     group_factors = factors and factors.view(factors.shape[:1], factors.strides[:1])
     across, along = (size or 1 for size in b.format.block)
-    ctas = min(context.sm_count, max_sms or context.sm_count)
+    ctas = usable_sms(context, max_sms)
     matrices = 1 if groups is None else least(groups.number, rows)
     usual_rows = cdiv(rows, matrices)
     tile_rows = next((size for size in TILE_ROWS if size >= usual_rows), TILE_ROWS[-1])
@@ -95,7 +96,7 @@ def multiply(
         groups=(fields(groups) or {}) | {"rows": rows}, alpha=alpha, beta=beta,
         lines=lines, tile_lines=box_lines, line_tiles=cdiv(lines, box_lines), box_rows=box_rows,
         steps=cdiv(length, _STEP), blocks=b.scales.shape[2], block_shift=along.bit_length() - 1,
-        line_shift=across.bit_length() - 1, streamed=usual_rows <= tile_rows,
+        line_shift=across.bit_length() - 1, streamed=usual_rows <= tile_rows, leaves_sms=ctas < context.sm_count,
     )  # fmt: skip
     row_blocks = 1 if groups is None else rows // BLOCK + matrices + 1
     chosen = kernel(b.format.packed, b.format.scale != "two_level", _STEP // min(along, 32), tile_rows)

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import operator
 from typing import Any, NamedTuple
 
 from octavo.activations import SWIGLU, Activation
@@ -16,6 +17,9 @@ from octavo.hopper.program import Context
 from octavo.hopper.tiles import Tile
 from octavo.symbols import apply, least, most, settle
 
+AHEAD, CLAIMING = 2, True
+# What `Claims` of schedulers.cuh counts safely.
+_MOST_CLAIMED = 2**25
 _GELU_MODES = ("none", "forward", "gradient")
 # A further A and B, in blocks of 128 like the first, whose product joins the sum.
 Second = tuple[Operand, Operand] | None
@@ -130,10 +134,24 @@ def _scales(a: Operand, members: list[Operand]) -> str:
     return "BY_PASS" if b.tiled or (b.whole_axis and not any(m.scales.strides[1] for m in members)) else "BY_COLUMN"
 
 
-def choose_tile(context: Context, schedule: Schedule, a: Operand, members: list[Operand], adding: bool = False) -> Tile:
+def usable_sms(context: Context, max_sms: int | None = None) -> int:
+    """Return how many SMs a GEMM may take."""
+    allowed = min(max(context.sm_count - context.spare_sms, 2), context.sm_count)
+    sms: int = least(max_sms or allowed, allowed)
+    return sms
+
+
+def choose_tile(
+    context: Context,
+    schedule: Schedule,
+    a: Operand,
+    members: list[Operand],
+    adding: bool = False,
+    max_sms: int | None = None,
+) -> Tile:
     steps = a.steps // schedule.groups.number if schedule.groups and schedule.scheduler == "RaggedK" else a.steps
     tile: Tile = settle(apply(
-        tiles.choose, schedule.row_tiles()[0], members[0].lines, steps if adding else 0, context.sm_count,
+        tiles.choose, schedule.row_tiles()[0], members[0].lines, steps if adding else 0, usable_sms(context, max_sms),
         _scales(a, members) == "BY_COLUMN", adding, members[0].mn_major,
     ))  # fmt: skip
     return tile
@@ -161,7 +179,12 @@ def launch(
     column_tiles, sixteen = cdiv(b.lines, tile_columns), ITEM_BYTES[a.data.dtype] == 2
     unpadded = schedule.scheduler == "RaggedK" and a.mn_major
     k_blocks, more = least(a.steps, b.steps), least(second[0].steps, second[1].steps) if second else 0
+    sms, tile_count = usable_sms(context, max_sms), round_up(schedule.row_tiles()[1] * column_tiles, 2)
+    ctas, ahead = least(tile_count, sms // 2 * 2), AHEAD
+    claiming = CLAIMING and schedule.scheduler == "Dense" and ahead * ctas < tile_count < _MOST_CLAIMED
     work = dict(
+        claims=dict(word=context.empty((1,), "i64") if claiming else None), ahead=ahead,
+        leaves_sms=apply(operator.lt, sms, context.sm_count),
         groups=fields(schedule.groups), rows=schedule.rows, matrices=schedule.matrices,
         k_blocks=k_blocks + more, column_tiles=column_tiles, tile_columns=tile_columns, band=tiles.BAND,
         with_tail=schedule.with_tail, step_shift=7 - sixteen, unpadded=unpadded,
@@ -177,8 +200,6 @@ def launch(
 
     operands = describe(a, b) | dict(members=table)
     operands |= dict(second=describe(*second), second_k_blocks=more) if second else {}
-    sms = least(max_sms or context.sm_count, context.sm_count)
-    ctas = least(round_up(schedule.row_tiles()[1] * column_tiles, 2), sms // 2 * 2)
     scales = _scales(a, members)
     # A sum can stay in the tensor cores only if no scale changes along it.
     fast = sixteen or (fast and scales == "WHOLE_AXIS")
@@ -226,7 +247,8 @@ def multiply(
     writing = "OVERWRITE" if boxes and beta == 0 else "ADD" if boxes and beta == 1 and dtype == "f32" else "BLEND"
     if transposed:
         writing, outs = "TRANSPOSED", [outs[0].mT]
-    ragged_k, tile = schedule.scheduler == "RaggedK", choose_tile(context, schedule, a, members, writing == "ADD")
+    ragged_k = schedule.scheduler == "RaggedK"
+    tile = choose_tile(context, schedule, a, members, writing == "ADD", max_sms)
     if schedule.chunks is not None:
         tile, writing = chunked_tile(_scales(a, members)), "BLEND" if writing == "ADD" else writing
     if second:

@@ -50,8 +50,8 @@ class Launch(NamedTuple):
 class Context:
     """Takes down a sequence's buffers and launches. A sequence may set `replayed`, for `Replays` of its program."""
 
-    def __init__(self, sm_count: int) -> None:
-        self.sm_count, self.replayed = sm_count, False
+    def __init__(self, sm_count: int, spare_sms: int = 0) -> None:
+        self.sm_count, self.spare_sms, self.replayed = sm_count, spare_sms, False
         self.launches: list[Launch] = []
         self._guards: list[Any] = []
         self._arguments: list[Symbol] = []
@@ -242,20 +242,20 @@ class Program:
 
 
 @functools.lru_cache(maxsize=4096)
-def variants(_sm_count: int, _key: Hashable) -> list[Program]:
+def variants(_sm_count: int, _spare_sms: int, _key: Hashable) -> list[Program]:
     """Return the programs that have been traced for a key, the one used last first."""
     return []
 
 
 def run(device: Device, stream: int, key: Hashable, arguments: Sequence[Any], trace: Callable[[Context], Any]) -> Any:
     """Run a program for `key`, which is all that a sequence depends on beside the program's `arguments`."""
-    programs = variants(device.sm_count, key)
+    programs = variants(device.sm_count, device.spare_sms, key)
     for program in programs:
         if (results := program(device, stream, arguments)) is not None:
             if program is not programs[0]:
                 programs[:] = program, *[other for other in programs if other is not program]
             return results
-    program = trace(Context(device.sm_count))
+    program = trace(Context(device.sm_count, device.spare_sms))
     programs[:] = program, *programs[: _MOST_VARIANTS - 1]
     results = program(device, stream, arguments)
     assert results is not None, "a program refused the call that it was traced from"

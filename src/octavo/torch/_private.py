@@ -85,6 +85,11 @@ def raw_stream(device: int) -> int:
     return torch._C._cuda_getCurrentRawStream(device)
 
 
+def sm_carveout() -> int | None:
+    """Return how many SMs PyTorch's matmuls are set to leave free."""
+    return torch._C._get_sm_carveout_experimental()
+
+
 def spin(cycles: int) -> None:
     """Keep the current CUDA stream busy, in a kernel named spin_kernel."""
     torch.cuda._sleep(cycles)

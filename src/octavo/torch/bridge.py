@@ -51,8 +51,9 @@ def _gpu_refusal(index: int) -> str | None:
 
 
 def locate(device: torch.device) -> tuple[driver.Device, int]:
-    """Return the driver's device and PyTorch's current stream on it."""
-    return driver.device(device.index), _private.raw_stream(device.index)
+    """Return the driver's device, less PyTorch's carve-out of SMs, and PyTorch's current stream on it."""
+    whole, spare = driver.device(device.index), _private.sm_carveout()
+    return driver.leaving(whole, spare) if spare else whole, _private.raw_stream(device.index)
 
 
 def launch(sequence: Callable[..., None], *arguments: Any) -> None:

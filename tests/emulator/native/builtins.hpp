@@ -100,6 +100,12 @@ template <class T, class U> inline T atomicAdd(T* to, U step) {
     return old;
 }
 
+inline u64 atomicCAS(u64* to, u64 expected, u64 value) {
+    const u64 old = *to;
+    if (old == expected) *to = value;
+    return old;
+}
+
 inline u32 atomicMax(u32* to, u32 value) {
     const u32 old = *to;
     *to = old > value ? old : value;

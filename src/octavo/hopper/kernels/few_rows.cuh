@@ -11,6 +11,7 @@
 #pragma once
 #include "few_rows_decode.cuh"
 #include "groups.cuh"
+#include "ptx_flags.cuh"
 #include "ring.cuh"
 
 // A step has at most BLOCKS scales for each line.
@@ -36,6 +37,7 @@ template <bool FP4, bool POWERS, int BLOCKS, int ROWS, int STAGES> struct FewRow
         int lines, tile_lines, line_tiles, box_rows, steps, blocks;
         int block_shift, line_shift;        // A scale covers 2^block_shift of K, in 2^line_shift lines.
         int streamed;                       // Whether the weights are read only once, and may leave L2 first.
+        int leaves_sms;                     // Whether some SMs are to stay free for other streams.
     };
 
     struct Tile { int group, row, rows, line, steps; };
@@ -55,7 +57,8 @@ template <bool FP4, bool POWERS, int BLOCKS, int ROWS, int STAGES> struct FewRow
             prefetch_map(x.activations);
         }
         __syncthreads();
-        follow_previous_kernel();
+        if (x.leaves_sms) follow_and_hold_next_kernel();
+        else follow_previous_kernel();
 
         if (warp >= MATH_WARPS) {
             int step = ring.slot = warp - MATH_WARPS;

@@ -52,7 +52,7 @@ template <class Scheduler, class Loader, class Epilogue, bool BIAS, bool FAST> s
         }
         __syncwarp();
         sync_cluster();
-        if constexpr (Work::FLAGGED) follow_and_hold_next_kernel();
+        if (Work::FLAGGED || x.work.leaves_sms) follow_and_hold_next_kernel();
         else follow_previous_kernel();
         acquire_maps(x.operands.members, x.work.groups.count);
         acquire_maps(Epilogue::members(x.epilogue), x.work.groups.count);

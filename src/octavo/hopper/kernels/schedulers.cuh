@@ -21,13 +21,33 @@ struct Tile {
     }
 };
 
+// Counts the claims on a dense GEMM's tiles, in scratch memory that nothing has cleared, which spares a launch. A
+// count lies just above START, where other data is with odds of one in 2^40 at worst: START is NaN in every format.
+struct Claims {
+    static constexpr u64 START = 0xFFF97FC57F000000;
+    u64* word;
+
+    // There will be `total` claims, so a cluster's `first` takes any other value for a leftover. The last of all leaves
+    // nothing that a later GEMM could take for a count.
+    INLINE int next(int total, bool first) const {
+        if (first)
+            if (const u64 seen = atomicAdd(word, u64(0)); seen - START >= total) atomicCAS(word, seen, START);
+        const int count = atomicAdd(word, u64(1)) - START;
+        if (count == total - 1) *word = 0;
+        return count;
+    }
+};
+
 struct Work {
     Groups groups;
+    Claims claims;  // Null with groups, which have a counter, and where there are too few tiles to share out.
     int rows;       // Of the output; under RaggedK, of one section.
     int matrices;   // Dense: in the stack. RaggedK: sections, each starting on a multiple of 128 in A's rows.
     int k_blocks, column_tiles, tile_columns, band;
     int with_tail;  // RaggedM: whether the rows past the last group are written too.
     int step_shift, unpadded;  // RaggedK: a step is 2^step_shift rows; whether first_k counts rows, not blocks.
+    short leaves_sms;          // Whether some SMs are to stay free for other streams.
+    short ahead;               // How many tiles a cluster takes beyond the one that it works on: 1 or 2.
 
     static constexpr bool FLAGGED = false;
 };
@@ -51,7 +71,7 @@ struct ChunkedWork : Work {
         if (count_up(flags + chunks + tile.group) == tiles_of(tile.group)) release_flag(flags + tile.group);
     }
 };
-static_assert(sizeof(Work) == 56 && sizeof(ChunkedWork) == 56 + 24 + 12 * ChunkedWork::MOST);
+static_assert(sizeof(Work) == 64 && sizeof(ChunkedWork) == 64 + 24 + 12 * ChunkedWork::MOST);
 
 // Holds a warp until a tile's chunk has come. The scheduler's does the waiting. Each loader's then reads the flag for
 // itself, so that its own loads, boxes included, are ordered after the chunk's writes.
@@ -176,13 +196,14 @@ struct TileQueue {
 
     INLINE void init(u32 warps_per_cta) const { ring.init(1, 2 * warps_per_cta); }
 
-    // Grouped tiles differ in cost, so they are claimed from a counter; dense ones go round in turn.
+    // Tiles are claimed, since they differ in cost and other kernels may hold some SMs. A cluster's first ones are its
+    // own. Without groups, that is as many as it takes at once, so that a quick start cannot win it a wave more.
     template <class Scheduler> INLINE void feed(const typename Scheduler::Work& work) {
         const Scheduler scheduler{work};
         Gate<typename Scheduler::Work> gate{work};
         const int lane = threadIdx.x % 32, clusters = gridDim.x / 2, pairs = scheduler.tiles() / 2;
-        int pair = blockIdx.x / 2;
-        while (pair < pairs) {
+        const int owned = work.groups.table ? clusters : work.ahead * clusters, claims = pairs - owned + clusters;
+        for (int pair = blockIdx.x / 2; pair < pairs;) {
             Tile tile = scheduler.locate(2 * pair + lane % 2);
             const auto agree = [](int value) { return value == __shfl_xor_sync(ALL_LANES, value, 1); };
             const bool group = agree(tile.group), row = agree(tile.a_row), column = agree(tile.column);
@@ -190,11 +211,23 @@ struct TileQueue {
             gate.pass(tile);
             push(tile);
             ring.wait_empty();
-            // Each pair is followed by one claim, so the last claim wraps the counter round to zero.
-            if (work.groups.table && lane == 0) pair = atomicInc(work.groups.counter(), pairs - 1);
-            pair = clusters + __shfl_sync(ALL_LANES, pair, 0);
+            if (work.ahead == 1) wait_until_taken();
+            if (lane == 0) {
+                // One claim follows each pair, so the last claim wraps the groups' counter round to zero.
+                if (work.groups.table) pair = owned + atomicInc(work.groups.counter(), claims - 1);
+                else if (work.claims.word && pair + clusters >= owned)
+                    pair = owned + work.claims.next(claims, pair < owned);
+                else pair += clusters;
+            }
+            pair = __shfl_sync(ALL_LANES, pair, 0);
         }
         push(Tile::none());
+    }
+
+    INLINE void wait_until_taken() const {
+        Ring<SLOTS> last = ring;
+        last.advance();
+        last.wait_empty();
     }
 
     INLINE void push(const Tile& t) {
