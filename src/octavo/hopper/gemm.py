@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from octavo.activations import SWIGLU, Activation
 from octavo.formats import BLOCK, cdiv
-from octavo.hopper import descriptors, gates, tiles
+from octavo.hopper import descriptors, gates, tiles, weights
 from octavo.hopper.arrays import ITEM_BYTES, Array, round_up, small
 from octavo.hopper.flags import Chunks
 from octavo.hopper.groups import Groups, fields
@@ -17,7 +17,7 @@ from octavo.hopper.program import Context
 from octavo.hopper.tiles import Tile
 from octavo.symbols import apply, least, most, settle
 
-AHEAD, CLAIMING = 2, True
+AHEAD, CLAIMING, STAGED_AHEAD, STREAMS = 2, True, 1, 0
 # What `Claims` of schedulers.cuh counts safely.
 _MOST_CLAIMED = 2**25
 _GELU_MODES = ("none", "forward", "gradient")
@@ -99,17 +99,23 @@ def kernel(
     fast: bool,
     types: tuple[str, str] = ("e4m3", "e4m3"),
     two_sums: bool = False,
+    quantizing: str = "",
 ) -> Kernel:
-    stages = tiles.stages(tile, epilogue.slabs, scales, bias)
-    loader = template("Loader", *tile, stages, epilogue.gated, scales, *types)
-    return Kernel(
-        f"gemm_{scheduler.lower()}_{epilogue.name}_128x{tile.columns}",
-        "two_sums.cuh" if two_sums else epilogue.header,
-        template("Gemm", scheduler, template("TwoSums", loader) if two_sums else loader, epilogue.type, bias, fast),
-        threads=384,
-        cluster=2,
-        shared_bytes=tiles.shared_bytes(tile, stages, epilogue.slabs, scales, bias),
-    )
+    """`quantizing` says where a GEMM under ragged M quantises its own weights, if it does: "ahead" or "staged"."""
+    room = tiles.WIDE if quantizing == "staged" else tile
+    stages, header = tiles.stages(room, epilogue.slabs, scales, bias), epilogue.header
+    loader = template("Loader", *room, stages, epilogue.gated, scales, *types)
+    name = "_".join(filter(None, ("gemm", scheduler.lower(), quantizing, epilogue.name, f"128x{tile.columns}")))
+    if two_sums:
+        header, loader = "two_sums.cuh", template("TwoSums", loader)
+    elif quantizing == "staged":
+        header, loader = "weights_staged.cuh", template("StagedWeights", loader, tile.passes)
+    elif quantizing:
+        header, scheduler = "weights_ahead.cuh", "RaggedAhead"
+    shared_bytes = tiles.shared_bytes(room, stages, epilogue.slabs, scales, bias)
+    shared_bytes += weights.SHARED_BYTES if quantizing else 0
+    body = template("Gemm", scheduler, loader, epilogue.type, bias, fast)
+    return Kernel(name, header, body, threads=384, cluster=2, shared_bytes=shared_bytes)
 
 
 @functools.cache
@@ -182,8 +188,8 @@ def launch(
     sms, tile_count = usable_sms(context, max_sms), round_up(schedule.row_tiles()[1] * column_tiles, 2)
     ctas, ahead = least(tile_count, sms // 2 * 2), AHEAD
     claiming = CLAIMING and schedule.scheduler == "Dense" and ahead * ctas < tile_count < _MOST_CLAIMED
-    work = dict(
-        claims=dict(word=context.empty((1,), "i64") if claiming else None), ahead=ahead,
+    work: dict[str, Any] = dict(
+        claims=dict(word=context.empty((1,), "i64") if claiming else None), ahead=ahead, streams=STREAMS,
         leaves_sms=apply(operator.lt, sms, context.sm_count),
         groups=fields(schedule.groups), rows=schedule.rows, matrices=schedule.matrices,
         k_blocks=k_blocks + more, column_tiles=column_tiles, tile_columns=tile_columns, band=tiles.BAND,
@@ -200,11 +206,21 @@ def launch(
 
     operands = describe(a, b) | dict(members=table)
     operands |= dict(second=describe(*second), second_k_blocks=more) if second else {}
+    quantizing = ""
+    if b.source and schedule.groups:
+        source = weights.describe(b.source, tile, epilogue.gated)
+        if weights.suit_stages(schedule.groups, column_tiles, sms):
+            quantizing, work["ahead"] = "staged", STAGED_AHEAD
+            operands |= dict(b=dict(map=source["halves"][0], rows=b.lines), weights=source)
+        else:
+            # Even a cluster that gets no tile helps to quantise.
+            quantizing, ctas = "ahead", sms // 2 * 2
+            work |= weights.batches(context, schedule.groups, b, tile, column_tiles, ctas) | dict(weights=source)
     scales = _scales(a, members)
     # A sum can stay in the tensor cores only if no scale changes along it.
     fast = sixteen or (fast and scales == "WHOLE_AXIS")
     biased = bias is not None or scales == "WHOLE_AXIS"
-    chosen = kernel(schedule.scheduler, tile, epilogue, scales, biased, fast, (a.type, b.type), bool(second))
+    chosen = kernel(schedule.scheduler, tile, epilogue, scales, biased, fast, (a.type, b.type), bool(second), quantizing)
     context.launch(chosen, ctas, dict(operands=operands, epilogue=epilogue_arguments, bias=small(bias), work=work))
 
 
@@ -251,8 +267,8 @@ def multiply(
     tile = choose_tile(context, schedule, a, members, writing == "ADD", max_sms)
     if schedule.chunks is not None:
         tile, writing = chunked_tile(_scales(a, members)), "BLEND" if writing == "ADD" else writing
-    if second:
-        # Only experts have one, and they have tiles enough. Each further tile would be a dozen more kernels.
+    if second or members[0].source:
+        # Only experts have these, and they have tiles enough. Each further tile would be a dozen more kernels.
         tile = tiles.WIDE
     table = None
     if isinstance(out, list):

@@ -6,6 +6,7 @@
 | `multiply`, `gate` or `gate_gradient`, then `quantize` in blocks of 128 | a GEMM with an epilogue of swiglu.cuh |
 | any other `gate` or `gate_gradient`, and the maxima of its result | the pass of gating.cuh |
 | `multiply`, `add_product` in blocks of 128, and the above or below | the same GEMM, with the loader of two_sums.cuh |
+| `quantize_weight` in tiles, and the one grouped `multiply` that reads it | any of these GEMMs, with weights.cuh |
 | `multiply`, `rescale` or `add_bias`; `weight_gradient`, `unpad_halves` | a GEMM |
 
 `block_lowering` adds the steps of a decoder block's parts.
@@ -16,7 +17,7 @@ from typing import Any, NamedTuple
 
 from octavo.activations import Activation
 from octavo.formats import BLOCK, Format, cdiv
-from octavo.hopper import delayed, gating, gemm, groups, maxima, operands, sums, whole_axis
+from octavo.hopper import delayed, gating, gemm, groups, maxima, operands, sums, weights, whole_axis
 from octavo.hopper import quantize as passes
 from octavo.hopper.arrays import Array, contiguous
 from octavo.hopper.groups import Groups, Order, Routing
@@ -227,9 +228,18 @@ class Lowering:
         data = self.context.empty((matrices, k_blocks, lines, BLOCK), format.element)
         scales = self.context.empty((matrices, cdiv(length, format.block[1]), cdiv(lines, format.block[0])), "f32").mT
         operand = operands.whole_axis(data, scales) if by else Operand(data, scales, True)
+        if not by and self._left_to_gemm(step.results[0]) and weights.readable(values):
+            return operand._replace(source=values), None
         given = (by.rows, by.columns)[:: 1 if axis == -1 else -1] if by else (None, None)
         passes.quantize(self.context, values, operand, given=given, amax=by and by.amax)
         return operand, self.values.get(step.results[1])
+
+    def _left_to_gemm(self, weight: Buffer) -> bool:
+        """Whether all that reads a weight is one grouped product, which has no further term."""
+        reader, *others = self.plan.readers(weight)
+        if others or reader.kind != "multiply" or reader.arguments[3] is None:
+            return False
+        return not self.plan.readers(reader.results[0], "add_product", "rescale")
 
     def _scaling(self, cast: Step, array: Array, table: Groups | None = None, order: Order | None = None) -> Any:
         """Return what the whole-axis scales of a step that quantises come from, after any amax pass; or None."""

@@ -14,12 +14,15 @@ class Operand(NamedTuple):
 
     `scales` is [G, lines, ceil(K / 128)] with any strides; if `tiled`, 128 lines count as one. whole-axis scales do not
     change along a sum. 16-bit data has only those, or none: a null pointer.
+
+    If there is a `source`, the GEMM first fills `data` and `scales` from it, as `weights` says.
     """
 
     data: Array
     scales: Array
     tiled: bool
     whole_axis: bool = False
+    source: Array | None = None
 
     @property
     def lines(self) -> int:
@@ -103,4 +106,5 @@ def join_pairs(halves: Operand) -> Operand:
         data.view((pairs, k_blocks, *data.shape[2:]), (2 * data.strides[0], *data.strides[1:])),
         scales.view((pairs, scales.shape[1], k_blocks), (2 * scales.strides[0], scales.strides[1], k_stride)),
         halves.tiled,
+        source=halves.source,
     )

@@ -89,6 +89,13 @@ inline int __any_sync(u32 mask, int vote, CALLER) {
     return lanes_with(emulator::gather("__any_sync", mask, vote != 0, site), 1) != 0;
 }
 
+inline u32 __reduce_max_sync(u32 mask, u32 value, CALLER) {
+    const emulator::Gathered& all = emulator::gather("__reduce_max_sync", mask, value, site);
+    for (u32 lane = 0; lane < 32; lane++)
+        if (all.lanes >> lane & 1 && all.values[lane] > value) value = all.values[lane];
+    return value;
+}
+
 inline int __popc(u32 v) { return __builtin_popcount(v); }
 inline u32 __float_as_uint(float v) { return emulator::bits<u32>(v); }
 inline float __uint_as_float(u32 v) { return emulator::bits<float>(v); }

@@ -4,6 +4,7 @@
 
 namespace emulator {
 [[noreturn]] void fail(const char* format, ...);
+void block(const char* instruction, const u32& watched);
 }
 
 extern "C" {
@@ -16,6 +17,11 @@ inline u32 acquire_flag(const u32* flag) { return __atomic_load_n(flag, __ATOMIC
 inline void release_flag(u32* flag) { __atomic_store_n(flag, 1, __ATOMIC_RELEASE); }
 inline u32 count_up(u32* counter) { return ++*counter; }
 inline void fence_global_boxes() {}
+
+// The counts come from the same grid, so the other fibers go on.
+inline void await_count(const u32* counter, u32 count) {
+    while (*counter < count) emulator::block("await_count", *counter);
+}
 
 inline u64 nanoseconds() {
     constexpr int MONOTONIC = 1;

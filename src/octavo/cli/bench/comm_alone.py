@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 import octavo.torch as ot
-from octavo.cli.bench import accuracy, case, comm_model, measure, report
+from octavo.cli.bench import accuracy, case, comm_model, measure, report, sharing
 from octavo.cli.bench.case import Contender, Operand
 from octavo.cli.bench.comm_model import RANKS
 from octavo.cli.bench.sweep import WrongResult
@@ -59,7 +59,7 @@ class _FromHost(Laned):
 
 def run(args: argparse.Namespace) -> int:
     print_facts(facts := environment() | {"recipe": args.recipe})
-    found: dict[str, Any] = {"overlap": []}
+    found: dict[str, Any] = {"overlap": [], "sharing": []}
     for m, n, k in args.sizes:
         m += -m % RANKS
         try:
@@ -69,6 +69,10 @@ def run(args: argparse.Namespace) -> int:
             return 1
         found["overlap"].append({"sizes": [m, n, k], "seconds": seconds})
         _print_overlap(m, n, k, seconds)
+        if torch.cuda.is_available():
+            seconds = sharing.measure(partial(ot.gemm, *_operands(m, n, k, args.recipe)), args.repeats)
+            found["sharing"].append({"sizes": [m, n, k], "seconds": seconds})
+            sharing.report(seconds)
     if args.projection:
         found["layer"] = times = _layer(args)
         found["projection"] = comm_model.report(times, args.recipe, args.link_gbps * 1e9, args.network_gbps * 1e9)

@@ -7,7 +7,7 @@
 //   warp 11    in the cluster's first CTA, schedules tiles for both
 //
 // Shared memory: the stages' operands | each warpgroup's slabs | the stages' scales | whole-axis scales |
-// tile queue | bias.
+// tile queue | chores | bias.
 //
 // The lanes of a warp go round every loop together, and meet again before its end. Unless the compiler can see that,
 // it keeps MMA descriptors out of the uniform registers, which slows the mainloop.
@@ -21,10 +21,12 @@ template <class Scheduler, class Loader, class Epilogue, bool BIAS, bool FAST> s
     using Storer = ::Storer<Loader, Epilogue, BIAS>;
     using Work = typename Scheduler::Work;
     using Factors = WholeAxisScales<Loader>;
+    using Chores = ::Chores<Work, Loader>;
     static constexpr int MATH_WARPS = 8;
     static constexpr u32 SLABS_AT = Loader::OPERAND_BYTES, SCALES_AT = SLABS_AT + 2 * Storer::WARPGROUP_BYTES;
     static constexpr u32 FACTORS_AT = SCALES_AT + Loader::SMALL_BYTES, QUEUE_AT = FACTORS_AT + Factors::BYTES;
-    static constexpr u32 BIAS_AT = QUEUE_AT + TileQueue::BYTES, SHARED_BYTES = BIAS_AT + Storer::SMALL_BYTES;
+    static constexpr u32 CHORES_AT = QUEUE_AT + TileQueue::BYTES;
+    static constexpr u32 BIAS_AT = CHORES_AT + Chores::BYTES, SHARED_BYTES = BIAS_AT + Storer::SMALL_BYTES;
 
     struct Arguments {
         typename Loader::Arguments operands;
@@ -39,12 +41,14 @@ template <class Scheduler, class Loader, class Epilogue, bool BIAS, bool FAST> s
         Loader loader{x.operands, shared, shared + SCALES_AT};
         Factors factors{x.operands, shared + FACTORS_AT};
         TileQueue queue{shared + QUEUE_AT};
+        Chores chores{x.work, shared + CHORES_AT};
         const Storer storer{x.epilogue, x.bias, shared + SLABS_AT, shared + BIAS_AT};
         if (threadIdx.x == 0) {
             loader.init(MATH_WARPS);
             factors.init(MATH_WARPS);
             queue.init(MATH_WARPS + 3);
             storer.init();
+            if constexpr (Work::CHORES) chores.init(MATH_WARPS);
             publish_barriers();
         } else if (threadIdx.x == 32) {
             prefetch_map(x.operands.a.map);
@@ -61,9 +65,16 @@ template <class Scheduler, class Loader, class Epilogue, bool BIAS, bool FAST> s
             give_registers<40>();
             Gate<Work> gate{x.work};
             if (warp == 8) {
-                for (Tile tile; queue.pop(tile);) gate.pass(tile), loader.load_operands(tile);
+                for (Tile tile; queue.pop(tile);) {
+                    if constexpr (Work::CHORES)
+                        if (chores.load_operands(loader, tile)) continue;
+                    gate.pass(tile);
+                    loader.load_operands(tile);
+                }
             } else if (warp == 9) {
                 for (Tile tile; queue.pop(tile);) {
+                    if constexpr (Work::CHORES)
+                        if (chores.load_scales(loader, tile)) continue;
                     gate.pass(tile);
                     // This warp is ahead of the storer, which would otherwise wait for its member of a list.
                     if (const Output* members = Epilogue::members(x.epilogue)) members[tile.group].prefetch();
@@ -78,7 +89,7 @@ template <class Scheduler, class Loader, class Epilogue, bool BIAS, bool FAST> s
             }
         } else {
             take_registers<232>();
-            compute(warp, queue, loader, factors, storer);
+            compute(warp, queue, loader, factors, chores, storer);
         }
         // Each CTA arrives on the other's barriers, so neither may end first.
         __syncwarp();
@@ -94,12 +105,19 @@ template <class Scheduler, class Loader, class Epilogue, bool BIAS, bool FAST> s
         __syncthreads();
     }
 
-    static INLINE void compute(int warp, TileQueue& queue, Loader& loader, Factors& factors, const Storer& storer) {
+    static INLINE void compute(int warp, TileQueue& queue, Loader& loader, Factors& factors, Chores& chores,
+                               const Storer& storer) {
         const int warpgroup = warp / 4;
         Mainloop<Loader, FAST> mainloop{loader, warpgroup, int(warp * WARP_ROWS + threadIdx.x % 32 / 4)};
         Epilogue epilogue{{Slabs{storer.slab(warpgroup, 0) + warp % 4 * WARP_ROWS * 128}}, storer.x};
         Ring<1> slabs = storer.ring(warpgroup);
         for (Tile tile; queue.pop(tile);) {
+            if constexpr (Work::CHORES)
+                if (chores.compute(loader, tile)) {
+                    slabs.wait_full();
+                    tell_storer(slabs);
+                    continue;
+                }
             const Strip strip = Storer::strip_of(tile, warp * WARP_ROWS, WARP_ROWS);
             float total[Loader::COLUMNS / 2] = {};
             epilogue.begin(strip);
@@ -126,13 +144,17 @@ template <class Scheduler, class Loader, class Epilogue, bool BIAS, bool FAST> s
             }
         }
         fence_for_boxes();
-        __syncwarp();
-        if (threadIdx.x % 32 < Storer::ARRIVING_LANES) barrier_arrive(slabs.empty());
-        __syncwarp();
-        slabs.advance();
+        tell_storer(slabs);
         if constexpr (ROUND + 1 < Epilogue::ROUNDS) {
             slabs.wait_full();
             hand_over<ROUND + 1>(epilogue, slabs, strip, total, storer_sends);
         }
+    }
+
+    static INLINE void tell_storer(Ring<1>& slabs) {
+        __syncwarp();
+        if (threadIdx.x % 32 < Storer::ARRIVING_LANES) barrier_arrive(slabs.empty());
+        __syncwarp();
+        slabs.advance();
     }
 };

@@ -72,6 +72,8 @@ template <int PASSES_, int PASS_COLUMNS_, int STAGES, bool GATED_, Scales SCALES
     // A stage is full after one thread's boxes and a warp's words. Boxes may land in both CTAs, so both release it.
     INLINE void init(u32 math_warps) const { ring.init(SCALES == WHOLE_AXIS ? 1 : 1 + 32, 2 * math_warps); }
 
+    INLINE u32 stage() const { return operands + ring.slot * STAGE_BYTES; }
+
     // As the tensor cores count: in 16 bytes, from the start of this CTA's shared memory.
     template <class T> INLINE u32 descriptor(int stage_row) const {
         const u32 first = (operands & 0x3FFFF) / 16 + (Stored<T>::MN_MAJOR ? NEXT_64_LINES : 0);
@@ -141,7 +143,7 @@ template <int PASSES_, int PASS_COLUMNS_, int STAGES, bool GATED_, Scales SCALES
         constexpr bool MN_MAJOR = Stored<T>::MN_MAJOR;
         static_assert(!MN_MAJOR || LINES % 64 == 0);
         UNROLL for (int first = 0; first < (MN_MAJOR ? LINES : 1); first += 64) {
-            const u32 to = operands + ring.slot * STAGE_BYTES + (stage_row + first) * BLOCK;
+            const u32 to = stage() + (stage_row + first) * BLOCK;
             const int x = MN_MAJOR ? line + first : at.x, y = MN_MAJOR ? at.x : line;
             if constexpr (SHARED) multicast_box(to, at.map, x, y, at.z + on, ring.full());
             else load_box<STREAMED>(to, at.map, x, y, at.z + on, ring.full());

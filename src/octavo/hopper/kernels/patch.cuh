@@ -89,11 +89,14 @@ template <class T> struct Patch {
         return scale_of(with_lane(pairs[0], pairs[0], 8) >> threadIdx.x % 2 * 16);
     }
 
+    // Two keys, of which one is the patch's largest.
+    INLINE u32 top() const {
+        return larger(larger(down_columns(0), down_columns(1)), larger(down_columns(2), down_columns(3)));
+    }
+
     INLINE Scale tile_scale() const {
         __shared__ u32 of_warp[8];
-        u32 tops[4];
-        UNROLL for (int j = 0; j < 4; j++) tops[j] = down_columns(j);
-        u32 top = larger(larger(tops[0], tops[1]), larger(tops[2], tops[3]));
+        u32 top = this->top();
         UNROLL for (int step = 1; step < 32; step *= 2) top = with_lane(top, top, step);
         if (threadIdx.x % 32 == 0) of_warp[threadIdx.x / 32] = top;
         __syncthreads();

@@ -20,6 +20,13 @@ INLINE u32 count_up(u32* counter) {
     return old + 1;
 }
 
+// Called by a whole warp, which then sees what was written before each `count_up`.
+INLINE void await_count(const u32* counter, u32 count) {
+    u32 seen;
+    do asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(seen) : "l"(counter) : "memory");
+    while (__any_sync(ALL_LANES, seen < count));
+}
+
 // Orders this thread's ordinary accesses to global memory with its boxes.
 INLINE void fence_global_boxes() { asm volatile("fence.proxy.async.global;" ::: "memory"); }
 

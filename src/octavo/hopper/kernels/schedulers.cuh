@@ -6,6 +6,7 @@
 
 struct Tile {
     enum { SHARES_A = 1, SHARES_B = 2, IDLE = 4 /* a copy of its partner, to make a pair */, TAIL = 8 };
+    enum { CHORE = 16 /* no tile, but other work for the same warps: see weights_ahead.cuh */ };
     int a_row, out_row, rows, column, group, first_k, k_blocks, flags;
 
     // How many zeros lead the first step, so that a sum over unpadded rows ends with its group. They are out of the
@@ -48,8 +49,9 @@ struct Work {
     int step_shift, unpadded;  // RaggedK: a step is 2^step_shift rows; whether first_k counts rows, not blocks.
     short leaves_sms;          // Whether some SMs are to stay free for other streams.
     short ahead;               // How many tiles a cluster takes beyond the one that it works on: 1 or 2.
+    int streams, spare;
 
-    static constexpr bool FLAGGED = false;
+    static constexpr bool FLAGGED = false, CHORES = false;
 };
 
 // Chunks of rows that come or leave while the GEMM runs.
@@ -71,7 +73,7 @@ struct ChunkedWork : Work {
         if (count_up(flags + chunks + tile.group) == tiles_of(tile.group)) release_flag(flags + tile.group);
     }
 };
-static_assert(sizeof(Work) == 64 && sizeof(ChunkedWork) == 64 + 24 + 12 * ChunkedWork::MOST);
+static_assert(sizeof(Work) == 72 && sizeof(ChunkedWork) == 72 + 24 + 12 * ChunkedWork::MOST);
 
 // Holds a warp until a tile's chunk has come. The scheduler's does the waiting. Each loader's then reads the flag for
 // itself, so that its own loads, boxes included, are ordered after the chunk's writes.
@@ -89,13 +91,23 @@ template <class W> struct Gate {
     }
 };
 
+// Work that the scheduler queues between tiles, and that they may have to wait for. Only weights_ahead.cuh has any.
+template <class W, class Loader> struct Chores {
+    static constexpr int BYTES = 0;
+    const W& work;
+    u32 shared;
+};
+
 INLINE int round_to_even(int count) { return (count + 1) & ~1; }
+
+INLINE int band_height(int row_tiles, const Work& work) {
+    return min(round_to_even(ceil_div(row_tiles, max((row_tiles + work.band / 2) / work.band, 1))), row_tiles);
+}
 
 // Walks bands of row tiles a column at a time, so that a wave of CTAs reads little beyond L2. It turns at each edge,
 // so that neighbours in the order share an operand.
 INLINE int2 walk(int index, int row_tiles, const Work& work) {
-    const int bands = max((row_tiles + work.band / 2) / work.band, 1);
-    const int usual = round_to_even(ceil_div(row_tiles, bands));
+    const int usual = band_height(row_tiles, work);
     const int band = index / (usual * work.column_tiles), within = index % (usual * work.column_tiles);
     const int height = min(row_tiles - band * usual, usual), across = within / height, down = within % height;
     return {band * usual + (across % 2 ? height - 1 - down : down),
@@ -199,7 +211,7 @@ struct TileQueue {
     // Tiles are claimed, since they differ in cost and other kernels may hold some SMs. A cluster's first ones are its
     // own. Without groups, that is as many as it takes at once, so that a quick start cannot win it a wave more.
     template <class Scheduler> INLINE void feed(const typename Scheduler::Work& work) {
-        const Scheduler scheduler{work};
+        Scheduler scheduler{work};
         Gate<typename Scheduler::Work> gate{work};
         const int lane = threadIdx.x % 32, clusters = gridDim.x / 2, pairs = scheduler.tiles() / 2;
         const int owned = work.groups.table ? clusters : work.ahead * clusters, claims = pairs - owned + clusters;
@@ -209,6 +221,7 @@ struct TileQueue {
             const bool group = agree(tile.group), row = agree(tile.a_row), column = agree(tile.column);
             if (group) tile.flags |= (row ? Tile::SHARES_A : 0) | (column ? Tile::SHARES_B : 0);
             gate.pass(tile);
+            if constexpr (Scheduler::Work::CHORES) scheduler.prepare(*this, tile, 2 * pair + lane % 2);
             push(tile);
             ring.wait_empty();
             if (work.ahead == 1) wait_until_taken();
@@ -221,6 +234,7 @@ struct TileQueue {
             }
             pair = __shfl_sync(ALL_LANES, pair, 0);
         }
+        if constexpr (Scheduler::Work::CHORES) scheduler.finish(*this);
         push(Tile::none());
     }
 

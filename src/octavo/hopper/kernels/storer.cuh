@@ -41,6 +41,14 @@ template <class Loader, class Epilogue, bool BIAS> struct Storer {
     template <class W> INLINE void run(TileQueue& queue, int columns, const W& work) const {
         Ring<1> rings[2] = {ring(0), ring(1)};
         for (Tile tile; queue.pop(tile);) {
+            if constexpr (W::CHORES)
+                if (tile.flags & Tile::CHORE) {
+                    UNROLL for (Ring<1>& each : rings) barrier_arrive(each.full());
+                    UNROLL for (Ring<1>& each : rings) each.advance(), each.wait_empty();
+                    if (elected()) fence_global_boxes(), work.count_stored(tile);
+                    __syncwarp();
+                    continue;
+                }
             if (has_bias()) load_bias(tile, columns);
             UNROLL for (int warpgroup = 0; warpgroup < 2; warpgroup++)
                 prepare(tile, warpgroup, rings[warpgroup].full());
@@ -48,7 +56,7 @@ template <class Loader, class Epilogue, bool BIAS> struct Storer {
                 UNROLL for (int warpgroup = 0; warpgroup < 2; warpgroup++) {
                     rings[warpgroup].advance();
                     rings[warpgroup].wait_empty();
-                    if (sends(tile, warpgroup) && elected()) send(tile, warpgroup, round);
+                    if (sends(tile, warpgroup) && elected()) send(tile, warpgroup, round, work.streams);
                     __syncwarp();
                     if (round + 1 < Epilogue::ROUNDS) barrier_arrive(rings[warpgroup].full());
                 }
@@ -83,13 +91,14 @@ template <class Loader, class Epilogue, bool BIAS> struct Storer {
         __syncwarp();
     }
 
-    INLINE void send(const Tile& tile, int warpgroup, int round) const {
+    INLINE void send(const Tile& tile, int warpgroup, int round, bool streams) const {
         const Strip strip = strip_of(tile, warpgroup * SLAB_ROWS, SLAB_ROWS);
         UNROLL for (int i = 0; i < Epilogue::results(round); i++) {
             const Destination to = Epilogue::destination(x, strip, round, i);
             if (to.column >= to.out.columns) continue;
             const u32 from = slab(warpgroup, i);
             if constexpr (Epilogue::WRITING == ADD) add_box(to.out.map, to.column, to.row(strip), to.matrix, from);
+            else if (streams) stream_box(to.out.map, to.column, to.row(strip), to.matrix, from);
             else store_box(to.out.map, to.column, to.row(strip), to.matrix, from);
             commit_boxes();
             // One box at a time lets the next tile's operands pass between them.

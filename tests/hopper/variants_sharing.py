@@ -1,0 +1,5 @@
+from octavo.cli.bench import sharing
+
+
+def variants():
+    yield sharing.OCCUPY
