@@ -264,12 +264,13 @@ def multiply(
     if transposed:
         writing, outs = "TRANSPOSED", [outs[0].mT]
     ragged_k = schedule.scheduler == "RaggedK"
-    tile = choose_tile(context, schedule, a, members, writing == "ADD", max_sms)
     if schedule.chunks is not None:
         tile, writing = chunked_tile(_scales(a, members)), "BLEND" if writing == "ADD" else writing
-    if second or members[0].source:
+    elif second or members[0].source:
         # Only experts have these, and they have tiles enough. Each further tile would be a dozen more kernels.
         tile = tiles.WIDE
+    else:
+        tile = choose_tile(context, schedule, a, members, writing == "ADD", max_sms)
     table = None
     if isinstance(out, list):
         first_rows = itertools.accumulate([0 if ragged_k else member.shape[0] for member in out], initial=0)
