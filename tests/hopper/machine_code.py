@@ -43,6 +43,8 @@ def loads_unfinished_at_release(code):
         else:
             unfinished = [load for load in unfinished if not instruction.awaited >> load.counter & 1]
             if instruction.text.startswith("LDS"):
+                # Loads finish in order, so the assembler may give one no counter, and wait for the next.
+                unfinished = [x._replace(counter=instruction.counter) if x.counter == 7 else x for x in unfinished]
                 loads, unfinished = loads + 1, [*unfinished, instruction]
             elif "SYNCS.ARRIVE.TRANS64.RED.A1T0" in instruction.text:
                 found += [[load.text for load in unfinished]] * bool(loads)

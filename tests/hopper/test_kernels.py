@@ -48,8 +48,9 @@ def test_compiles_with_no_spill_warning_or_early_release(kernel, tmp_path):
     assert cubin.startswith(b"\x7fELF")
     assert _NO_SPILLS in report and not complaints(report), report
     if kernel.type.startswith("Gemm<"):
-        # The math warps, both loaders and the storer each take tiles from the queue.
-        assert machine_code.loads_unfinished_at_release(machine_code.instructions(cubin, tmp_path)) == [[]] * 4
+        # The math warps, both loaders and the storer each take tiles from the queue. A batch of weights has three reads.
+        releases = 4 + 3 * ("RaggedAhead" in kernel.type)
+        assert machine_code.loads_unfinished_at_release(machine_code.instructions(cubin, tmp_path)) == [[]] * releases
 
 
 def test_an_early_release_is_noticed(monkeypatch, tmp_path):

@@ -235,11 +235,14 @@ class Lowering:
         return operand, self.values.get(step.results[1])
 
     def _left_to_gemm(self, weight: Buffer) -> bool:
-        """Whether all that reads a weight is one grouped product, which has no further term."""
+        """Whether all that reads a weight is one grouped product, with no further term and an epilogue in BF16."""
         reader, *others = self.plan.readers(weight)
         if others or reader.kind != "multiply" or reader.arguments[3] is None:
             return False
-        return not self.plan.readers(reader.results[0], "add_product", "rescale")
+        (result,) = reader.results
+        for each in self.plan.readers(result, "add_bias", "gate_gradient"):
+            result = each.results[0] if each.kind == "add_bias" else each.arguments[1]
+        return result.dtype == "bf16" and not self.plan.readers(result, "add_product", "rescale")
 
     def _scaling(self, cast: Step, array: Array, table: Groups | None = None, order: Order | None = None) -> Any:
         """Return what the whole-axis scales of a step that quantises come from, after any amax pass; or None."""

@@ -17,8 +17,10 @@ ON, STEPS, WAVES, PREFETCH, FEW = True, 4, 4, 0, 128
 
 
 def readable(values: Array) -> bool:
-    """Whether the GEMM can quantise these weights, [E, lines, K] or [E, 2, lines, K]."""
-    return ON and values.dtype == "bf16" and all(values.strides) and (values.in_vectors() or values.mT.in_vectors())
+    """Whether the GEMM can quantise these weights, [E, lines, K] or [E, 2, lines, K], and store its results in boxes."""
+    if not ON or values.dtype != "bf16" or values.shape[-2] % 8 or not all(values.strides):
+        return False
+    return values.in_vectors() or values.mT.in_vectors()
 
 
 def suit_stages(groups: Groups, column_tiles: int, sms: int) -> bool:
