@@ -8,8 +8,9 @@ import torch
 import octavo.torch as ot
 from octavo.hopper import weights
 from tests.support import launches, step
+from tests.torch.ops.test_moe_adapters import adapted_inputs, layer
 
-pytestmark = pytest.mark.parametrize("where", ["ahead", "staged"])
+EITHER = pytest.mark.parametrize("where", ["ahead", "staged"])
 
 
 def both_ways(monkeypatch, target, function, inputs, dy, where, gemms):
@@ -19,12 +20,14 @@ def both_ways(monkeypatch, target, function, inputs, dy, where, gemms):
     got = step(function, inputs, dy)
     assert sum(where in launch.kernel.name for launch in seen) == gemms
     monkeypatch.setattr(weights, "readable", lambda values: False)
+    monkeypatch.setattr(weights, "turned", lambda *_: None)
     launches.forget()
     for name, expected in step(function, inputs, dy).items():
         torch.testing.assert_close(got[name], expected, rtol=0, atol=0, equal_nan=True)
     return got
 
 
+@EITHER
 @pytest.mark.parametrize(
     ("sizes", "hidden", "width", "transposed", "interleaved"),
     [
@@ -44,6 +47,7 @@ def test_experts(hopper_target, monkeypatch, dirty, where, sizes, hidden, width,
     assert all(each.isfinite().all() for each in got.values())
 
 
+@EITHER
 def test_extreme_weights(hopper_target, monkeypatch, dirty, where):
     w = hopper_target.uneven(6, 136, 136)
     w[0], w[1, 5, 130], w[2, 130, 5] = 0, torch.inf, torch.nan
@@ -53,3 +57,13 @@ def test_extreme_weights(hopper_target, monkeypatch, dirty, where):
     inputs = dict(x=hopper_target.randn(12, 136), weight=w)
     function = functools.partial(ot.grouped_linear, group_sizes=hopper_target.ints([2] * 6))
     both_ways(monkeypatch, hopper_target, function, inputs, hopper_target.randn(12, 136), where, 2)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("ready", [False, True])
+def test_adapted_and_frozen_experts(hopper_target, monkeypatch, dirty, ready):
+    inputs, dy = adapted_inputs(hopper_target, (70, 400, 256, 5, 2), (16, 8))
+    frozen = {name: ot.quantize(inputs.pop(name), "fp8_tile") for name in ("gate_up", "down") * ready}
+    got = both_ways(monkeypatch, hopper_target, functools.partial(layer, **frozen), inputs, dy, "ahead", 4 - 2 * ready)
+    assert all(each.isfinite().all() for each in got.values())
+    assert got["down_b"].stride() == inputs["down_b"].stride()

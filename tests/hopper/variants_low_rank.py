@@ -1,6 +1,6 @@
 import itertools
 
-from octavo.hopper import gates, gemm, tiles
+from octavo.hopper import gates, gemm, tiles, transpose
 
 
 def _two_sums(tile, epilogue, bias=False):
@@ -8,6 +8,7 @@ def _two_sums(tile, epilogue, bias=False):
 
 
 def variants():
+    yield from transpose.KERNELS.values()
     for dtype, bias in itertools.product(("bf16", "f16", "f32"), (False, True)):
         for writing in ("OVERWRITE", "BLEND"):
             yield _two_sums(tiles.WIDE, gemm.store_epilogue(dtype, writing, tiles.WIDE), bias)

@@ -144,7 +144,7 @@ def test_a_packed_models_step_on_the_kernels(hopper_target, monkeypatch):
     launches.watch(monkeypatch, hopper_target, lambda launch: kernels.append(launch.kernel.type))
     got = step(ours)
     # The experts' four main GEMMs.
-    assert sum("RaggedM, TwoSums" in kernel for kernel in kernels) == 4
+    assert sum("TwoSums" in kernel for kernel in kernels) == 4
     assert all(error(got[name].cpu(), want[name]) < 0.2 for name in want)
 
 

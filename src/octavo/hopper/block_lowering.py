@@ -26,6 +26,7 @@ from octavo.plan.graph import Buffer, Plan, Step
 
 _IN_VECTORS = (
     "compact",
+    "move_experts",
     "reshape",
     "normalize",
     "renormalize",

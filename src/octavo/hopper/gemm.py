@@ -108,7 +108,7 @@ def kernel(
     name = "_".join(filter(None, ("gemm", scheduler.lower(), quantizing, epilogue.name, f"128x{tile.columns}")))
     if two_sums:
         header, loader = "two_sums.cuh", template("TwoSums", loader)
-    elif quantizing == "staged":
+    if quantizing == "staged":
         header, loader = "weights_staged.cuh", template("StagedWeights", loader, tile.passes)
     elif quantizing:
         header, scheduler = "weights_ahead.cuh", "RaggedAhead"
@@ -209,7 +209,7 @@ def launch(
     quantizing = ""
     if b.source and schedule.groups:
         source = weights.describe(b.source, tile, epilogue.gated)
-        if weights.suit_stages(schedule.groups, column_tiles, sms):
+        if b.source.dtype == "bf16" and not second and weights.suit_stages(schedule.groups, column_tiles, sms):
             quantizing, work["ahead"] = "staged", STAGED_AHEAD
             operands |= dict(b=dict(map=source["halves"][0], rows=b.lines), weights=source)
         else:

@@ -12,6 +12,7 @@
 `block_lowering` adds the steps of a decoder block's parts.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -24,6 +25,7 @@ from octavo.hopper.groups import Groups, Order, Routing
 from octavo.hopper.operands import Operand
 from octavo.hopper.program import Context
 from octavo.hopper.scaled import Scaled
+from octavo.hopper.transpose import transpose
 from octavo.plan.graph import Buffer, Plan, Step
 from octavo.plan.linear import DY
 from octavo.recipes import DEFAULT, Recipe
@@ -143,6 +145,11 @@ class Lowering:
         matrix[axis] = width
         return x.view((count, 2, *matrix), (x.strides[0], width * x.strides[axis], *x.strides[1:]))
 
+    def move_experts(self, step: Step, x: Array, axis: int) -> None:
+        split = 1 if axis else x.ndim - 1
+        rows, columns = math.prod(x.shape[:split]), math.prod(x.shape[split:])
+        transpose(self.context, x, rows, columns, self._room(step.results[0]))
+
     # Routing.
 
     def lay_out(self, step: Step, sizes: Array, rows: int, weights: Any, ready_x: Scaled | None) -> Any:
@@ -228,21 +235,22 @@ class Lowering:
         data = self.context.empty((matrices, k_blocks, lines, BLOCK), format.element)
         scales = self.context.empty((matrices, cdiv(length, format.block[1]), cdiv(lines, format.block[0])), "f32").mT
         operand = operands.whole_axis(data, scales) if by else Operand(data, scales, True)
-        if not by and self._left_to_gemm(step.results[0]) and weights.readable(values):
+        reader, *others = self.plan.readers(step.results[0])
+        if not by and not others and self._prepares(reader) and weights.readable(values):
             return operand._replace(source=values), None
         given = (by.rows, by.columns)[:: 1 if axis == -1 else -1] if by else (None, None)
         passes.quantize(self.context, values, operand, given=given, amax=by and by.amax)
         return operand, self.values.get(step.results[1])
 
-    def _left_to_gemm(self, weight: Buffer) -> bool:
-        """Whether all that reads a weight is one grouped product, with no further term and an epilogue in BF16."""
-        reader, *others = self.plan.readers(weight)
-        if others or reader.kind != "multiply" or reader.arguments[3] is None:
+    def _prepares(self, step: Step) -> bool:
+        """Whether a step is a GEMM that can prepare its own weights: a grouped one, with an epilogue in BF16."""
+        if step.kind != "multiply" or step.arguments[3] is None:
             return False
-        (result,) = reader.results
-        for each in self.plan.readers(result, "add_bias", "gate_gradient"):
-            result = each.results[0] if each.kind == "add_bias" else each.arguments[1]
-        return result.dtype == "bf16" and not self.plan.readers(result, "add_product", "rescale")
+        (result,) = step.results
+        for kind in ("add_product", "add_bias", "gate_gradient"):
+            for each in self.plan.readers(result, kind):
+                result = each.arguments[1] if kind == "gate_gradient" else each.results[0]
+        return result.dtype == "bf16"
 
     def _scaling(self, cast: Step, array: Array, table: Groups | None = None, order: Order | None = None) -> Any:
         """Return what the whole-axis scales of a step that quantises come from, after any amax pass; or None."""
@@ -307,7 +315,7 @@ class Lowering:
     def multiply(
         self, step: Step, rows: Any, weight: Any, axis: int, table: Any, bias: Any, recipe: Recipe, dtype: str
     ) -> None:
-        left, right, (result,) = self._operand(rows, -1), self._weight(step.arguments[1], axis), step.results
+        left, right, (result,) = self._operand(rows, -1), self._weight(step.arguments[1], axis, step), step.results
         alphas = term = None
         if scaling := self._take(result, "rescale"):
             alphas, (result,) = self.arguments(scaling)[1].view((table.number,), (0,)), scaling.results
@@ -370,9 +378,12 @@ class Lowering:
         value = value if axis == -1 else value.mT
         return value.operand(self.context, blocked) if isinstance(value, Scaled) else operands.plain(value)
 
-    def _weight(self, buffer: Buffer, axis: int) -> Operand:
+    def _weight(self, buffer: Buffer, axis: int, reader: Step | None = None) -> Operand:
         """Gate and up are a matrix each, unless the sum runs through both."""
         source = buffer.step.arguments[0] if buffer.step and buffer.step.kind == "quantize_weight" else buffer
         joined = bool(source.step and source.step.kind == "pad_halves" and source.step.arguments[1] == axis)
-        operand = self._operand(self.values[buffer], axis, joined)
+        value, operand = self.values[buffer], None
+        if isinstance(value, Scaled) and reader and self._prepares(reader):
+            operand = weights.turned(self.context, value if axis == -1 else value.mT, self.groups.number, joined)
+        operand = operand or self._operand(value, axis, joined)
         return operands.join_pairs(operand) if joined else operand

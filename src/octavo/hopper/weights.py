@@ -9,6 +9,7 @@ from octavo.hopper.descriptors import tensor_map
 from octavo.hopper.groups import Groups
 from octavo.hopper.operands import Operand
 from octavo.hopper.program import Context
+from octavo.hopper.scaled import Scaled
 from octavo.hopper.tiles import BAND, Tile
 from octavo.symbols import least
 
@@ -21,6 +22,18 @@ def readable(values: Array) -> bool:
     if not ON or values.dtype != "bf16" or values.shape[-2] % 8 or not all(values.strides):
         return False
     return values.in_vectors() or values.mT.in_vectors()
+
+
+def turned(context: Context, q: Scaled, groups: int, halved: bool) -> Operand | None:
+    """Return ready tiles [E, lines, K] or [2E, lines, K] for the GEMM to transpose, if they need that and it can."""
+    data, halves = q.data, 1 + halved
+    if not ON or not q.format.tiled or data.dtype != "e4m3" or q.across or data.ndim != 3 or data.strides[-1] == 1:
+        return None
+    count, lines, length = data.shape
+    if count != halves * groups or lines % 8 or not all(data.strides) or not data.mT.in_vectors():
+        return None
+    source = data.view((groups, 2, lines, length), (2 * data.strides[0], *data.strides)) if halved else data
+    return Operand(context.empty((count, cdiv(length), lines, BLOCK), "e4m3"), q.scales, True, source=source)
 
 
 def suit_stages(groups: Groups, column_tiles: int, sms: int) -> bool:
@@ -36,7 +49,8 @@ def describe(source: Array, tile: Tile, gated: bool) -> dict[str, Any]:
     halves = [source.view(shape, strides, half * source.strides[1]) for half in range(source.ndim - 2)]
     return dict(
         halves=[tensor_map(half, BLOCK) for half in halves], lines=lines, half_blocks=cdiv(length),
-        transposed=transposed, pass_lines=BLOCK * (tile.passes == 2 and not gated), pass_blocks=cdiv(length) * gated,
+        transposed=transposed, ready=source.dtype == "e4m3",
+        pass_lines=BLOCK * (tile.passes == 2 and not gated), pass_blocks=cdiv(length) * gated,
     )  # fmt: skip
 
 
@@ -47,6 +61,6 @@ def batches(context: Context, groups: Groups, b: Operand, tile: Tile, column_til
     return dict(
         data=b.data, scales=b.scales, group_blocks=b.data.shape[0] // groups.number * b.k_blocks,
         progress=maxima.clear(context, context.empty((1 + groups.number * column_tiles,), "i32")),
-        batch_blocks=cdiv(b.k_blocks, count), batches=count,
+        depth=b.k_blocks, batch_blocks=cdiv(b.k_blocks, count), batches=count,
         lead=WAVES * ctas * count // (4 * height), prefetch=PREFETCH,
     )  # fmt: skip

@@ -42,6 +42,8 @@ class _Experts:
             (EXPERTS, UP_RANK, HIDDEN), (EXPERTS, *up_rows, UP_RANK), (EXPERTS, DOWN_RANK, WIDTH),
             (EXPERTS, HIDDEN, DOWN_RANK), (1,), (1,),
         ] * adapted  # fmt: skip
+        for index in signature.adapters:
+            adapters[2 * index + 1] = (*adapters[2 * index + 1][1:], EXPERTS)
         self.inputs = signature.buffers(
             tokens, slots, (EXPERTS, 2, WIDTH, HIDDEN) if signature.halved else first, second, (EXPERTS, COLUMNS),
             (EXPERTS, HIDDEN), *adapters, tokens, first, second, slots, (EXPERTS,), (2, 3, EXPERTS), (1,), (1,),
@@ -57,7 +59,7 @@ class _Experts:
         own, given = slice(2 * index, 2 * index + 2), self.inputs[6:-8] or [None] * 6
         a, b = given[own]
         grads = self.signature.grads[6:][own] or (None, None)
-        return LowRank(a, b, given[4 + index], grads, recipe, self.signature.dtype, width)
+        return LowRank(a, b, given[4 + index], grads, recipe, self.signature.dtype, width, index in self.signature.adapters)
 
     def _route(self, ready_x: Buffer | None) -> tuple[Buffer, Buffer | None, Buffer | None]:
         """Return the groups, the rows' weights and their order. Sorting takes microseconds, so backward sorts again."""

@@ -28,6 +28,7 @@ class Signature(NamedTuple):
         passed: for a block's part, whether the residual stream is an output too.
         adapters: for a block's part, the index of each adapter's weight, its rank, its scale and its dropout, by
             rising index. Their A and B come before all other inputs, and with any dropout, their seeds after all.
+            For experts, the index of each adapter whose B has the experts as its last axis.
         partial: for a linear layer, whether y is a part of a sum over devices, and so is in fp32.
         nested: for experts that are not `fused`, whether each projection is one step, with plans of its own.
         learns: whether a backward follows that finds every amax of delayed scaling, even where no gradient passes.
@@ -46,7 +47,7 @@ class Signature(NamedTuple):
     interleaved: bool = False
     norms: tuple[tuple[float, bool], ...] = ()
     passed: bool = False
-    adapters: tuple[tuple[int, int, float, float], ...] = ()
+    adapters: tuple[Any, ...] = ()
     partial: bool = False
     nested: bool = False
     learns: bool = False

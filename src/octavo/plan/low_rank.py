@@ -28,11 +28,14 @@ class LowRank:
 
     Backward keeps only u = scale * x A^T. With v = scale * dy B, the gradients are dB = dy^T u and dA = v^T x.
     If there is a `width`, B's rows are gate and up, and h has padded halves. Without factors, all results are None.
+    With `experts_last`, B and its gradient are [out, r, E], as PEFT stores them.
     """
 
-    def __init__(self, a: Any, b: Any, scale: Any, grads: Any, recipe: Recipe, dtype: str, width: Any = None) -> None:
+    def __init__(
+        self, a: Any, b: Any, scale: Any, grads: Any, recipe: Recipe, dtype: str, width: Any, experts_last: bool
+    ) -> None:
         self.a, self.b, self.scale, self.grads = a, b, scale, grads
-        self.recipe, self.dtype, self.width = recipe, dtype, width
+        self.recipe, self.dtype, self.width, self.experts_last = recipe, dtype, width, experts_last
 
     def forward(self, x: Buffer, groups: Buffer) -> Term | None:
         if self.a is None:
@@ -52,10 +55,15 @@ class LowRank:
         (of_a, of_b), recipe = self.grads, self.recipe
         da = of_a and steps.weight_gradient(self._columns(self._v, 0, groups), x, groups, recipe, of_a, -1)
         db = of_b and steps.weight_gradient(dy, self._columns(steps.kept(self._u), 1, groups), groups, recipe, of_b, -1)
-        return da, steps.unpad_halves(db, -2, self.width, *self.b.shape) if db and self.width is not None else db
+        if db and self.width is not None:
+            db = steps.unpad_halves(db, -2, self.width, *self._b().shape)
+        return da, steps.move_experts(db, -1) if db and self.experts_last else db
+
+    def _b(self) -> Buffer:
+        return steps.move_experts(self.b, 0) if self.experts_last else steps.compact(self.b)
 
     def _factors(self) -> tuple[Buffer, Buffer]:
-        a, b = steps.compact(self.a), steps.compact(self.b)
+        a, b = steps.compact(self.a), self._b()
         return a, b if self.width is None else steps.pad_halves(b, -2, self.width)
 
     def _through(

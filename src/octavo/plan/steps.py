@@ -147,6 +147,12 @@ def compact(x: Buffer) -> Buffer:
 
 
 @step
+def move_experts(x: Buffer, axis: int) -> Buffer:
+    """A stack with its last axis moved to `axis` 0, or its first to -1, and made contiguous."""
+    return replace(x, shape=(*x.shape[1:], x.shape[0]) if axis else (x.shape[-1], *x.shape[:-1]))
+
+
+@step
 def add_bias(rows: Buffer, bias: Buffer, row_weights: Buffer, groups: Buffer, dtype: str) -> Buffer:
     """Rows plus their weights times their group's bias, in fp32."""
     return Buffer(rows.shape, dtype)

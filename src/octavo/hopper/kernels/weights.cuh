@@ -12,18 +12,19 @@ struct Weights {
     static constexpr int BOX_BYTES = BLOCK * BLOCK, TILE_BYTES = 2 * BOX_BYTES;
     TensorMap halves[2];  // [groups, lines, K], or if `transposed` [groups, K, lines].
     int lines, half_blocks, transposed;
+    int ready;                    // If so, they are in E4M3 already, and only `transposed`. A tile is then one box.
     int pass_lines, pass_blocks;  // These lead to a tile's second pass. If both are zero, it has none.
 
     INLINE void load(u32 to, int group, int line, int block, u32 barrier) const {
         const int half = block >= half_blocks, k = (block - half * half_blocks) * BLOCK;
-        UNROLL for (int box = 0; box < 2; box++)
+        UNROLL for (int box = 0; box < 2 - ready; box++)
             load_box<true>(to + box * BOX_BYTES, halves[half], (transposed ? line : k) + 64 * box,
                            transposed ? k : line, group, barrier);
     }
 
     INLINE void prefetch(int group, int line, int block) const {
         const int half = block >= half_blocks, k = (block - half * half_blocks) * BLOCK;
-        UNROLL for (int box = 0; box < 2; box++)
+        UNROLL for (int box = 0; box < 2 - ready; box++)
             prefetch_box(halves[half], (transposed ? line : k) + 64 * box, transposed ? k : line, group);
     }
 
@@ -47,7 +48,28 @@ struct Weights {
         UNROLL for (int i = 0; i < 32; i++)
             patch.words[i / 4][i % 4] = scale_pair(patch.words[i / 4][i % 4], __float_as_uint(scale.inverse) >> 16);
         if (!transposed) return patch.quantize<PER_TILE, false>({1, 1});
-        Lines lines = patch.quantize<PER_TILE, true>({1, 1});
+        return untwist(patch.quantize<PER_TILE, true>({1, 1}));
+    }
+
+    // What `read` and `convert` would give, for a tile that is `ready`.
+    INLINE Lines turn(u32 from) const {
+        const u32 first = from + threadIdx.x % 16 * 8 * 128 + threadIdx.x / 16 * 8;
+        uint2 rows[8];
+        UNROLL for (u32 i = 0; i < 8; i++) rows[i] = load_shared<uint2>(first ^ twist() * (128 + 16) ^ i * (128 + 16));
+        // Bytes of `line` and the next, from two rows.
+        const auto pair = [&](int row, int line) {
+            const uint2 a = rows[row], b = rows[row + 1];
+            return __byte_perm(line < 4 ? a.x : a.y, line < 4 ? b.x : b.y, line & 2 ? 0x7362 : 0x5140);
+        };
+        Lines lines;
+        UNROLL for (int i = 0; i < 8; i++) {
+            const u32 which = i % 2 ? 0x7632 : 0x5410;
+            lines.bytes[i] = {__byte_perm(pair(0, i), pair(2, i), which), __byte_perm(pair(4, i), pair(6, i), which)};
+        }
+        return untwist(lines);
+    }
+
+    INLINE Lines untwist(Lines lines) const {
         const u32 order = 0x3210 ^ twist() * 0x1111;
         UNROLL for (uint2& v : lines.bytes) v = {__byte_perm(v.x, v.y, order), __byte_perm(v.x, v.y, order ^ 0x4444)};
         return lines;

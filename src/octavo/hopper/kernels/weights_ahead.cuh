@@ -7,6 +7,7 @@
 // A *panel* is what one column of a group's tiles reads. The loaders wait until all its batches are counted as stored.
 // That cannot deadlock: batches are claimed in order, and a tile is queued only when all its batches are claimed.
 #pragma once
+#include "two_sums.cuh"
 #include "weights.cuh"
 
 struct BatchedWork : Work {
@@ -15,7 +16,7 @@ struct BatchedWork : Work {
     u8* data;       // [groups, group_blocks, lines, 128]
     float* scales;  // [groups, group_blocks, blocks of lines]
     u32* progress;  // The batches claimed, then for each panel the CTAs' shares that are stored. All start at zero.
-    int group_blocks;
+    int group_blocks, depth;    // The blocks along K of a group, and of a pass.
     int batch_blocks, batches;  // A batch's length along K, and how many a panel has.
     int lead;                   // How many batches are claimed before they are needed.
     int prefetch;
@@ -76,7 +77,7 @@ struct RaggedAhead : RaggedM {
         const Weights& w = x.weights;
         const int panel = index / x.batches, first = index % x.batches * x.batch_blocks;
         const int column = panel % x.column_tiles * x.tile_columns, line = column + rank * w.pass_lines;
-        const int blocks = min(x.k_blocks - first, x.batch_blocks), split = !w.pass_lines && !w.pass_blocks;
+        const int blocks = min(x.depth - first, x.batch_blocks), split = !w.pass_lines && !w.pass_blocks;
         const int steps = (blocks + split) >> split, skipped = rank * split * steps;
         return {line, 0, line < w.lines ? min(blocks - skipped, steps) : 0, column, panel / x.column_tiles,
                 first + skipped + rank * w.pass_blocks, steps, Tile::CHORE};
@@ -108,7 +109,7 @@ template <class Loader> struct Chores<BatchedWork, Loader> {
             if (!elected()) continue;
             const u32 full = loader.ring.full();
             if (step < batch.rows) x.weights.load(loader.stage(), batch.group, batch.a_row, batch.first_k + step, full);
-            barrier_expect(full, step < batch.rows ? Weights::TILE_BYTES : 0);
+            barrier_expect(full, step < batch.rows ? Weights::TILE_BYTES >> x.weights.ready : 0);
         }
         __syncwarp();
         return true;
@@ -126,6 +127,7 @@ template <class Loader> struct Chores<BatchedWork, Loader> {
     // The math warps convert each tile while they meet over the next.
     INLINE bool compute(Loader& loader, const Tile& batch) {
         if (!(batch.flags & Tile::CHORE)) return false;
+        if (x.weights.ready) return turn(loader, batch), true;
         Patch<bf16> even = read(loader), odd;
         pass_on(loader, even);
         ROLLED for (int step = 0; advance(loader, batch, step, even, odd); step += 2)
@@ -138,7 +140,11 @@ template <class Loader> struct Chores<BatchedWork, Loader> {
         if (more) next = read(loader);
         const Scale scale = warps.scale();
         if (more) pass_on(loader, next);
-        if (step < batch.rows) write(batch, batch.first_k + step, x.weights.convert(patch, scale), scale.value);
+        if (step < batch.rows) {
+            write(batch, step, x.weights.convert(patch, scale));
+            const i64 at = matrix(batch, step) * ceil_div(x.weights.lines, BLOCK) + batch.a_row / BLOCK;
+            if (threadIdx.x == 0) x.scales[at] = scale.value;
+        }
         __syncwarp();
         return more;
     }
@@ -151,12 +157,22 @@ template <class Loader> struct Chores<BatchedWork, Loader> {
         loader.ring.advance();
     }
 
-    INLINE void write(const Tile& batch, int block, const Lines& tile, float scale) const {
-        const i64 matrix = batch.group * x.group_blocks + block;
+    // A store needs all that its thread has read, so the stage is free after it.
+    INLINE void turn(Loader& loader, const Tile& batch) const {
+        ROLLED for (int step = 0; step < batch.k_blocks; step++, loader.ring.advance()) {
+            loader.ring.wait_full();
+            if (step < batch.rows) write(batch, step, x.weights.turn(loader.stage()));
+            __syncwarp();
+            loader.release();
+        }
+    }
+
+    INLINE i64 matrix(const Tile& batch, int step) const { return batch.group * x.group_blocks + batch.first_k + step; }
+
+    INLINE void write(const Tile& batch, int step, const Lines& tile) const {
         const int lines = x.weights.lines, line = batch.a_row + threadIdx.x / 16 * 8;
-        uint2* to = reinterpret_cast<uint2*>(x.data + (matrix * lines + line) * BLOCK) + threadIdx.x % 16;
+        uint2* to = reinterpret_cast<uint2*>(x.data + (matrix(batch, step) * lines + line) * BLOCK) + threadIdx.x % 16;
         UNROLL for (int i = 0; i < 8; i++)
             if (i < lines - line) to[16 * i] = tile.bytes[i];
-        if (threadIdx.x == 0) x.scales[matrix * ceil_div(lines, BLOCK) + batch.a_row / BLOCK] = scale;
     }
 };

@@ -54,12 +54,15 @@ def check_adapters(
 
 
 def for_plan(up: Adapter | None, down: Adapter | None, dtype: torch.dtype | None, halved: bool) -> tuple[Any, ...]:
-    """Return the factors, the scales and the ranks that a plan takes. Factors that are not quantised need a `dtype`."""
+    """Return the factors, the scales and the ranks that a plan takes, and its `Signature.adapters`.
+
+    Factors that are not quantised need a `dtype`.
+    """
     if up is None and down is None:
-        return (), (), ()
+        return (), (), (), ()
     factors: list[Tensor | None] = [None] * 4
     scales: list[Tensor | None] = [None, None]
-    ranks = [1, 1]
+    ranks, experts_last = [1, 1], []
     for index, adapter in enumerate((up, down)):
         if adapter is not None:
             a, b, scale = adapter
@@ -67,7 +70,12 @@ def for_plan(up: Adapter | None, down: Adapter | None, dtype: torch.dtype | None
                 a, b = a.to(dtype), b.to(dtype)
                 if padding := -a.shape[1] % _VECTOR:
                     a, b = F.pad(a, (0, 0, 0, padding)), F.pad(b, (0, padding))
-            factors[2 * index : 2 * index + 2] = a, as_halves(b, True) if halved and index == 0 else b
+            if halved and index == 0:
+                b = as_halves(b, True)
+            elif dtype is None and b.stride(0) == 1:
+                # PyTorch's copy of this layout, and of its gradient, takes several times as long as a transpose.
+                b, experts_last = b.permute(1, 2, 0), [*experts_last, index]
+            factors[2 * index : 2 * index + 2] = a, b
             # As a tensor, a scale is no part of the plan, so a new one costs no trace.
             scales[index], ranks[index] = a.new_full((1,), scale, dtype=torch.float32), a.shape[1]
-    return factors, scales, ranks
+    return factors, scales, ranks, tuple(experts_last)

@@ -70,7 +70,7 @@ def layer(
     if fused and ready[0] is not None:
         ready[0] = _by_halves(ready[0])
     trained = x, weights, gate_up, down.trained, gate_up_bias, down.bias
-    low, scales, ranks = adapters.for_plan(up.adapter, down.adapter, None if fused else dtype, halved)
+    low, scales, ranks, experts_last = adapters.for_plan(up.adapter, down.adapter, None if fused else dtype, halved)
     grads = autograd.grads(*trained, *low) or (None,) * (6 + len(low))
     options, factors = (up.options, down.options), None
     if named.delayed is not None:
@@ -80,7 +80,7 @@ def layer(
     seeds = [draw_seed(each.generator, x.device) if named.stochastic_rounding else None for each in options]
     counts = [x.shape[0], 1 if ids is None else ids.shape[1], hidden, width, form.inputs * width, experts, *ranks]
     inputs = *trained, *low, *scales, quantized_x, *ready, ids, sizes, factors, *seeds
-    others = form.key, fused, halved, interleaved and not fused
+    others = form.key, fused, halved, interleaved and not fused, (), False, experts_last
     return gradient.run(Experts, "experts", hopper, counts, inputs, named, dtype, grads, options, *others)
 
 

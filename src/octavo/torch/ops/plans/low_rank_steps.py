@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from octavo.recipes import Recipe
@@ -11,6 +12,10 @@ from octavo.torch.ops.plans import steps
 
 def compact(x: Tensor) -> Tensor:
     return x.contiguous()
+
+
+def move_experts(x: Tensor, axis: int) -> Tensor:
+    return x.movedim(-1 - axis, axis).clone(memory_format=torch.contiguous_format)
 
 
 def rescale(x: Tensor, factor: Tensor, dtype: str) -> Tensor:
