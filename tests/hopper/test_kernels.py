@@ -48,8 +48,8 @@ def test_compiles_with_no_spill_warning_or_early_release(kernel, tmp_path):
     assert cubin.startswith(b"\x7fELF")
     assert _NO_SPILLS in report and not complaints(report), report
     if kernel.type.startswith("Gemm<"):
-        # The math warps, both loaders and the storer each take tiles from the queue. A batch of weights has three reads.
-        releases = 4 + 3 * ("RaggedAhead" in kernel.type)
+        # The math warps, both loaders and the storer each take tiles from the queue. A batch of weights has four reads.
+        releases = 4 + 4 * ("RaggedAhead" in kernel.type)
         assert machine_code.loads_unfinished_at_release(machine_code.instructions(cubin, tmp_path)) == [[]] * releases
 
 
