@@ -113,7 +113,7 @@ def kernel(
     elif quantizing:
         header, scheduler = "weights_ahead.cuh", "RaggedAhead"
     shared_bytes = tiles.shared_bytes(room, stages, epilogue.slabs, scales, bias)
-    shared_bytes += weights.SHARED_BYTES if quantizing else 0
+    shared_bytes += weights.SHARED_BYTES[quantizing]
     body = template("Gemm", scheduler, loader, epilogue.type, bias, fast)
     return Kernel(name, header, body, threads=384, cluster=2, shared_bytes=shared_bytes)
 

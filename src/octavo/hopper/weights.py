@@ -13,7 +13,9 @@ from octavo.hopper.scaled import Scaled
 from octavo.hopper.tiles import BAND, Tile
 from octavo.symbols import least
 
-SHARED_BYTES = 80
+SHARED_BYTES = {"": 0, "staged": 80, "ahead": 80 + 96}
+"""What the math warps meet in, and two more slots of the tile queue."""
+DEPTH = 3
 ON, STEPS, WAVES, PREFETCH, FEW = True, 4, 4, 0, 128
 
 
@@ -62,5 +64,5 @@ def batches(context: Context, groups: Groups, b: Operand, tile: Tile, column_til
         data=b.data, scales=b.scales, group_blocks=b.data.shape[0] // groups.number * b.k_blocks,
         progress=maxima.clear(context, context.empty((1 + groups.number * column_tiles,), "i32")),
         depth=b.k_blocks, batch_blocks=cdiv(b.k_blocks, count), batches=count,
-        lead=WAVES * ctas * count // (4 * height), prefetch=PREFETCH,
+        lead=WAVES * ctas * count // (4 * height), prefetch=PREFETCH, ahead=DEPTH,
     )  # fmt: skip

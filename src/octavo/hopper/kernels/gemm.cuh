@@ -22,6 +22,7 @@ template <class Scheduler, class Loader, class Epilogue, bool BIAS, bool FAST> s
     using Work = typename Scheduler::Work;
     using Factors = WholeAxisScales<Loader>;
     using Chores = ::Chores<Work, Loader>;
+    using TileQueue = ::TileQueue<Work::CHORES ? 4 : 2>;
     static constexpr int MATH_WARPS = 8;
     static constexpr u32 SLABS_AT = Loader::OPERAND_BYTES, SCALES_AT = SLABS_AT + 2 * Storer::WARPGROUP_BYTES;
     static constexpr u32 FACTORS_AT = SCALES_AT + Loader::SMALL_BYTES, QUEUE_AT = FACTORS_AT + Factors::BYTES;
@@ -85,7 +86,7 @@ template <class Scheduler, class Loader, class Epilogue, bool BIAS, bool FAST> s
             } else if (warp == 10) {
                 storer.run(queue, x.operands.b.rows, x.work);
             } else if (blockIdx.x % 2 == 0) {
-                queue.feed<Scheduler>(x.work);
+                queue.template feed<Scheduler>(x.work);
             }
         } else {
             take_registers<232>();

@@ -48,7 +48,7 @@ struct Work {
     int with_tail;  // RaggedM: whether the rows past the last group are written too.
     int step_shift, unpadded;  // RaggedK: a step is 2^step_shift rows; whether first_k counts rows, not blocks.
     short leaves_sms;          // Whether some SMs are to stay free for other streams.
-    short ahead;               // How many tiles a cluster takes beyond the one that it works on: 1 or 2.
+    short ahead;               // How many tiles a cluster takes beyond the one that it works on.
     int streams, spare;
 
     static constexpr bool FLAGGED = false, CHORES = false;
@@ -201,8 +201,8 @@ struct Chunked {
 };
 
 // Carries tiles from one warp of the cluster's first CTA to all that work on them, in both CTAs.
-struct TileQueue {
-    static constexpr int SLOTS = 2, BYTES = SLOTS * sizeof(Tile) + Ring<SLOTS>::BYTES;
+template <int SLOTS> struct TileQueue {
+    static constexpr int BYTES = SLOTS * sizeof(Tile) + Ring<SLOTS>::BYTES;
     u32 tiles;
     Ring<SLOTS> ring = {tiles + SLOTS * u32(sizeof(Tile))};
 
@@ -223,8 +223,7 @@ struct TileQueue {
             gate.pass(tile);
             if constexpr (Scheduler::Work::CHORES) scheduler.prepare(*this, tile, 2 * pair + lane % 2);
             push(tile);
-            ring.wait_empty();
-            if (work.ahead == 1) wait_until_taken();
+            wait_for_room(work.ahead);
             if (lane == 0) {
                 // One claim follows each pair, so the last claim wraps the groups' counter round to zero.
                 if (work.groups.table) pair = owned + atomicInc(work.groups.counter(), claims - 1);
@@ -238,9 +237,11 @@ struct TileQueue {
         push(Tile::none());
     }
 
-    INLINE void wait_until_taken() const {
+    // Returns when fewer than `most` tiles are yet to be taken.
+    INLINE void wait_for_room(int most) const {
         Ring<SLOTS> last = ring;
-        last.advance();
+        UNROLL for (int i = 1; i < SLOTS; i++)
+            if (i >= most) last.advance();
         last.wait_empty();
     }
 

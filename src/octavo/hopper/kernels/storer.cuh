@@ -38,7 +38,7 @@ template <class Loader, class Epilogue, bool BIAS> struct Storer {
         return Epilogue::WRITING != BLEND && strip_of(tile, warpgroup * SLAB_ROWS, SLAB_ROWS).rows == SLAB_ROWS;
     }
 
-    template <class W> INLINE void run(TileQueue& queue, int columns, const W& work) const {
+    template <class Queue, class W> INLINE void run(Queue& queue, int columns, const W& work) const {
         Ring<1> rings[2] = {ring(0), ring(1)};
         for (Tile tile; queue.pop(tile);) {
             if constexpr (W::CHORES)

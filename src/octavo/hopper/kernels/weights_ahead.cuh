@@ -40,7 +40,7 @@ struct RaggedAhead : RaggedM {
     INLINE int per_group() const { return x.column_tiles * x.batches; }
 
     // Queues batches until those that are due before a pair are claimed. The first band of rows needs every panel.
-    INLINE void prepare(TileQueue& queue, const Tile& tile, int index) {
+    INLINE void prepare(TileQueue<4>& queue, const Tile& tile, int index) {
         const Span span = x.groups.spans()[tile.group];
         const int height = band_height(span.blocks, x);
         const int within = min(index - span.first_block * x.column_tiles, height * x.column_tiles);
@@ -48,12 +48,13 @@ struct RaggedAhead : RaggedM {
         claim(queue, __shfl_sync(ALL_LANES, due, 1));
     }
 
-    INLINE void finish(TileQueue& queue) { claim(queue, x.groups.count * per_group()); }
+    INLINE void finish(TileQueue<4>& queue) { claim(queue, x.groups.count * per_group()); }
 
-    INLINE void claim(TileQueue& queue, int due) {
+    INLINE void claim(TileQueue<4>& queue, int due) {
         const int all = x.groups.count * per_group();
         due = min(due, all);
         while (claimed < due) {
+            queue.wait_for_room(x.ahead);
             int index = all;
             if (threadIdx.x % 32 == 0) {
                 claimed = atomicAdd(x.progress, 0);
@@ -62,14 +63,11 @@ struct RaggedAhead : RaggedM {
             index = __shfl_sync(ALL_LANES, index, 0), claimed = __shfl_sync(ALL_LANES, claimed, 0);
             if (index >= all) break;
             const Span span = x.groups.spans()[index / per_group()];
-            if (span.rows) {
-                queue.push(share(index, threadIdx.x % 2));
-                queue.ring.wait_empty();
-            } else if (threadIdx.x % 32 == 0) {
-                atomicMax(x.progress, x.groups.blocks()[span.first_block].group * per_group());
-            }
+            if (span.rows) queue.push(share(index, threadIdx.x % 2));
+            else if (threadIdx.x % 32 == 0) atomicMax(x.progress, x.groups.blocks()[span.first_block].group * per_group());
             __syncwarp();
         }
+        queue.ring.wait_empty();
     }
 
     // Each CTA takes a pass; or if there is only one, half the blocks.
