@@ -17,7 +17,6 @@ from octavo.hopper.program import Context
 from octavo.hopper.tiles import Tile
 from octavo.symbols import apply, least, most, settle
 
-AHEAD, CLAIMING, STAGED_AHEAD, STREAMS = 2, True, 1, 0
 # What `Claims` of schedulers.cuh counts safely.
 _MOST_CLAIMED = 2**25
 _GELU_MODES = ("none", "forward", "gradient")
@@ -186,10 +185,11 @@ def launch(
     unpadded = schedule.scheduler == "RaggedK" and a.mn_major
     k_blocks, more = least(a.steps, b.steps), least(second[0].steps, second[1].steps) if second else 0
     sms, tile_count = usable_sms(context, max_sms), round_up(schedule.row_tiles()[1] * column_tiles, 2)
-    ctas, ahead = least(tile_count, sms // 2 * 2), AHEAD
-    claiming = CLAIMING and schedule.scheduler == "Dense" and ahead * ctas < tile_count < _MOST_CLAIMED
+    ctas, is_dense = least(tile_count, sms // 2 * 2), schedule.scheduler == "Dense"
+    ahead = apply(tiles.ahead, k_blocks, tile.columns) if is_dense else 2
+    claiming = is_dense and ahead * ctas < tile_count < _MOST_CLAIMED
     work: dict[str, Any] = dict(
-        claims=dict(word=context.empty((1,), "i64") if claiming else None), ahead=ahead, streams=STREAMS,
+        claims=dict(word=context.empty((1,), "i64") if claiming else None), ahead=ahead,
         leaves_sms=apply(operator.lt, sms, context.sm_count),
         groups=fields(schedule.groups), rows=schedule.rows, matrices=schedule.matrices,
         k_blocks=k_blocks + more, column_tiles=column_tiles, tile_columns=tile_columns, band=tiles.BAND,
@@ -210,7 +210,7 @@ def launch(
     if b.source and schedule.groups:
         source = weights.describe(b.source, tile, epilogue.gated)
         if b.source.dtype == "bf16" and not second and weights.suit_stages(schedule.groups, column_tiles, sms):
-            quantizing, work["ahead"] = "staged", STAGED_AHEAD
+            quantizing = "staged"
             operands |= dict(b=dict(map=source["halves"][0], rows=b.lines), weights=source)
         else:
             # Even a cluster that gets no tile helps to quantise.

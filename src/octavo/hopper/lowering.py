@@ -6,7 +6,7 @@
 | `multiply`, `gate` or `gate_gradient`, then `quantize` in blocks of 128 | a GEMM with an epilogue of swiglu.cuh |
 | any other `gate` or `gate_gradient`, and the maxima of its result | the pass of gating.cuh |
 | `multiply`, `add_product` in blocks of 128, and the above or below | the same GEMM, with the loader of two_sums.cuh |
-| `quantize_weight` in tiles, and the one grouped `multiply` that reads it | any of these GEMMs, with weights.cuh |
+| `quantize_weight` of BF16 in tiles, and the grouped `multiply` that reads it | any of these GEMMs, with weights.cuh |
 | `multiply`, `rescale` or `add_bias`; `weight_gradient`, `unpad_halves` | a GEMM |
 
 `block_lowering` adds the steps of a decoder block's parts.

@@ -46,6 +46,11 @@ def choose(
     )
 
 
+def ahead(steps: int, columns: int) -> int:
+    """Return how many tiles a cluster of a dense GEMM takes early. Fewer share out better, but a claim takes time."""
+    return 1 if steps * columns >= _SHORT_SUM * WIDE.columns else 2
+
+
 def shared_bytes(tile: Tile, stages: int, slabs: int, scales: str, bias: bool) -> int:
     """Return what gemm.cuh lays out. `scales` is one of the loader's `Scales`."""
     staged = (

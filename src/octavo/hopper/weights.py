@@ -1,4 +1,4 @@
-"""Weights that a grouped GEMM quantises for itself. weights.cuh describes how."""
+"""Weights that a grouped GEMM quantises, or transposes, for itself. weights.cuh describes how."""
 
 from typing import Any
 
@@ -15,13 +15,16 @@ from octavo.symbols import least
 
 SHARED_BYTES = {"": 0, "staged": 80, "ahead": 80 + 96}
 """What the math warps meet in, and two more slots of the tile queue."""
-DEPTH = 3
-ON, STEPS, WAVES, PREFETCH, FEW = True, 4, 4, 0, 128
+# A batch has this many tiles, for both CTAs.
+_BATCH_TILES = 16
+# A batch is claimed this many waves of tiles before it is needed. At half a wave, the loaders wait for it.
+_LEAD_WAVES = 2
+_QUEUED = 3
 
 
 def readable(values: Array) -> bool:
     """Whether the GEMM can quantise these weights, [E, lines, K] or [E, 2, lines, K], and store its results in boxes."""
-    if not ON or values.dtype != "bf16" or values.shape[-2] % 8 or not all(values.strides):
+    if values.dtype != "bf16" or values.shape[-2] % 8 or not all(values.strides):
         return False
     return values.in_vectors() or values.mT.in_vectors()
 
@@ -29,7 +32,7 @@ def readable(values: Array) -> bool:
 def turned(context: Context, q: Scaled, groups: int, halved: bool) -> Operand | None:
     """Return ready tiles [E, lines, K] or [2E, lines, K] for the GEMM to transpose, if they need that and it can."""
     data, halves = q.data, 1 + halved
-    if not ON or not q.format.tiled or data.dtype != "e4m3" or q.across or data.ndim != 3 or data.strides[-1] == 1:
+    if not q.format.tiled or data.dtype != "e4m3" or q.across or data.ndim != 3 or data.strides[-1] == 1:
         return None
     count, lines, length = data.shape
     if count != halves * groups or lines % 8 or not all(data.strides) or not data.mT.in_vectors():
@@ -40,7 +43,7 @@ def turned(context: Context, q: Scaled, groups: int, halved: bool) -> Operand | 
 
 def suit_stages(groups: Groups, column_tiles: int, sms: int) -> bool:
     """Whether each tile should quantise the weights that it reads: few others read them, and all SMs have tiles."""
-    return groups.rows <= FEW * groups.number and 2 * least(groups.rows, groups.number) * column_tiles >= sms
+    return groups.rows <= BLOCK * groups.number and 2 * least(groups.rows, groups.number) * column_tiles >= sms
 
 
 def describe(source: Array, tile: Tile, gated: bool) -> dict[str, Any]:
@@ -58,11 +61,11 @@ def describe(source: Array, tile: Tile, gated: bool) -> dict[str, Any]:
 
 def batches(context: Context, groups: Groups, b: Operand, tile: Tile, column_tiles: int, ctas: int) -> dict[str, Any]:
     """Return how `BatchedWork` of weights_ahead.cuh fills an operand, after a launch that clears its counts."""
-    count = cdiv(b.k_blocks, STEPS * 2 // tile.passes)
+    count = cdiv(b.k_blocks, _BATCH_TILES // tile.passes)
     height = least(groups.rows // (groups.number * BLOCK) + 1, BAND)
     return dict(
         data=b.data, scales=b.scales, group_blocks=b.data.shape[0] // groups.number * b.k_blocks,
         progress=maxima.clear(context, context.empty((1 + groups.number * column_tiles,), "i32")),
         depth=b.k_blocks, batch_blocks=cdiv(b.k_blocks, count), batches=count,
-        lead=WAVES * ctas * count // (4 * height), prefetch=PREFETCH, ahead=DEPTH,
+        lead=_LEAD_WAVES * ctas * count // height, ahead=_QUEUED,
     )  # fmt: skip

@@ -42,7 +42,6 @@ template <bool> inline void load_box(u32 to, const TensorMap& map, int x, int y,
 void multicast_box(u32 to, const TensorMap& map, int x, int y, int z, u32 barrier, CALLER);
 inline void prefetch_box(const TensorMap&, int, int, int) {}
 void store_box(const TensorMap& map, int x, int y, int z, u32 from, CALLER);
-inline void stream_box(const TensorMap& map, int x, int y, int z, u32 from, CALLER) { store_box(map, x, y, z, from, site); }
 void add_box(const TensorMap& map, int x, int y, int z, u32 from, CALLER);
 void commit_boxes();
 template <int PENDING> inline void wait_boxes_read(CALLER) { emulator::wait_boxes_read(PENDING, site); }

@@ -124,11 +124,6 @@ INLINE void store_box(const TensorMap& map, int x, int y, int z, u32 from) {
                  ::"l"(&map), "r"(x), "r"(y), "r"(z), "r"(from) : "memory");
 }
 
-INLINE void stream_box(const TensorMap& map, int x, int y, int z, u32 from) {
-    asm volatile(FIRST_TO_GO "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group.L2::cache_hint"
-                 " [%0, {%1, %2, %3}], [%4], policy;}" ::"l"(&map), "r"(x), "r"(y), "r"(z), "r"(from) : "memory");
-}
-
 INLINE void add_box(const TensorMap& map, int x, int y, int z, u32 from) {
     asm volatile("cp.reduce.async.bulk.tensor.3d.global.shared::cta.add.bulk_group [%0, {%1, %2, %3}], [%4];"
                  ::"l"(&map), "r"(x), "r"(y), "r"(z), "r"(from) : "memory");

@@ -49,7 +49,6 @@ struct Work {
     int step_shift, unpadded;  // RaggedK: a step is 2^step_shift rows; whether first_k counts rows, not blocks.
     short leaves_sms;          // Whether some SMs are to stay free for other streams.
     short ahead;               // How many tiles a cluster takes beyond the one that it works on.
-    int streams, spare;
 
     static constexpr bool FLAGGED = false, CHORES = false;
 };
@@ -73,7 +72,7 @@ struct ChunkedWork : Work {
         if (count_up(flags + chunks + tile.group) == tiles_of(tile.group)) release_flag(flags + tile.group);
     }
 };
-static_assert(sizeof(Work) == 72 && sizeof(ChunkedWork) == 72 + 24 + 12 * ChunkedWork::MOST);
+static_assert(sizeof(Work) == 64 && sizeof(ChunkedWork) == 64 + 24 + 12 * ChunkedWork::MOST);
 
 // Holds a warp until a tile's chunk has come. The scheduler's does the waiting. Each loader's then reads the flag for
 // itself, so that its own loads, boxes included, are ordered after the chunk's writes.

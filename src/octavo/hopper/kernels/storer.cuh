@@ -56,7 +56,7 @@ template <class Loader, class Epilogue, bool BIAS> struct Storer {
                 UNROLL for (int warpgroup = 0; warpgroup < 2; warpgroup++) {
                     rings[warpgroup].advance();
                     rings[warpgroup].wait_empty();
-                    if (sends(tile, warpgroup) && elected()) send(tile, warpgroup, round, work.streams);
+                    if (sends(tile, warpgroup) && elected()) send(tile, warpgroup, round);
                     __syncwarp();
                     if (round + 1 < Epilogue::ROUNDS) barrier_arrive(rings[warpgroup].full());
                 }
@@ -91,14 +91,13 @@ template <class Loader, class Epilogue, bool BIAS> struct Storer {
         __syncwarp();
     }
 
-    INLINE void send(const Tile& tile, int warpgroup, int round, bool streams) const {
+    INLINE void send(const Tile& tile, int warpgroup, int round) const {
         const Strip strip = strip_of(tile, warpgroup * SLAB_ROWS, SLAB_ROWS);
         UNROLL for (int i = 0; i < Epilogue::results(round); i++) {
             const Destination to = Epilogue::destination(x, strip, round, i);
             if (to.column >= to.out.columns) continue;
             const u32 from = slab(warpgroup, i);
             if constexpr (Epilogue::WRITING == ADD) add_box(to.out.map, to.column, to.row(strip), to.matrix, from);
-            else if (streams) stream_box(to.out.map, to.column, to.row(strip), to.matrix, from);
             else store_box(to.out.map, to.column, to.row(strip), to.matrix, from);
             commit_boxes();
             // One box at a time lets the next tile's operands pass between them.

@@ -22,12 +22,6 @@ struct Weights {
                            transposed ? k : line, group, barrier);
     }
 
-    INLINE void prefetch(int group, int line, int block) const {
-        const int half = block >= half_blocks, k = (block - half * half_blocks) * BLOCK;
-        UNROLL for (int box = 0; box < 2 - ready; box++)
-            prefetch_box(halves[half], (transposed ? line : k) + 64 * box, transposed ? k : line, group);
-    }
-
     // Thread t gives 8 lines from 8 (t / 16), with 8 of K from 8 (t % 16). Where K runs down the stage, neighbours read
     // their rows in different orders, so that they use different banks.
     INLINE u32 twist() const { return transposed ? threadIdx.x % 8 : 0; }

@@ -19,7 +19,6 @@ struct BatchedWork : Work {
     int group_blocks, depth;    // The blocks along K of a group, and of a pass.
     int batch_blocks, batches;  // A batch's length along K, and how many a panel has.
     int lead;                   // How many batches are claimed before they are needed.
-    int prefetch;
 
     INLINE u32* count_of(const Tile& tile) const {
         return progress + 1 + tile.group * column_tiles + tile.column / tile_columns;
@@ -98,10 +97,6 @@ template <class Loader> struct Chores<BatchedWork, Loader> {
 
     INLINE bool load_operands(Loader& loader, const Tile& batch) const {
         if (!(batch.flags & Tile::CHORE)) return await(batch), fence_global_boxes(), false;
-        if (x.prefetch && elected())
-            ROLLED for (int step = x.prefetch - 1; step < batch.rows; step++)
-                x.weights.prefetch(batch.group, batch.a_row, batch.first_k + step);
-        __syncwarp();
         ROLLED for (int step = 0; step < batch.k_blocks; step++, loader.ring.advance()) {
             loader.ring.wait_empty();
             if (!elected()) continue;
