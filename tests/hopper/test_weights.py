@@ -43,7 +43,9 @@ def test_experts(hopper_target, monkeypatch, dirty, where, sizes, hidden, width,
     matrices = dict(gate_up=make(len(sizes), 2 * width, hidden), down=make(len(sizes), hidden, width))
     inputs = {name: w.mT.contiguous().mT if transposed else w for name, w in matrices.items()}
     function = functools.partial(ot.grouped_mlp, group_sizes=hopper_target.ints(sizes), interleaved=interleaved)
-    got = both_ways(monkeypatch, hopper_target, function, inputs | dict(x=make(rows, hidden)), make(rows, hidden), where, 4)
+    got = both_ways(
+        monkeypatch, hopper_target, function, inputs | dict(x=make(rows, hidden)), make(rows, hidden), where, 4
+    )
     assert all(each.isfinite().all() for each in got.values())
 
 

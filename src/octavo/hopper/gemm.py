@@ -220,7 +220,9 @@ def launch(
     # A sum can stay in the tensor cores only if no scale changes along it.
     fast = sixteen or (fast and scales == "WHOLE_AXIS")
     biased = bias is not None or scales == "WHOLE_AXIS"
-    chosen = kernel(schedule.scheduler, tile, epilogue, scales, biased, fast, (a.type, b.type), bool(second), quantizing)
+    chosen = kernel(
+        schedule.scheduler, tile, epilogue, scales, biased, fast, (a.type, b.type), bool(second), quantizing
+    )
     context.launch(chosen, ctas, dict(operands=operands, epilogue=epilogue_arguments, bias=small(bias), work=work))
 
 

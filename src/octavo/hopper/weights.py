@@ -23,7 +23,7 @@ _QUEUED = 3
 
 
 def readable(values: Array) -> bool:
-    """Whether the GEMM can quantise these weights, [E, lines, K] or [E, 2, lines, K], and store its results in boxes."""
+    """Whether the GEMM can quantise weights [E, lines, K] or [E, 2, lines, K], and store its results in boxes."""
     if values.dtype != "bf16" or values.shape[-2] % 8 or not all(values.strides):
         return False
     return values.in_vectors() or values.mT.in_vectors()

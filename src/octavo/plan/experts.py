@@ -59,7 +59,9 @@ class _Experts:
         own, given = slice(2 * index, 2 * index + 2), self.inputs[6:-8] or [None] * 6
         a, b = given[own]
         grads = self.signature.grads[6:][own] or (None, None)
-        return LowRank(a, b, given[4 + index], grads, recipe, self.signature.dtype, width, index in self.signature.adapters)
+        return LowRank(
+            a, b, given[4 + index], grads, recipe, self.signature.dtype, width, index in self.signature.adapters
+        )
 
     def _route(self, ready_x: Buffer | None) -> tuple[Buffer, Buffer | None, Buffer | None]:
         """Return the groups, the rows' weights and their order. Sorting takes microseconds, so backward sorts again."""

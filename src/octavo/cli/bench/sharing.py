@@ -56,7 +56,9 @@ def measure(gemm: Callable[..., object], repeats: int) -> dict[str, float]:
 
 
 def report(seconds: dict[str, float]) -> None:
-    held, wait = seconds["held"], seconds["wait"]
-    ratio = held / seconds["alone"]
-    print(f"  {'held':<15}{held * 1e6:9.1f} us  {ratio:.2f}x its time alone, with {SMS} SMs held for {HELD_SHARE:.0%} of that")
-    print(f"  {'wait':<15}{wait * 1e6:9.1f} us  until a small kernel starts on the {SMS} SMs that three GEMMs leave")
+    notes = {
+        "held": f"{seconds['held'] / seconds['alone']:.2f}x its time alone, with {SMS} SMs held for {HELD_SHARE:.0%}",
+        "wait": f"until a small kernel starts on the {SMS} SMs that three queued GEMMs leave",
+    }
+    for name, note in notes.items():
+        print(f"  {name:<15}{seconds[name] * 1e6:9.1f} us  {note}")

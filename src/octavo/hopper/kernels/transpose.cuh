@@ -23,6 +23,7 @@ template <class T> struct Transpose {
         UNROLL for (int i = 0; i < SIDE / 4; i++) square[first + 4 * i][lane] = held[i];
         __syncthreads();
         UNROLL for (int i = first; i < SIDE; i += 4)
-            if (column + i < x.columns && row + lane < x.rows) x.to[(column + i) * x.rows + row + lane] = square[lane][i];
+            if (column + i < x.columns && row + lane < x.rows)
+                x.to[(column + i) * x.rows + row + lane] = square[lane][i];
     }
 };

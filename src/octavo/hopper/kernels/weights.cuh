@@ -87,7 +87,8 @@ struct Meeting {
 
     // This needs every word of the patch, so their place is free after it.
     INLINE void bring(const Patch<bf16>& patch) const {
-        const u32 pair = patch.top() & 0x7FFF7FFF, top = __reduce_max_sync(ALL_LANES, max(pair << 16, pair >> 16 << 16));
+        const u32 pair = patch.top() & 0x7FFF7FFF;
+        const u32 top = __reduce_max_sync(ALL_LANES, max(pair << 16, pair >> 16 << 16));
         if (threadIdx.x % 32 == 0)
             store_shared(shared + parity * MAXIMA_BYTES + threadIdx.x / 32 * 4, __uint_as_float(top));
         arrive();

@@ -63,7 +63,8 @@ struct RaggedAhead : RaggedM {
             if (index >= all) break;
             const Span span = x.groups.spans()[index / per_group()];
             if (span.rows) queue.push(share(index, threadIdx.x % 2));
-            else if (threadIdx.x % 32 == 0) atomicMax(x.progress, x.groups.blocks()[span.first_block].group * per_group());
+            else if (threadIdx.x % 32 == 0)
+                atomicMax(x.progress, x.groups.blocks()[span.first_block].group * per_group());
             __syncwarp();
         }
         queue.ring.wait_empty();
@@ -142,7 +143,10 @@ template <class Loader> struct Chores<BatchedWork, Loader> {
         return more;
     }
 
-    INLINE Patch<bf16> read(const Loader& loader) const { return loader.ring.wait_full(), x.weights.read(loader.stage()); }
+    INLINE Patch<bf16> read(const Loader& loader) const {
+        loader.ring.wait_full();
+        return x.weights.read(loader.stage());
+    }
 
     INLINE void pass_on(Loader& loader, const Patch<bf16>& patch) const {
         warps.bring(patch);

@@ -17,7 +17,9 @@ template <class Base, int PASSES_> struct StagedWeights : Base {
     INLINE void init(u32 math_warps) const { Base::init(math_warps), meeting().init(math_warps); }
 
     // The cluster's CTAs free their stages together, so a pass that has no work still takes one.
-    INLINE bool works(const Tile& tile, int pass) const { return pass < this->passes(tile) && !(tile.flags & Tile::IDLE); }
+    INLINE bool works(const Tile& tile, int pass) const {
+        return pass < this->passes(tile) && !(tile.flags & Tile::IDLE);
+    }
 
     INLINE void load_operands(const Tile& tile) {
         const Weights& w = weights();
