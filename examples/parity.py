@@ -48,6 +48,7 @@ VARIANTS: dict[str, tuple[str | octavo.Recipe | None, int]] = {
     FINE_WGRAD: (octavo.Recipe(wgrad=(octavo.Format.named(DEFAULT),) * 2), 3),
     BF16_ADAM8: (None, 3),
     DEFAULT_ADAM8: (DEFAULT, 3),
+    "fp8_block_attention8": (octavo.Recipe(attention=True), 3),
     **{name: (name, 1) for name in ("fp8_tensor", "fp8_delayed", "fp8_row", "mxfp8", "mxfp4", "nvfp4")},
 }
 

@@ -26,6 +26,7 @@ def test_formats_and_recipes_are_frozen_values():
     [
         {"fast_accumulation": True},
         {"batch_invariant": True},
+        {"attention": True},
         {"wgrad": (Format(), Format())},
         {"dgrad": ("fp8_tensor", "nvfp4")},
     ],
@@ -49,6 +50,7 @@ def test_key_holds_the_whole_recipe(change):
         (lambda: Format(block=(16, 32)), ValueError, "block"),
         (lambda: Format(scale="e5m2"), ValueError, "scale"),
         (lambda: Recipe(fprop=("fp8_tensor", "fp8_tensor"), batch_invariant=True), ValueError, "batch_invariant"),
+        (lambda: Recipe(batch_invariant=True, attention=True), ValueError, "rules out attention"),
         (lambda: Recipe(batch_invariant="no"), TypeError, "batch_invariant"),
     ],
 )

@@ -9,7 +9,8 @@ from octavo.formats import ELEMENTS, FORMATS, FP8_BLOCK, FP8_TILE, Format
 MAX_HISTORY = 2**16
 AMAX_RULES = ("max", "most_recent")
 _GEMMS = ("fprop", "dgrad", "wgrad")
-_SWITCHES = ("fast_accumulation", "batch_invariant", "hadamard", "stochastic_rounding")
+_SWITCHES = ("fast_accumulation", "batch_invariant", "hadamard", "stochastic_rounding", "attention")
+_ATTENTION = ",attention"
 
 Pair = tuple[Format, Format] | None
 
@@ -52,6 +53,7 @@ class Recipe:
         hadamard: mixes each 16 tokens of wgrad's operands before they are quantised, which spreads outliers.
         stochastic_rounding: rounds dy up or down at random, without bias.
         delayed: takes each tensor's scale from earlier steps, not from its own amax.
+        attention: also quantises the products of PyTorch's attention, to 8 bits whatever the formats are.
     """
 
     fprop: Pair = (FP8_BLOCK, FP8_TILE)
@@ -62,6 +64,7 @@ class Recipe:
     hadamard: bool = False
     stochastic_rounding: bool = False
     delayed: Delayed | None = None
+    attention: bool = False
     # As `Format.key`: for all that decides the quantised values, and for the whole value.
     formats_key: str = field(init=False, repr=False, compare=False)
     key: str = field(init=False, repr=False, compare=False)
@@ -86,6 +89,8 @@ class Recipe:
             raise ValueError("the first format of fprop and of dgrad must scale each token or the tensor, got tiles")
         if self.batch_invariant and (self.stochastic_rounding or not all(format.per_line for format in rows)):
             raise ValueError(f"batch_invariant needs tokens that share no scale and are rounded to nearest, got {self}")
+        if self.batch_invariant and self.attention:
+            raise ValueError("batch_invariant rules out attention=True, under which neighbouring tokens share a scale")
 
         keys = [key for name in _GEMMS for key in _keys(getattr(self, name))]
         delayed = "" if self.delayed is None else f"{self.delayed.history}:{self.delayed.margin}:{self.delayed.amax}"
@@ -95,7 +100,8 @@ class Recipe:
         object.__setattr__(self, "fused", basic and nearest)
         object.__setattr__(self, "whole_axis", nearest and all(map(_is_whole_axis, self.formats_by_tensor())))
         object.__setattr__(self, "formats_key", formats)
-        object.__setattr__(self, "key", f"{formats},{self.fast_accumulation},{self.batch_invariant}")
+        key = f"{formats},{self.fast_accumulation},{self.batch_invariant}"
+        object.__setattr__(self, "key", key + _ATTENTION if self.attention else key)
 
     def _check_delayed(self) -> None:
         if not isinstance(self.delayed, Delayed):
@@ -165,7 +171,7 @@ class Recipe:
 
     @staticmethod
     def from_key(key: str) -> "Recipe":
-        *formats, rule, hadamard, stochastic, fast, invariant = key.split(",")
+        *formats, rule, hadamard, stochastic, fast, invariant = key.removesuffix(_ATTENTION).split(",")
         fprop, dgrad, wgrad = (
             (Format.from_key(left), Format.from_key(right)) if left else None
             for left, right in zip(formats[::2], formats[1::2], strict=True)
@@ -175,7 +181,7 @@ class Recipe:
             history, margin, amax = rule.split(":")
             delayed = Delayed(int(history), int(margin), amax)
         switches = fast == "True", invariant == "True", hadamard == "True", stochastic == "True"
-        return Recipe(fprop, dgrad, wgrad, *switches, delayed)
+        return Recipe(fprop, dgrad, wgrad, *switches, delayed, key.endswith(_ATTENTION))
 
 
 def _keys(pair: Pair) -> tuple[str, str]:

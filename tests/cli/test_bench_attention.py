@@ -32,6 +32,11 @@ def test_each_task_and_tiling_is_checked_and_timed(bench, hopper_target, monkeyp
     assert {type[-2] for type in seen if "Backward" in type} == {"1", "6", "7"}
 
 
+def test_8_bits_are_checked_as_such(bench):
+    status, results = bench("--tasks", "packed", "--contenders", "octavo-8bit")
+    assert status == 0 and 0.02 < results["packed", "octavo-8bit"]["metrics"]["error"] < 0.07
+
+
 def test_attention_that_sees_ahead_is_not_timed(bench, monkeypatch):
     right = hopper.attention
     monkeypatch.setattr(hopper, "attention", lambda q, k, v, problem: right(q, k, v, problem._replace(right=1)))

@@ -4,8 +4,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+import octavo
 import octavo.compat.transformer_engine.pytorch as te
 import octavo.torch as ot
+from octavo.compat.transformer_engine.common.recipe import DelayedScaling
 
 QUIET = {"hidden_dropout": 0, "attention_dropout": 0, "device": "cpu", "init_method": torch.nn.init.xavier_normal_}
 ROWS, COLUMNS = torch.arange(4)[:, None], torch.arange(6)
@@ -216,3 +218,13 @@ def test_drop_path_drops_whole_samples():
     kept = added.ne(0).any(2).any(0)
     assert 4 < kept.sum() < 28
     torch.testing.assert_close(added, 2 * whole * kept[:, None])
+
+
+@pytest.mark.parametrize("on", [False, True])
+def test_fp8_dpa_quantises_attention_and_its_recomputation(on):
+    layer, x = te.DotProductAttention(2, 8, qkv_format="bshd"), torch.randn(1, 9, 2, 8).bfloat16().requires_grad_()
+    with te.autocast(recipe=DelayedScaling(fp8_dpa=on)):
+        got = torch.utils.checkpoint.checkpoint(layer, x, x, x, use_reentrant=False)
+    want = ot.attention(x, x, x, causal=True, recipe=octavo.Recipe(attention=on)).flatten(2)
+    assert torch.equal(got, want) and torch.equal(layer(x, x, x), want) != on
+    assert torch.equal(*[torch.autograd.grad(y.square().sum(), x)[0] for y in (got, want)])

@@ -112,7 +112,7 @@ def test_recipes_stand_for_octavos():
         (lambda: te.TransformerLayer(4, 4, 4, 3), "num_gqa_groups must divide the 4 heads"),
         (lambda: te.autocast(calibrating=True), "Float8CurrentScaling"),
         (lambda: te.GroupedLinear(2, 4, 4, tp_size=2, parallel_mode="row"), "this rank's widths"),
-        (lambda: DelayedScaling(fp8_dpa=True), "never quantised"),
+        (lambda: DelayedScaling(fp8_mha=True), "fp8_dpa alone"),
         (lambda: DelayedScaling(amax_compute_algo=max), "octavo.Delayed"),
         (lambda: DelayedScaling(fp8_format=Format.E5M2), "fp8_format must be"),
         (lambda: DelayedScaling(backward_override="dequantized"), "original operands"),
@@ -131,7 +131,7 @@ def test_what_is_unsupported_names_the_octavo_way(call, way):
         (recipes.Float8CurrentScaling, "fp8_quant_bwd_grad", object()),
         (recipes.MXFP8BlockScaling, "fp8_gemm_fprop", recipes.MMParams()),
         (DelayedScaling, "amax_history_length", 4),
-        (DelayedScaling, "fp8_dpa", True),
+        (DelayedScaling, "fp8_mha", True),
     ],
 )
 def test_an_attribute_that_would_be_ignored_is_refused(kind, name, value):

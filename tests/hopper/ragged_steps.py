@@ -7,6 +7,7 @@ import torch
 
 import octavo.torch as ot
 from octavo.hopper import attention, gemm, program, tiles, workspace
+from octavo.recipes import Recipe
 from octavo.torch import bridge
 from octavo.torch.distributed import atomic
 from octavo.torch.distributed.schedules import Product
@@ -99,6 +100,8 @@ def hopper_attention():
         for size, value_size in ((40, 64), (128, 128), (192, 128), (256, 256)):
             q, k, v = randn(310, 2, size), randn(310, 1, size), randn(310, 1, value_size)
             backward(ot.attention(q, k, v, causal=True, layout="thd", cu_seqlens=bounds, sinks=randn(2)))
+        x, eight_bits = randn(310, 2, 72), Recipe(attention=True)
+        backward(ot.attention(x, x, x, causal=True, layout="thd", cu_seqlens=bounds, recipe=eight_bits))
         x = randn(2, 150, 1, 128)
         program.variants.cache_clear()
         with mock.patch.dict(attention.TILINGS, {(128, 128): attention.TILINGS[128, 128]._replace(fused=None)}):

@@ -11,7 +11,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 import octavo.torch as ot
 from octavo.hopper import attention as kernels
 from octavo.hopper import compiler
-from octavo.torch.ops.attention import causal, reference
+from octavo.torch.ops.attention import causal, hopper, reference
+from octavo.torch.ops.attention.problem import Problem
 from tests.conftest import select
 from tests.hopper import machine_code
 from tests.support import BF16, FP16, FP32, Target, assert_same, launches, moved, step, views
@@ -128,6 +129,17 @@ def test_more_jobs_than_one_cta_of_the_plan_lists(where):
 
 
 @pytest.mark.broad
+@pytest.mark.parametrize(("heads", "size", "value"), [(6, 128, 128), (14, 40, 56), (4, 192, 128)])
+def test_jobs_divide_the_heads_of_few_keys(where, order, monkeypatch, heads, size, value):
+    seen = []
+    monkeypatch.setattr(kernels, "LEAST_DIVIDED", 0)
+    launches.watch(monkeypatch, where, lambda launch: seen.append(launch.kernel.name))
+    inputs = operands(where, 140, 70, batch=(2,), heads=heads, kv_heads=2, size=size, value=value)
+    check(inputs, kv_lengths=where.ints([70, 9]), causal=True)
+    assert "attention_shares" in seen
+
+
+@pytest.mark.broad
 @pytest.mark.parametrize(("size", "cap"), [(128, 1.5), (64, 50.0), (256, 1.5)])
 def test_soft_capping(where, order, size, cap):
     check(operands(where, 200, 200, size=size), causal=True, softcap=cap)
@@ -200,7 +212,25 @@ def test_one_program_serves_other_sizes_and_windows(where, monkeypatch):
     assert len(traced) == 2
 
 
-def test_only_the_switch_chooses_the_kernels(hopper_target, monkeypatch):
+def test_a_gpu_takes_the_kernels_where_they_win(monkeypatch):
+    launches.pretend(monkeypatch, "hopper")
+    plain, rule = Problem(1.0, -1, 0, 0.0, *[None] * 7), hopper._rule
+    monkeypatch.setattr(hopper, "_rule", lambda _: rule(torch.device("cuda")))
+
+    def chosen(queries, keys, **changes):
+        q, k = (torch.empty(2, count, 16, 128, dtype=BF16, device="meta") for count in (queries, keys))
+        return hopper.chosen(q, k, k, plain._replace(**changes))
+
+    monkeypatch.delenv("OCTAVO_ATTENTION", raising=False)
+    assert chosen(4096, 4096) and chosen(40, 40, left=3) and chosen(1, 4096, cap=50.0) and chosen(9, 9, quantized=True)
+    assert not (chosen(420, 420) or chosen(1, 4096, left=3) or chosen(4096, 4096, cap=1e6))
+    with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+        assert not chosen(4096, 4096)
+    monkeypatch.setenv("OCTAVO_ATTENTION", "torch")
+    assert not chosen(4096, 4096)
+
+
+def test_the_switch_chooses_the_kernels_for_all_that_they_take(hopper_target, monkeypatch):
     seen, inputs = [], operands(hopper_target, 20, 20)
     launches.watch(monkeypatch, hopper_target, seen.append)
     monkeypatch.delenv("OCTAVO_ATTENTION", raising=False)

@@ -7,6 +7,7 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import octavo.torch as ot
+from octavo import Recipe
 from octavo.torch.conversion import masks
 from octavo.torch.ops.attention import causal
 from tests.support.attention import stand_ins
@@ -336,3 +337,16 @@ def test_a_call_that_fails_early_leaves_no_mode_behind():
     with pytest.raises(IndexError):
         pair("llama")[0](torch.full((1, LENGTH), 64))
     assert torch.overrides._get_current_function_mode() is None
+
+
+def test_a_recipe_quantises_attention_until_the_next_one():
+    theirs = build("llama").bfloat16()
+    ours, recipe = copy.deepcopy(theirs), Recipe(None, None, None, attention=True)
+    batches = [BATCHES[name] for name in ("plain", "both", "packed")]
+    wanted = [step(ot.convert(ours, None, blocks=False, report=lambda _: None), batch) for batch in batches]
+    for quantized in (True, False):
+        ot.convert(ours, recipe if quantized else None, blocks=False, report=lambda _: None)
+        for batch, want in zip(batches, wanted, strict=True):
+            got = step(ours, batch)
+            assert_near(got, want, 0.15)
+            assert torch.equal(got["logits"], want["logits"]) != quantized

@@ -3,9 +3,11 @@
 Heads are [B, S, count, D] with rows in whole vectors. What is kept for each query is fp32 [heads, slots * 128].
 """
 
+import contextlib
 import functools
 import math
 import operator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from octavo.formats import BLOCK, cdiv
@@ -20,6 +22,9 @@ MAX_TOKENS = 2**28
 DQ, DK, DV = 1, 2, 4
 PLAN = Kernel("attention_plan", "attention_jobs.cuh", "AttentionPlan", 512)
 _THREADS, _SHARED_BYTES, _JOB_WORDS, _PIECE_ROWS = 384, 227 * 1024, 12, 32
+_SORTED_WAVES = 3
+# Of queries, over all the heads that share their keys. Jobs that stream fewer are not worth another launch.
+LEAST_DIVIDED = 4096
 
 
 class Stages(NamedTuple):
@@ -45,7 +50,7 @@ class Tiling(NamedTuple):
     passes: tuple[tuple[int, Stages], ...]
     fused: Stages | None = None
     turns: bool = True
-    sorted_waves: int = 3
+    sorted_waves: int = _SORTED_WAVES
 
 
 # By the widths of q and v. A narrower head takes the first that holds it, and TMA fills the rest with zeros.
@@ -54,7 +59,7 @@ TILINGS = {
         Stages(128, 2, 4, 4), ((DQ, Stages(128, 2, 4, 4)), (DK | DV, Stages(128, 2, 4, 4))), Stages(128, 1, 2, 2)
     ),
     (128, 128): Tiling(
-        Stages(128, 2, 2, 2), ((DQ, Stages(128, 1, 3, 2)), (DK | DV, Stages(64, 2, 3, 3))), Stages(64, 1, 3, 2)
+        Stages(128, 1, 3, 3), ((DQ, Stages(128, 1, 3, 2)), (DK | DV, Stages(64, 2, 3, 3))), Stages(64, 1, 3, 2)
     ),
     (192, 128): Tiling(
         Stages(128, 1, 2, 2), ((DQ, Stages(64, 1, 3, 3)), (DK, Stages(64, 1, 3, 3)), (DV, Stages(128, 1, 2, 2)))
@@ -94,6 +99,16 @@ def widths(size: int, value_size: int) -> tuple[int, int] | None:
     return next((key for key in TILINGS if size <= key[0] and value_size <= key[1]), None)
 
 
+def pays(scores: int, size: int, value_size: int, against_cudnn: bool = True) -> bool:
+    """Whether a plain call with this many scores, hidden ones too, beats cuDNN, or else PyTorch's flash.
+
+    A small one waits for the host, of which those need less.
+    """
+    if against_cudnn:
+        return scores * size >= 2**34 and widths(size, value_size) != (192, 128)
+    return scores * size >= 2**33
+
+
 def takes_cap(cap: float) -> bool:
     """The kernels' tanh has an absolute error, which a large cap multiplies and a small one's derivative divides."""
     return cap == 0 or 1 / 16 <= cap <= 2048
@@ -105,16 +120,19 @@ def slots(tokens: int, bounds: Any, lengths: Any) -> int:
     return count
 
 
+def persistent(name: str, type: str) -> Kernel:
+    """Return a kernel that is built on attention_feed.cuh."""
+    return Kernel(name, f"{name}.cuh", type, _THREADS, shared_bytes=_SHARED_BYTES)
+
+
 @functools.cache
 def forward_kernel(dtype: str, key: tuple[int, int], stages: Stages, turns: bool) -> Kernel:
-    type = template("AttentionForward", dtype, *key, *stages, turns)
-    return Kernel("attention_forward", "attention_forward.cuh", type, _THREADS, shared_bytes=_SHARED_BYTES)
+    return persistent("attention_forward", template("AttentionForward", dtype, *key, *stages, turns))
 
 
 @functools.cache
 def backward_kernel(dtype: str, key: tuple[int, int], stages: Stages, results: int) -> Kernel:
-    type = template("AttentionBackward", dtype, *key, *stages, results)
-    return Kernel("attention_backward", "attention_backward.cuh", type, _THREADS, shared_bytes=_SHARED_BYTES)
+    return persistent("attention_backward", template("AttentionBackward", dtype, *key, *stages, results))
 
 
 @functools.cache
@@ -127,14 +145,22 @@ def queries_kernel(dtype: str, width: int) -> Kernel:
     return Kernel("attention_queries", "attention_backward.cuh", template("AttentionQueries", dtype, width), 256, 2)
 
 
+@functools.cache
+def shares_kernel(dtype: str) -> Kernel:
+    return Kernel("attention_shares", "attention_backward.cuh", template("AttentionShares", dtype), 256, 4)
+
+
 def forward(
     context: Context, q: Array, k: Array, v: Array, sinks: Array | None, scores: Scores, y: Array, lse: Array
 ) -> None:
     """Write y, and each query's log-sum-exp to base 2."""
     key, tiling = _tiling(q, v)
-    arguments = dict(out=[_rows(y)], sinks=small(sinks), lse=lse, kept_stride=lse.shape[1])
+    step = tiling.forward.step
+    arguments = _streaming([q], [k, v], step) | dict(
+        out=[head_rows(y)], sinks=small(sinks), lse=lse, kept_stride=lse.shape[1]
+    )
     kernel = forward_kernel(q.dtype, key, tiling.forward, tiling.turns)
-    _run(context, kernel, [q], [k, v], scores, False, tiling.forward.step, tiling.sorted_waves, arguments)
+    run(context, kernel, q, k, scores, arguments, None, step, tiling.sorted_waves)
 
 
 def backward(
@@ -157,15 +183,47 @@ def backward(
         passes, sums = ((DQ | DK | DV, tiling.fused),), context.empty((heads, kept, key[0]), "f32")
         lines = kept * (key[0] // 32)
         common["query_sums"] = TensorMap("f32", sums.pointer, heads, lines, 32, lines * 128, 128, _PIECE_ROWS)
-    by_query = dict(layout=_layout(q, k, scores, False, BLOCK), sums=sums, slots=kept // BLOCK, heads=heads)
+    by_query = dict(layout=job_layout(q, k, scores, False, BLOCK), sums=sums, slots=kept // BLOCK, heads=heads)
     tiles = kept // BLOCK * heads
-    context.launch(means_kernel(q.dtype), tiles, by_query | dict(rows=[_rows(y), _rows(dy)], means=means, width=key[0]))
-    for results, stages in passes:
-        own, streams, out = ([q, dy], [k, v], [dq]) if results == DQ else ([k, v], [q, dy], [dk, dv])
-        kernel, arguments = backward_kernel(q.dtype, key, stages, results), common | dict(out=[*map(_rows, out)])
-        _run(context, kernel, own, streams, scores, results != DQ, stages.step, tiling.sorted_waves, arguments)
+    context.launch(
+        means_kernel(q.dtype), tiles, by_query | dict(rows=[head_rows(y), head_rows(dy)], means=means, width=key[0])
+    )
+    with divided(context, q, dk, dv) as shares:
+        for results, stages in passes:
+            own, streams, out = ([q, dy], [k, v], [dq]) if results == DQ else ([k, v], [q, dy], shares)
+            arguments = common | _streaming(own, streams, stages.step) | dict(out=[*map(head_rows, out)])
+            kernel, keys = backward_kernel(q.dtype, key, stages, results), None if results == DQ else shares[0]
+            run(context, kernel, q, k, scores, arguments, keys, stages.step, tiling.sorted_waves)
     if sums:
-        context.launch(queries_kernel(q.dtype, key[0]), tiles, by_query | dict(rows=[_rows(dq)], scale=scores.scale))
+        context.launch(
+            queries_kernel(q.dtype, key[0]), tiles, by_query | dict(rows=[head_rows(dq)], scale=scores.scale)
+        )
+
+
+@contextlib.contextmanager
+def divided(context: Context, q: Array, dk: Array, dv: Array) -> Iterator[list[Array]]:
+    """Yield where jobs write dk and dv. If tiles of keys are too few for the SMs, jobs divide each one's heads."""
+    batch, tokens, heads, _ = dk.shape
+    count = apply(_shares, batch * cdiv(tokens) * heads, q.shape[2] // heads, q.shape[1], context.sm_count)
+    if count == 1:
+        yield [dk, dv]
+        return
+    shares = [context.empty((batch, tokens, heads * count, x.shape[3]), x.dtype) for x in (dk, dv)]
+    yield shares
+    arguments = {
+        "from": [*map(head_rows, shares)],
+        "to": [head_rows(dk), head_rows(dv)],
+        "rows": batch * tokens * heads,
+    }
+    arguments |= dict(tokens=tokens, heads=heads, shares=count)
+    context.launch(shares_kernel(dk.dtype), cdiv(batch * tokens * heads, 16), arguments)
+
+
+def _shares(jobs: int, group: int, queries: int, sm_count: int) -> int:
+    """Under a causal mask the longest job is twice the mean, so the SMs end together from about two jobs each."""
+    if group * queries < LEAST_DIVIDED:
+        return 1
+    return next((n for n in range(1, group) if group % n == 0 and 8 * jobs * n >= 15 * sm_count), group)
 
 
 def _tiling(q: Array, v: Array) -> tuple[tuple[int, int], Tiling]:
@@ -174,36 +232,38 @@ def _tiling(q: Array, v: Array) -> tuple[tuple[int, int], Tiling]:
     return key, TILINGS[key]
 
 
-def _run(
+def run(
     context: Context,
     kernel: Kernel,
-    own: list[Array],
-    streams: list[Array],
+    q: Array,
+    k: Array,
     scores: Scores,
-    owns_keys: bool,
-    step: int,
-    sorted_waves: int,
     arguments: dict[str, Any],
+    dk: Array | None = None,
+    step: int = BLOCK,
+    sorted_waves: int = _SORTED_WAVES,
+    in_slots: bool = False,
 ) -> None:
-    """List a pass's jobs, and launch it."""
-    q, k = (streams[0], own[0]) if owns_keys else (own[0], streams[0])
-    layout, group = _layout(q, k, scores, owns_keys, step), q.shape[2] // k.shape[2]
+    """List a pass's jobs, and launch it. With `dk`, as `divided` gives it, they own keys. Only shapes count here."""
+    owns_keys, kv_heads = dk is not None, (dk or k).shape[2]
+    layout, group = job_layout(q, k, scores, owns_keys, step), q.shape[2] // kv_heads
+    layout["in_slots"] = in_slots
     all_slots = q.shape[0] * layout["own"]["slots"]
-    count = all_slots * own[0].shape[2]
+    count = all_slots * (dk or q).shape[2]
     ctas = least(count, context.sm_count)
     jobs = dict(jobs=context.empty((count, _JOB_WORDS), "i32"), claimed=context.empty((1,), "i32"), count=count)
     order = dict(layout=layout, slots=all_slots, group=group, sorted=sorted_waves * context.sm_count, ctas=ctas)
     context.launch(PLAN, cdiv(count, PLAN.threads), jobs | order)
     capped = scores.cap > 0
     arguments = arguments | dict(
-        own=[_boxes(x, BLOCK) for x in own], streams=[_boxes(x, step) for x in streams], members=group,
-        scale=scores.scale, exponent=(scores.cap if capped else scores.scale) * math.log2(math.e),
+        members=group, shares=kv_heads // k.shape[2], scale=scores.scale,
+        exponent=(scores.cap if capped else scores.scale) * math.log2(math.e),
         squeeze=apply(operator.truediv, scores.scale, scores.cap) if capped else 0.0,
     )  # fmt: skip
     context.launch(kernel, ctas, arguments | jobs)
 
 
-def _layout(q: Array, k: Array, scores: Scores, owns_keys: bool, step: int) -> dict[str, Any]:
+def job_layout(q: Array, k: Array, scores: Scores, owns_keys: bool, step: int) -> dict[str, Any]:
     axes = [
         dict(bounds=bounds, lengths=lengths, size=x.shape[1], slots=slots(x.shape[1], bounds, lengths))
         for x, bounds, lengths in ((q, scores.q_bounds, scores.q_lengths), (k, scores.k_bounds, scores.k_lengths))
@@ -220,8 +280,12 @@ def _reach(side: int) -> int:
     return side if 0 <= side < MAX_TOKENS else MAX_TOKENS
 
 
-def _rows(x: Array) -> dict[str, Any]:
+def head_rows(x: Array) -> dict[str, Any]:
     return dict(data=x, **strides(x, "batch_stride", "token_stride", "head_stride"), size=x.shape[3])
+
+
+def _streaming(own: list[Array], streams: list[Array], step: int) -> dict[str, Any]:
+    return dict(own=[_boxes(x, BLOCK) for x in own], streams=[_boxes(x, step) for x in streams])
 
 
 def _boxes(x: Array, rows: int) -> dict[str, Any]:

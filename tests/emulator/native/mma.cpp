@@ -18,6 +18,7 @@ const struct Decoder {
 
     float value(const MmaOperand& operand, const u8* at) const {
         if (operand.type == MmaOperand::E4M3) return e4m3[*at];
+        if (operand.type == MmaOperand::INT8) return static_cast<signed char>(*at);
         if (operand.type == MmaOperand::E5M2) return from_f16(*at << 8);
         return operand.type == MmaOperand::F16 ? from_f16(at[0] | at[1] << 8) : unpack<bf16>(at[0] | at[1] << 8).x;
     }
@@ -57,14 +58,14 @@ void decode(const MmaOperand& operand, int first, int count, float* to) {
         }
 }
 
-// The same for an operand in registers. Lane 4g + t holds pair t of rows g and g + 8, and then their pair t + 4.
+// The same for an operand in registers. Lane 4g + t holds word t of rows g and g + 8, and then their word t + 4.
 void decode_held(const Warp& warp, size_t index, float* to) {
     for (int lane = 0; lane < 32; lane++) {
         const Mma& mma = warp.lanes[lane].mmas[index];
         if (memcmp(mma.held, mma.pairs, sizeof mma.pairs)) fail("lane %d changed an operand before the wait", lane);
-        for (int i = 0; i < 8; i++) {
-            const int row = lane / 4 + i / 2 % 2 * 8, k = i / 4 * 8 + lane % 4 * 2 + i % 2;
-            to[k * WARP_ROWS + row] = decoder.value(mma.a, reinterpret_cast<const u8*>(mma.pairs) + 2 * i);
+        for (int i = 0, size = item_bytes(mma.a); i < 16; i += size) {
+            const int row = lane / 4 + i / 4 % 2 * 8, k = (i / 8 * 16 + lane % 4 * 4 + i % 4) / size;
+            to[k * WARP_ROWS + row] = decoder.value(mma.a, reinterpret_cast<const u8*>(mma.pairs) + i);
         }
     }
 }
@@ -105,6 +106,17 @@ WIDEST_VECTORS void accumulate_fp8(const float* a, const float* b, float (*d)[MA
             at(d[row]) = plain - plain == 0 ? sum : plain;
         }
     }
+}
+
+// The accumulators hold integers. A float holds the sum of 32 products exactly.
+WIDEST_VECTORS void accumulate_integers(const float* a, const float* b, float (*d)[MAX_N], int n) {
+    for (int row = 0; row < WARP_ROWS; row++)
+        for (int column = 0; column < n; column += 8) {
+            Floats sum = {};
+            for (int k = 0; k < K; k++)
+                sum += a[k * WARP_ROWS + row] * *reinterpret_cast<const Floats*>(b + k * n + column);
+            *reinterpret_cast<Ints*>(d[row] + column) += __builtin_convertvector(sum, Ints);
+        }
 }
 
 WIDEST_VECTORS void accumulate(const float* a, const float* b, float (*d)[MAX_N], int n, int depth) {
@@ -148,7 +160,8 @@ void multiply(Warp& warp) {
         if (mma.held) decode_held(warp, i, a);
         else decode(mma.a, self->index / 32 % 4 * WARP_ROWS, WARP_ROWS, a);
         decode(mma.b, 0, mma.n, b);
-        if (item_bytes(mma.a) == 1) accumulate_fp8(a, b, tile, mma.n, {least_normal(mma.a), least_normal(mma.b)});
+        if (mma.a.type == MmaOperand::INT8) accumulate_integers(a, b, tile, mma.n);
+        else if (item_bytes(mma.a) == 1) accumulate_fp8(a, b, tile, mma.n, {least_normal(mma.a), least_normal(mma.b)});
         else accumulate(a, b, tile, mma.n, K / 2);
         if (!continues(mmas, i + 1)) each_pair(warp, i, tile, [](float* d, float* t) { memcpy(d, t, 8); });
         for (u32 part : {u32(mma.n), mma.a.descriptor, mma.b.descriptor, u32(mma.keep)})
@@ -183,8 +196,8 @@ void mma(int n, float* d, MmaOperand a, MmaOperand b, bool keep, Site site) {
     memset(d, POISON, n / 2 * sizeof *d);
 }
 
-void mma_held(int n, float* d, const u32* a, MmaOperand b, Site site) {
-    mma(n, d, {b.type}, b, true, site);
+void mma_held(int n, float* d, const u32* a, MmaOperand b, bool keep, Site site) {
+    mma(n, d, {b.type}, b, keep, site);
     self->mmas.back().held = a;
     std::copy_n(a, 4, self->mmas.back().pairs);
 }

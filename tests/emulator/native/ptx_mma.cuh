@@ -4,7 +4,7 @@
 
 namespace emulator {
 struct MmaOperand {
-    enum { E4M3, E5M2, BF16, F16 } type;
+    enum { E4M3, E5M2, INT8, BF16, F16 } type;
     bool mn_major;
     u32 descriptor;
 

@@ -24,8 +24,14 @@ pytestmark = pytest.mark.filterwarnings("ignore:Octavo is using its slow referen
 )
 def where(request, monkeypatch):
     monkeypatch.setattr(reference, "ROWS", 8 if request.param.device == "cpu" else 64)
+    monkeypatch.setenv("OCTAVO_ATTENTION", "torch")
     with stand_ins(monkeypatch) if request.param == ("kernels", "cpu") else contextlib.nullcontext():
         yield request.param
+
+
+@pytest.fixture(params=["torch", "hopper"])
+def rule(request, monkeypatch):
+    monkeypatch.setenv("OCTAVO_ATTENTION", request.param)
 
 
 def operands(where, queries, keys, *, batch=(3,), heads=4, kv_heads=2, size=16, value=16, dtype=BF16):
@@ -221,7 +227,7 @@ def test_a_long_sequence_builds_no_square():
 @pytest.mark.parametrize(
     "options", [{"causal": True}, {"window": (1000, 0)}, {"alibi": True, "causal": True}], ids=["sdpa", "flash", "flex"]
 )
-def test_a_long_sequence_takes_little_memory(options):
+def test_a_long_sequence_takes_little_memory(options, rule):
     inputs = operands(CUDA, 32768, 32768, batch=(1,), size=128, value=128)
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
@@ -245,7 +251,7 @@ def test_more_sequences_than_a_kernels_grid_holds(where, options, monkeypatch):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("name", "key"), [("padded", "lengths"), ("packed", "cu_seqlens")])
-def test_a_graph_replays_with_new_sequences(name, key):
+def test_a_graph_replays_with_new_sequences(name, key, rule):
     _, inputs, options = build(CUDA, name)
     run = partial(step, partial(attention, **options), inputs, inputs["q"])
     graph, results = capture(run)

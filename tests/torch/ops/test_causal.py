@@ -16,6 +16,7 @@ def device(request, monkeypatch):
     def flash(q, k, v, dropout, scale):
         return F.scaled_dot_product_attention(q, k, v, None, dropout, True, scale=scale, enable_gqa=True)
 
+    monkeypatch.setenv("OCTAVO_ATTENTION", "torch")
     if request.param == "cpu":
         monkeypatch.setattr(_private, "flash_causal", flash)
         monkeypatch.setattr(causal, "CUDNN_STEP", 32)

@@ -18,7 +18,7 @@ from octavo.cli.bench.case import Case, Contender, normal
 from octavo.hopper import attention as kernels
 from octavo.hopper import program
 from octavo.torch import bridge
-from octavo.torch.ops.attention import causal, flash, hopper, reference, sdpa
+from octavo.torch.ops.attention import causal, flash, hopper, reference, reference8, sdpa
 from octavo.torch.ops.attention.problem import Problem
 
 _SHORTEST_DOCUMENT, _LONGEST_DOCUMENT = 100, 3000
@@ -44,9 +44,9 @@ def case(
         results = step(reference.attention, [x.detach().float().requires_grad_(trains) for x in leaves])
         return dict(zip(("y", "dq", "dk", "dv"), _matrices(results), strict=False))
 
-    def contender(attend: Callable[..., Tensor]) -> Contender:
+    def contender(attend: Callable[..., Tensor], element: str = "bf16") -> Contender:
         run, forward = partial(step, attend, leaves), partial(attend, q, k, v, problem)
-        return Contender(run, lambda: accuracy.of_layer(_matrices(run()), want(), "bf16"), forward)
+        return Contender(run, lambda: accuracy.of_layer(_matrices(run()), want(), element), forward)
 
     def cudnn() -> Contender:
         return replace(contender(sdpa.attention), context=partial(sdpa_kernel, SDPBackend.CUDNN_ATTENTION))
@@ -59,12 +59,20 @@ def case(
         made = contender(hopper.attention)
         return replace(made, context=partial(_tiled, key, _changed(kernels.TILINGS[key], changes), made.run))
 
+    def quantized() -> Contender:
+        if refusal := bridge.refusal(q.device):
+            raise RuntimeError(refusal)
+        if not reference8.takes(q, k, v, problem):
+            raise ValueError(f"8-bit attention takes heads of up to 128, got {size}")
+        return contender(lambda q, k, v, _: hopper.attention(q, k, v, problem._replace(quantized=True)), "e4m3")
+
     contenders: dict[str, Callable[[], Contender]] = {} if packed or not q.is_cuda else {"cudnn": cudnn}
     if q.is_cuda:
         contenders["flash"] = partial(contender, flash.attention)
     contenders["octavo"] = octavo
     if trains:
         contenders["octavo-ordered"] = partial(octavo, fused=None)
+    contenders["octavo-8bit"] = quantized
     # The mask halves each product.
     product = heads * size * sum(each**2 for each in lengths)
     flops = {"forward": 2 * product} | ({"backward": 5 * product} if trains else {})

@@ -117,7 +117,7 @@ def _contest(args: argparse.Namespace, task: str, workload: Workload) -> list[Re
             with sweep.reporting(results[name]):
                 results[name].metrics |= {"host_us": time * 1e6, **measure.memory(layers[name])}
         measured = {name: results[name].metrics for name in layers if not results[name].failure}
-        if (baseline := SUITES[args.suite].beside[0]) in measured:
+        if case.weights and (baseline := SUITES[args.suite].beside[0]) in measured:
             for metrics in measured.values():
                 metrics |= _costs(metrics, measured[baseline], case.weights)
     if args.profile:

@@ -14,7 +14,7 @@ _ROWS: list[tuple[tuple[str, ...], Any, str]] = [
     ((*[f"ub_{name}" for name in _UB], "bulk_overlap"), False, _OVERLAP),
     (("ub", "ub_type", "extra_output"), None, _OVERLAP),
     (("fp8_output", "fp8_grad"), False, "call octavo.torch.quantize on the result, or give gemm an out_format"),
-    (("fp8_dpa", "fp8_mha"), False, f"{_ATTENTION} is never quantised, so leave it False"),
+    (("fp8_mha",), False, f"{_ATTENTION} quantises its own operands, so set fp8_dpa alone"),
     (("custom_cache_manager",), None, f"give {_ATTENTION} an octavo.torch.KVCache"),
     (("return_max_logit",), False, f"{_ATTENTION} keeps no scores"),
     (("num_splits",), 1, f"{_ATTENTION} picks its own kernel"),

@@ -18,8 +18,10 @@ template <class T, int D, int DV, int STEP, int OWN_SLOTS, int FIRST_SLOTS, int 
 struct AttentionBackward {
     using Arguments = AttentionArguments;
     static constexpr bool OWNS_KEYS = RESULTS != 1, SLOPES = RESULTS != 4, VALUES = RESULTS & 4, FUSED = RESULTS == 7;
-    // Where registers allow, the sum for dv runs while the scores' gradients are worked out.
-    static constexpr bool EARLY = VALUES && STEP == 64;
+    // Shared memory's bandwidth limits the fused pass, so its spare registers hold this many columns of v.
+    static constexpr int HELD = FUSED && D == 128 ? 64 : 0;
+    // Elsewhere, if registers allow, the sum for dv runs while the scores' gradients are worked out.
+    static constexpr bool EARLY = VALUES && STEP == 64 && !HELD;
     static constexpr int SLOPE_SLOTS = 3, SLOPE_BYTES = 2 * BLOCK * STEP;
     using Feed = AttentionFeed<D, DV, SLOPES ? DV : 0, STEP, OWN_SLOTS, FIRST_SLOTS, SECOND_SLOTS, OWNS_KEYS,
                                FUSED ? SLOPE_SLOTS * SLOPE_BYTES + 8 * PIECE_BYTES : 0>;
@@ -32,6 +34,7 @@ struct AttentionBackward {
     Feed& feed;
     int warp;
     Ring<SLOPE_SLOTS> written = {feed.shared + Feed::BYTES}, read = written;
+    u32 held[16];
 
     struct Sums {
         float first[D / 2], second[DV / 2];  // dq or dk, and dv.
@@ -63,6 +66,7 @@ struct AttentionBackward {
     INLINE void reduce(const Job& job, Sums& sums) {
         Place place{job.first}, last = place;
         feed.own.wait_full();
+        hold_rows<HELD>(held, feed.own_tile(1), warp);
         if constexpr (FUSED) step<false>(job, place, last, sums), place.advance(feed.x.members);
         ROLLED for (int left = feed.steps(job) - FUSED; left > 0; left--, last = place, place.advance(feed.x.members))
             step<FUSED>(job, place, last, sums);
@@ -79,7 +83,7 @@ struct AttentionBackward {
         feed.first.wait_full();
         start_scores<T, STEP, D>(weights, feed.own_tile(0), warp, feed.first_tile());
         feed.second.wait_full();
-        if constexpr (SLOPES) start_scores<T, STEP, DV>(slopes, feed.own_tile(1), warp, feed.second_tile());
+        if constexpr (SLOPES) start_scores<T, STEP, DV, HELD>(slopes, feed.own_tile(1), warp, feed.second_tile(), held);
         mma_wait_but<SLOPES>();
         pin<STEP / 2>(weights);
         shape_scores<STEP>(weights, job, warp, place.row, feed.x.squeeze);
@@ -117,13 +121,8 @@ struct AttentionBackward {
 
     // Calls visit(i, value) for each accumulator, with its query's log-sum-exp (0) or mean (1).
     template <class Visit> INLINE void with_kept(const Sums& sums, int which, Visit visit) const {
-        UNROLL for (int first = 0; first < STEP / 2; first += 8) {
-            const u32 at = feed.kept() + 4 * (which * STEP + 2 * first + threadIdx.x % 4 * 4);
-            const float4 v = OWNS_KEYS ? load_shared<float4>(at) : float4{};
-            const float columns[4] = {v.x, v.y, v.z, v.w};
-            UNROLL for (int i = 0; i < 8; i++)
-                visit(first + i, OWNS_KEYS ? columns[i / 4 * 2 + i % 2] : sums.kept[which][i / 2 % 2]);
-        }
+        if constexpr (OWNS_KEYS) with_columns<STEP>(feed.kept() + 4 * which * STEP, visit);
+        else UNROLL for (int i = 0; i < STEP / 2; i++) visit(i, sums.kept[which][i / 2 % 2]);
     }
 
     // The cap's derivative. No registers are free to keep each tanh, so it is read back from its weight.
@@ -260,5 +259,32 @@ template <class T, int D> struct AttentionQueries {
             values[4 * i] = v.x, values[4 * i + 1] = v.y, values[4 * i + 2] = v.z, values[4 * i + 3] = v.w;
         }
         x.rows[0].template write<T, D>(job, warp, values, {x.scale, x.scale});
+    }
+};
+
+// Adds up the shares of dk and of dv, where several jobs have divided the heads that stream past the same keys.
+template <class T> struct AttentionShares {
+    struct Arguments {
+        HeadRows from[2], to[2];
+        int tokens, heads, shares, rows;
+    };
+
+    // Sixteen threads have a row of each.
+    static INLINE void run(const Arguments& x) {
+        follow_previous_kernel();
+        const int row = blockIdx.x * 16 + threadIdx.x / 16, token = row / x.heads % x.tokens;
+        if (row >= x.rows) return;
+        const Job whole{row / x.heads / x.tokens, row % x.heads};
+        UNROLL for (int which = 0; which < 2; which++)
+            for (int vector = threadIdx.x % 16; 8 * vector < x.to[which].size; vector += 16) {
+                float sums[8] = {};
+                for (int share = 0; share < x.shares; share++) {
+                    const uint4 v = x.from[which].at({whole.batch, whole.head * x.shares + share}, token)[vector];
+                    const float2 pairs[4] = {unpack<T>(v.x), unpack<T>(v.y), unpack<T>(v.z), unpack<T>(v.w)};
+                    UNROLL for (int i = 0; i < 8; i++) sums[i] += pick(pairs[i / 2], i % 2);
+                }
+                const auto pair = [&](int i) { return pack<T>(sums[i], sums[i + 1]); };
+                x.to[which].at(whole, token)[vector] = {pair(0), pair(2), pair(4), pair(6)};
+            }
     }
 };

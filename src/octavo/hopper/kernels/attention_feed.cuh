@@ -12,15 +12,19 @@
 #include "ring.cuh"
 
 // [B, S, heads, D] for TMA: x is the channel, y the row in a sequence, and z any offset, which picks that sequence.
+// CODED operands are the tiles of attention8_tiles.cuh instead: z is the tile, and y the row in its slabs.
 struct HeadBoxes {
     TensorMap map;
+    const float2* scales;
     int batch_step, token_step, head_step;
 
-    template <int ROWS, int WIDTH>
+    INLINE int tile(int head, u32 place) const { return head * head_step + place / BLOCK; }
+
+    template <int ROWS, int WIDTH, bool CODED>
     INLINE void load(u32 to, int batch, int start, int head, int row, u32 barrier) const {
-        const int z = batch * batch_step + start * token_step + head * head_step;
+        const int z = CODED ? tile(head, start + row) : batch * batch_step + start * token_step + head * head_step;
         UNROLL for (int slab = 0; slab < WIDTH / 64; slab++)
-            load_box<false>(to + slab * ROWS * 128, map, 64 * slab, row, z, barrier);
+            load_box<false>(to + slab * ROWS * 128, map, CODED ? 0 : 64 * slab, CODED ? ROWS * slab : row, z, barrier);
     }
 };
 
@@ -33,8 +37,10 @@ struct AttentionArguments {
     int* claimed;
     float* lse;          // To base 2. It is infinite for a row that sees nothing.
     const float* means;  // Of the weights' gradients.
+    u32* peaks;
     i64 kept_stride;
     int count, members;  // The jobs, and the heads that each streams.
+    u32 shares;          // How many of the jobs' heads stand for each head of their own tiles.
     float scale;         // Of a product.
     float exponent;      // From a product, or from its tanh if it is capped, to a power of 2.
     float squeeze;       // From a product to the argument of that tanh. Zero for no cap.
@@ -50,14 +56,24 @@ template <int STEP, bool OWNS_KEYS> struct StreamPlace {
     }
 };
 
-// D and DV are the streams' widths, and OWN_DV that of the second own tile, if there is one.
+// Calls visit(i, value) for each of N / 2 accumulators, with its column's value among those that `load_kept` put `at`.
+template <int N, class Visit> INLINE void with_columns(u32 at, Visit visit) {
+    UNROLL for (int first = 0; first < N / 2; first += 8) {
+        const float4 v = load_shared<float4>(at + 4 * (2 * first + threadIdx.x % 4 * 4));
+        const float columns[4] = {v.x, v.y, v.z, v.w};
+        UNROLL for (int i = 0; i < 8; i++) visit(first + i, columns[i / 4 * 2 + i % 2]);
+    }
+}
+
+// D and DV are the streams' widths in pairs of bytes, and OWN_DV that of the second own tile, if there is one.
 template <int D, int DV, int OWN_DV, int STEP, int OWN_SLOTS, int FIRST_SLOTS, int SECOND_SLOTS, bool OWNS_KEYS,
-          int SPARE_BYTES>
+          int SPARE_BYTES, bool CODED = false>
 struct AttentionFeed {
     using Place = StreamPlace<STEP, OWNS_KEYS>;
-    static constexpr int MATH_WARPS = 8;
-    static constexpr u32 OWN_BYTES = 2 * BLOCK * (D + OWN_DV), FIRST_BYTES = 2 * STEP * D, SECOND_BYTES = 2 * STEP * DV;
-    static constexpr u32 KEPT_BYTES = OWNS_KEYS ? 8 * STEP : 0;
+    static constexpr int MATH_WARPS = 8, OWN_D = CODED ? 64 : D;
+    static constexpr u32 OWN_BYTES = 2 * BLOCK * (OWN_D + OWN_DV);
+    static constexpr u32 FIRST_BYTES = 2 * STEP * D, SECOND_BYTES = 2 * STEP * DV;
+    static constexpr u32 SCALES_AT = OWNS_KEYS ? 8 * STEP : 0, KEPT_BYTES = SCALES_AT + (CODED ? 16 : 0);
     static constexpr u32 FIRST_AT = OWN_SLOTS * OWN_BYTES, SECOND_AT = FIRST_AT + FIRST_SLOTS * FIRST_BYTES;
     static constexpr u32 SPARE_AT = SECOND_AT + SECOND_SLOTS * SECOND_BYTES, KEPT_AT = SPARE_AT + SPARE_BYTES;
     static constexpr u32 JOBS_AT = KEPT_AT + FIRST_SLOTS * KEPT_BYTES, BARRIERS_AT = JOBS_AT + 2 * sizeof(Job);
@@ -70,11 +86,21 @@ struct AttentionFeed {
     Ring<FIRST_SLOTS> first = {own.barriers + own.BYTES};
     Ring<SECOND_SLOTS> second = {first.barriers + first.BYTES};
 
-    INLINE u32 own_tile(int which) const { return shared + own.slot * OWN_BYTES + which * 2 * BLOCK * D; }
+    INLINE u32 own_tile(int which) const { return shared + own.slot * OWN_BYTES + which * 2 * BLOCK * OWN_D; }
     INLINE u32 first_tile() const { return shared + FIRST_AT + first.slot * FIRST_BYTES; }
     INLINE u32 second_tile() const { return shared + SECOND_AT + second.slot * SECOND_BYTES; }
     INLINE u32 kept() const { return shared + KEPT_AT + first.slot * KEPT_BYTES; }
     INLINE int steps(const Job& job) const { return OWNS_KEYS ? job.steps * x.members : job.steps; }
+    INLINE int own_head(const Job& job) const { return OWNS_KEYS ? job.head / x.shares : job.head; }
+    static INLINE int own_start(const Job& job) { return !CODED ? job.start : OWNS_KEYS ? job.other_start : job.kept; }
+    static INLINE int other_start(const Job& job) { return CODED && OWNS_KEYS ? job.kept : job.other_start; }
+
+    // Of both slabs: of an own tile, and of the step's tile in each stream.
+    INLINE float2 own_scales(const Job& job, int which) const {
+        return x.own[which].scales[x.own[0].tile(own_head(job), own_start(job) + job.row)];
+    }
+
+    INLINE float4 step_scales() const { return load_shared<float4>(kept() + SCALES_AT); }
 
     // Runs a kernel. `Math` is built from this and the warp's index, and has `init`, `work(job)` and `finish`.
     template <class Math> INLINE void run() {
@@ -82,7 +108,7 @@ struct AttentionFeed {
         if (threadIdx.x == 0) {
             queue.init(1, MATH_WARPS + 1);
             own.init(1, MATH_WARPS);
-            first.init(OWNS_KEYS ? 33 : 1, MATH_WARPS);
+            first.init(KEPT_BYTES ? 33 : 1, MATH_WARPS);
             second.init(1, MATH_WARPS);
             Math{*this, 0}.init();
             publish_barriers();
@@ -144,13 +170,13 @@ struct AttentionFeed {
             ROLLED for (int step = 0; step < steps(job); step++, place.advance(x.members)) {
                 first.wait_empty();
                 load<D>(x.streams[0], first_tile(), job, place, first.full());
-                if constexpr (OWNS_KEYS) load_kept(job, place);
+                if constexpr (KEPT_BYTES > 0) load_kept(job, place);
                 first.advance();
                 // The last job holds its own tiles longer than its streams.
                 if (step == 0) load_own(job);
             }
         }
-        if constexpr (OWNS_KEYS) wait_for_words();
+        if constexpr (KEPT_BYTES > 0) wait_for_words();
     }
 
     INLINE void follow() {
@@ -168,7 +194,8 @@ struct AttentionFeed {
         __syncwarp();
         if (elected()) {
             barrier_expect(barrier, 2 * STEP * WIDTH);
-            from.load<STEP, WIDTH>(to, job.batch, job.other_start, job.other_head + place.member, place.row, barrier);
+            const int head = job.other_head + place.member;
+            from.load<STEP, WIDTH, CODED>(to, job.batch, other_start(job), head, place.row, barrier);
         }
         __syncwarp();
     }
@@ -178,9 +205,9 @@ struct AttentionFeed {
         __syncwarp();
         if (elected()) {
             barrier_expect(own.full(), OWN_BYTES);
-            x.own[0].template load<BLOCK, D>(own_tile(0), job.batch, job.start, job.head, job.row, own.full());
-            if constexpr (OWN_DV > 0)
-                x.own[1].template load<BLOCK, OWN_DV>(own_tile(1), job.batch, job.start, job.head, job.row, own.full());
+            const int start = own_start(job), head = own_head(job);
+            x.own[0].template load<BLOCK, OWN_D, CODED>(own_tile(0), job.batch, start, head, job.row, own.full());
+            x.own[1].template load<BLOCK, OWN_DV, CODED>(own_tile(1), job.batch, start, head, job.row, own.full());
         }
         __syncwarp();
         own.advance();
@@ -191,9 +218,13 @@ struct AttentionFeed {
         const int lane = threadIdx.x % 32;
         const i64 from = (job.other_head + place.member) * x.kept_stride + (job.kept + place.row + lane);
         const u32 to = kept() + 4 * (lane / 16 * 16 + lane % 8 / 2 * 4 + lane / 8 % 2 * 2 + lane % 2);
-        UNROLL for (int i = 0; i < STEP; i += 32) {
+        UNROLL for (int i = 0; i < int(SCALES_AT) / 8; i += 32) {
             copy_word(to + 4 * i, x.lse + from + i);
             copy_word(to + 4 * (STEP + i), x.means + from + i);
+        }
+        if (CODED && lane < 4) {
+            const int tile = x.streams[0].tile(job.other_head + place.member, other_start(job) + place.row);
+            copy_word(kept() + SCALES_AT + 4 * lane, &x.streams[lane / 2].scales[tile].x + lane % 2);
         }
         arrive_after_words(first.full());
     }

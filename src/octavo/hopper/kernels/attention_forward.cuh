@@ -1,27 +1,43 @@
 // Attention's forward pass. A job owns queries; attention_feed.cuh has the warps' roles and the memory's layout.
 //
 // A warpgroup starts one step's scores together with the last step's sum over values, and takes the softmax while that
-// sum runs. With TURNS the two warpgroups also start their MMAs in turn, so that one's softmax meets the other's MMAs.
+// sum runs.
 #pragma once
 #include "attention_feed.cuh"
+
+// Has the two warpgroups start their MMAs in turn, so that one's softmax meets the other's MMAs.
+struct Turns {
+    static constexpr u32 BYTES = 16;
+    u32 barriers;
+    int warp;
+    u32 parity = warp < 4;  // The first warpgroup's first wait passes.
+
+    INLINE void init() const { barrier_init(barriers, 4), barrier_init(barriers + 8, 4); }
+    INLINE void wait() { barrier_wait(barriers + warp / 4 * 8, parity), parity ^= 1; }
+
+    INLINE void pass() const {
+        if (elected()) barrier_arrive(barriers + 8 - warp / 4 * 8);
+        __syncwarp();
+    }
+};
 
 template <class T, int D, int DV, int STEP, int OWN_SLOTS, int FIRST_SLOTS, int SECOND_SLOTS, bool TURNS>
 struct AttentionForward {
     using Arguments = AttentionArguments;
     using Feed = AttentionFeed<D, DV, 0, STEP, OWN_SLOTS, FIRST_SLOTS, SECOND_SLOTS, false, 0>;
-    static constexpr u32 SHARED_BYTES = Feed::BYTES + 16;
+    static constexpr u32 SHARED_BYTES = Feed::BYTES + Turns::BYTES;
+    static constexpr bool HOLDS = D <= 128;  // Whether registers hold the queries.
 
     static INLINE void run(const Arguments& x) { Feed{x, dynamic_shared()}.template run<AttentionForward>(); }
 
     Feed& feed;
     int warp;
-    u32 turn = warp < 4;  // The parity to wait for. The first warpgroup's first wait passes.
+    Turns turns = {feed.shared + Feed::BYTES, warp};
 
-    // One row's softmax so far: its largest exponent, and the thread's share of the sum of powers relative to that.
+    // One row's softmax so far: about its largest exponent, and the thread's share of the powers relative to that.
     struct Running { float top, sum, shrink; };
 
-    INLINE u32 turn_of(int warpgroup) const { return feed.shared + Feed::BYTES + 8 * warpgroup; }
-    INLINE void init() const { barrier_init(turn_of(0), 4), barrier_init(turn_of(1), 4); }
+    INLINE void init() const { turns.init(); }
     INLINE void finish() const {}
 
     INLINE void work(const Job& job) {
@@ -35,34 +51,38 @@ struct AttentionForward {
     INLINE void attend(const Job& job, float* out, Running* rows) {
         float scores[STEP / 2];
         u32 weights[STEP / 4];
+        u32 queries[D / 4];
+        const auto start_products = [&] {
+            start_scores<T, STEP, D, HOLDS * D>(scores, feed.own_tile(0), warp, feed.first_tile(), queries);
+        };
         feed.own.wait_full();
+        if constexpr (HOLDS) hold_rows<D>(queries, feed.own_tile(0), warp);
         feed.first.wait_full();
-        start_scores<T, STEP, D>(scores, feed.own_tile(0), warp, feed.first_tile());
+        start_products();
+        if constexpr (HOLDS) Feed::release(feed.own);
         mma_wait();
         soften(job, job.first, scores, rows);
         pack_scores<T, STEP>(weights, scores);
         ROLLED for (int step = 1; step < job.steps; step++) {
             feed.first.wait_full();
-            if constexpr (TURNS) barrier_wait(turn_of(warp / 4), turn), turn ^= 1;
-            start_scores<T, STEP, D>(scores, feed.own_tile(0), warp, feed.first_tile());
+            if constexpr (TURNS) turns.wait();
+            start_products();
             start_values(out, weights, rows);
-            if constexpr (TURNS) {
-                if (elected()) barrier_arrive(turn_of(1 - warp / 4));
-                __syncwarp();
-            }
+            if constexpr (TURNS) turns.pass();
             mma_wait_but<1>();
             soften(job, job.first + step * STEP, scores, rows);
             hold_order();  // The assembler would wait for the sum first.
             finish_values(out);
             pack_scores<T, STEP>(weights, scores);
         }
-        Feed::release(feed.own);
+        if constexpr (!HOLDS) Feed::release(feed.own);
         start_values(out, weights, rows);
         finish_values(out);
     }
 
     INLINE void start_values(float* out, u32* weights, const Running* rows) const {
-        UNROLL for (int i = 0; i < DV / 2; i++) out[i] *= rows[i / 2 % 2].shrink;
+        if (__any_sync(ALL_LANES, rows[0].shrink != 1 || rows[1].shrink != 1))
+            UNROLL for (int i = 0; i < DV / 2; i++) out[i] *= rows[i / 2 % 2].shrink;
         feed.second.wait_full();
         start_sums<T, STEP, DV>(out, weights, feed.second_tile());
     }
@@ -84,7 +104,9 @@ struct AttentionForward {
             UNROLL for (int i = 2; i < STEP / 4; i++) tops[i % 2] = fmaxf(tops[i % 2], score(i));
             float top = fmaxf(tops[0], tops[1]);
             UNROLL for (int bit = 1; bit < 4; bit *= 2) top = fmaxf(top, __shfl_xor_sync(ALL_LANES, top, bit));
-            const float base = raise(rows[r], top * feed.x.exponent);
+            // Powers of up to 16 do no harm, and letting them pass spares most steps from shrinking their sums.
+            top *= feed.x.exponent;
+            const float base = raise(rows[r], top > rows[r].top + 4 ? top : -infinity());
             UNROLL for (int i = 0; i < STEP / 4; i++) {
                 score(i) = fast_exp2(fmaf(score(i), feed.x.exponent, -base));
                 sums[i % 2] = i < 2 ? score(i) : sums[i % 2] + score(i);

@@ -45,9 +45,15 @@ struct JobLayout {
     int sequences;      // If packed.
     int before, after;  // How far a row reaches from its own place.
     int step, owns_keys, from_first;
+    int in_slots;       // Whether the operands lie in slots. A job's `other_start` is then like `kept`, for a key.
+
+    INLINE Job locate(int slot) const {
+        int length;
+        return locate(slot, length);
+    }
 
     // Padding, and the tokens past the last bound, are sequences that meet nothing.
-    INLINE Job locate(int slot) const {
+    INLINE Job locate(int slot, int& length) const {
         const int batch = slot / own.slots, index = slot % own.slots;
         TokenRun mine, theirs;
         if (own.bounds) {
@@ -68,7 +74,10 @@ struct JobLayout {
         const int row = remaining > 0 ? mine.length - remaining * BLOCK : -BLOCK;
         const int shift = from_first ? 0 : theirs.length - mine.length;
         Job job{batch, 0, mine.start, row, 0, theirs.start, 0, 0, shift - before, shift + after, slot * BLOCK - row, 1};
-        if (owns_keys) job.kept = (batch * other.slots + theirs.slot) * BLOCK + (-theirs.length & BLOCK - 1);
+        const int others = (batch * other.slots + theirs.slot) * BLOCK + (-theirs.length & BLOCK - 1);
+        if (in_slots) job.other_start = owns_keys ? job.kept : others;
+        if (owns_keys) job.kept = others;
+        length = mine.length;
         if (sound && !*sound) job.factor = __uint_as_float(0x7FC00000);
         const int lowest = max(max(row, 0) + job.low, 0), highest = min(row + BLOCK - 1 + job.high, theirs.length - 1);
         if (row > -BLOCK && lowest <= highest) {
@@ -83,7 +92,8 @@ struct JobLayout {
 };
 
 // Lists the jobs. Those that stream the same rows are neighbours, for the sake of L2, with the long ones first.
-// The last `sorted` are in order of length alone, so that all SMs end together.
+// The last `sorted` go by length, so that all SMs end together. Only its two leading bits count: in exact order they
+// would lose their neighbours, and stream from DRAM.
 struct AttentionPlan {
     static constexpr int THREADS = 512;
 
@@ -95,8 +105,10 @@ struct AttentionPlan {
     };
 
     static INLINE void run(const Arguments& x) {
-        __shared__ int lengths[THREADS];
-        follow_previous_kernel();
+        alignas(16) __shared__ int lengths[THREADS];
+        // Fixed lengths are worked out while the previous kernel drains.
+        const JobLayout& layout = x.layout;
+        if (layout.own.bounds || layout.own.lengths || layout.other.lengths || layout.sound) follow_previous_kernel();
         const int thread = threadIdx.x, members = x.layout.owns_keys ? 1 : x.group;
         int index = x.count - 1 - int(blockIdx.x) * THREADS - thread;
         Job job{};
@@ -106,12 +118,18 @@ struct AttentionPlan {
             job.head = kv_head * members + index % members;
             job.other_head = x.layout.owns_keys ? kv_head * x.group : kv_head;
         }
-        lengths[thread] = job.steps;
+        const int sorted = blockIdx.x ? 0 : min(min(x.sorted, x.count), THREADS);
+        const int length = job.steps ? 1 + (__float_as_uint(job.steps - 1) >> 22) : 0;
+        const int rank = lengths[thread] = thread < sorted ? length * THREADS + thread : 0x7FFFFFFF;
         __syncthreads();
-        if (const int sorted = min(min(x.sorted, x.count), THREADS); blockIdx.x == 0 && thread < sorted) {
+        if (thread < sorted) {
             index = x.count - 1;
-            for (int i = 0; i < sorted; i++) index -= lengths[i] < job.steps + (i < thread);
+            for (int i = 0; i < sorted; i += 4) {
+                const int4 four = *reinterpret_cast<const int4*>(lengths + i);
+                index -= (four.x < rank) + (four.y < rank) + (four.z < rank) + (four.w < rank);
+            }
         }
+        follow_previous_kernel();
         if (index >= 0) x.jobs[index] = job;
         if (blockIdx.x == 0 && thread == 0) *x.claimed = x.ctas;
     }

@@ -15,13 +15,25 @@ INLINE int thread_row(int warp) { return 16 * warp + threadIdx.x % 32 / 4; }
 INLINE u32 by_columns(u32 tile) { return (tile & 0x3FFFF) / 16; }
 template <int ROWS> INLINE u32 by_rows(u32 tile) { return by_columns(tile) + ROWS / 64 * NEXT_64_LINES; }
 
-// Starts d[64, STEP] = the warpgroup's rows of `own` times `streamed` transposed.
-template <class T, int STEP, int WIDTH> INLINE void start_scores(float* d, u32 own, int warp, u32 streamed) {
+// Starts d[64, STEP] = the warpgroup's rows of `own` times `streamed` transposed. Their first HELD columns are `held`.
+template <class T, int STEP, int WIDTH, int HELD = 0>
+INLINE void start_scores(float* d, u32 own, int warp, u32 streamed, u32* held = nullptr) {
     const u32 a = by_columns(own + warp / 4 * 64 * 128), b = by_columns(streamed);
+    pin_pairs<HELD / 4>(held);
     mma_begin();
-    UNROLL for (int k = 0; k < WIDTH / 16; k++)
-        mma<STEP, T, T>(d, a + k / 4 * BLOCK * 8 + k % 4 * 2, b + k / 4 * STEP * 8 + k % 4 * 2, k > 0);
+    UNROLL for (int k = 0; k < WIDTH / 16; k++) {
+        const u32 columns = b + k / 4 * STEP * 8 + k % 4 * 2;
+        if (k < HELD / 16) mma_held<STEP, T>(d, held + 4 * k, columns, k > 0);
+        else mma<STEP, T, T>(d, a + k / 4 * BLOCK * 8 + k % 4 * 2, columns, k > 0);
+    }
     mma_commit();
+}
+
+// Reads the first WIDTH columns of the warp's rows, which then cost the MMAs none of shared memory's bandwidth.
+template <int WIDTH> INLINE void hold_rows(u32* held, u32 own, int warp) {
+    const u32 row = own + thread_row(warp) * 128 + threadIdx.x % 4 * 4;
+    UNROLL for (int i = 0; i < WIDTH / 4; i++)
+        held[i] = load_shared<u32>(row + i / 16 * BLOCK * 128 + i % 2 * 1024 + (i / 2 ^ threadIdx.x / 4) % 8 * 16);
 }
 
 // Starts d[64, WIDTH] += pairs[64, STEP] times `streamed`.
@@ -32,8 +44,8 @@ template <class T, int STEP, int WIDTH> INLINE void start_sums(float* d, u32* pa
     UNROLL for (int slab = 0; slab < WIDTH / 64; slab += 2)
         UNROLL for (int k = 0; k < STEP / 16; k++) {
             const u32 rows = b + slab * STEP * 8 + k * 128;
-            if (slab + 1 < WIDTH / 64) mma_held<128, T>(d + 32 * slab, pairs + 4 * k, rows);
-            else mma_held<64, T>(d + 32 * slab, pairs + 4 * k, rows);
+            if (slab + 1 < WIDTH / 64) mma_held<128, MnMajor<T>>(d + 32 * slab, pairs + 4 * k, rows);
+            else mma_held<64, MnMajor<T>>(d + 32 * slab, pairs + 4 * k, rows);
         }
     mma_commit();
 }

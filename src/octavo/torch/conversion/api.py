@@ -66,7 +66,7 @@ def convert(
         classes.become(norm, ConvertedNorm)
     switch(model, {*fused.values()})
     notes = [f"{each.name}: {each.reason}" for each in head.convert(model, recipe, filter, loss)]
-    notes += ["attention runs by sequence bounds"] if use_bounds(model, bounds) else []
+    notes += ["attention runs by sequence bounds"] if use_bounds(model, bounds, recipe) else []
 
     wholes = [decisions.pop()] if decisions and isinstance(decisions[-1], Summary) else []
     decisions += [Decision(name, True, "RMS norm") for name in found_norms]

@@ -16,12 +16,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from octavo.recipes import Recipe
 from octavo.torch import _private, checks
 from octavo.torch.conversion import classes, masks, positions
 from octavo.torch.ops import arguments
 from octavo.torch.ops.attention import api, causal
+from octavo.torch.ops.linear.options import AnyRecipe
 
-_MARK = "_octavo_bounds"
+_MARK, _QUANTIZED = "_octavo_bounds", "_octavo_quantized_attention"
+_8_BITS = Recipe(attention=True)
 _SDPA = "transformers.integrations.sdpa_attention.sdpa_attention_forward"
 # By the id of each config, which is all that a mask function learns of its model.
 _MARKS: "weakref.WeakValueDictionary[int, _Mark]" = weakref.WeakValueDictionary()
@@ -42,7 +45,7 @@ def _mark(config: Any, implementation: str) -> _Mark:
     return _MARKS.setdefault(id(config), _Mark(config, implementation))
 
 
-def use_bounds(model: nn.Module, on: bool = True) -> list[str]:
+def use_bounds(model: nn.Module, on: bool = True, recipe: AnyRecipe = None) -> list[str]:
     """Have the causal attention of the transformers models in `model` run by sequence bounds, or stop it.
 
     Returns the names of the attention modules that now do. Each call that bounds cannot stand for runs as before.
@@ -55,12 +58,13 @@ def use_bounds(model: nn.Module, on: bool = True) -> list[str]:
     for name, module in model.named_modules():
         own = vars(module)
         own.pop(_MARK, None)
+        own.pop(_QUANTIZED, None)
         default = defaults.get(id(own.get("config")))
         if not on or default is None or default != own["config"]._attn_implementation or not own.get("is_causal"):
             continue
         eager = _eager_function(module)
         if eager and (default == "sdpa" or (getattr(module, "sinks", None) is not None and _has_sinks_alone(eager))):
-            own[_MARK] = _mark(module.config, default)
+            own[_MARK], own[_QUANTIZED] = _mark(module.config, default), api.asks_for_8_bits(recipe)
             names.append(name)
     return names
 
@@ -131,7 +135,7 @@ def _as_sdpa(theirs: Any, module: nn.Module, inputs: tuple[Any, ...], options: d
         module.is_causal and options.get("is_causal") in (None, True) and _sdpa_is_pytorchs()
     ):
         return None
-    return _by_bounds(inputs, None, options)
+    return _by_bounds(inputs, None, options, module.__dict__.get(_QUANTIZED, False))
 
 
 def _as_eager(theirs: Any, module: Any, inputs: tuple[Any, ...], options: dict[str, Any]) -> Tensor | None:
@@ -143,10 +147,12 @@ def _as_eager(theirs: Any, module: Any, inputs: tuple[Any, ...], options: dict[s
     # With no sink, a query that sees nothing would get the mean of all the values.
     if module.sinks is None or not _has_sinks_alone(theirs):
         return None
-    return _by_bounds(inputs, module.sinks, options)
+    return _by_bounds(inputs, module.sinks, options, False)
 
 
-def _by_bounds(inputs: tuple[Any, ...], sinks: Tensor | None, options: dict[str, Any]) -> Tensor | None:
+def _by_bounds(
+    inputs: tuple[Any, ...], sinks: Tensor | None, options: dict[str, Any], quantized: bool
+) -> Tensor | None:
     q, k, v, mask = inputs
     bounds, left = None, -1
     if isinstance(mask, masks.LazyMask) and mask.sizes == (q.shape[0], q.shape[2]) and mask.intact():
@@ -162,8 +168,11 @@ def _by_bounds(inputs: tuple[Any, ...], sinks: Tensor | None, options: dict[str,
         if not q.dtype == k.dtype == v.dtype:
             return None
     if bounds is None and options.get("cu_seq_lens_q") is not None and options.get("cu_seq_lens_k") is not None:
-        return _by_keywords(q, k, v, options, window=(left, 0), scale=scale, dropout=dropout, sinks=sinks)
-    return causal.attention(q, k, v, bounds, left, float(scale), float(dropout), sinks)
+        recipe = _8_BITS if quantized else None
+        return _by_keywords(
+            q, k, v, options, window=(left, 0), scale=scale, dropout=dropout, sinks=sinks, recipe=recipe
+        )
+    return causal.attention(q, k, v, bounds, left, float(scale), float(dropout), sinks, quantized)
 
 
 def _fit(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None) -> bool:

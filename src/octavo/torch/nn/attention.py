@@ -165,6 +165,7 @@ class Attention(Composite):
             layout="bshd" if cu_seqlens is None else "thd",
             cu_seqlens=cu_seqlens,
             cache=cache,
+            recipe=getattr(self.out, "recipe", None),
             **options,
         )
         return y.flatten(-2)

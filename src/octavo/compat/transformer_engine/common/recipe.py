@@ -129,6 +129,10 @@ class Recipe:
         one_of("fp8_format", self.fp8_format, Format.E4M3, Format.HYBRID)
         one_of("backward_override", self.backward_override, None, "high_precision", "dequantized")
         recipe = self._recipe()
+        if getattr(self, "fp8_dpa", False):
+            if recipe is None or self.backward_override is not None:
+                refuse("fp8_dpa with a CustomRecipe or a backward_override", "leave it False")
+            recipe = recipe.replace(attention=True)
         if self.backward_override is not None:
             if recipe is None or recipe.delayed is not None:
                 way = "octavo.Recipe(dgrad=None, wgrad=None) runs backward on the original operands"

@@ -9,11 +9,13 @@ import torch
 from torch import Tensor
 
 from octavo.plan.attention import Window, positive, reach
+from octavo.recipes import Recipe
 from octavo.torch import _private, autograd, backends, checks
 from octavo.torch.ops import arguments
-from octavo.torch.ops.attention import flash, flex, hopper, reference, sdpa, sequences
+from octavo.torch.ops.attention import flash, flex, hopper, reference, reference8, sdpa, sequences
 from octavo.torch.ops.attention.cache import KVCache
 from octavo.torch.ops.attention.problem import Packing, Problem
+from octavo.torch.ops.linear.options import AnyRecipe, resolve
 
 _SHAPES = {"bshd": "[B, S, heads, D]", "sbhd": "[S, B, heads, D]", "thd": "[T, heads, D]"}
 
@@ -39,6 +41,7 @@ def attention(
     kv_cu_seqlens: Tensor | None = None,
     max_seqlen: int | None = None,
     cache: KVCache | None = None,
+    recipe: AnyRecipe = None,
 ) -> Tensor:
     """Return softmax(scale * q @ k.T + bias) @ v for each head. A query that sees no key gets zeros.
 
@@ -59,6 +62,7 @@ def attention(
         cu_seqlens, kv_cu_seqlens: [N + 1], the bounds of packed sequences. The first stands for both if alone.
         max_seqlen: at least the longest packed sequence, of queries or keys. It saves time on a GPU.
         cache: takes k and v, and gives the queries all that it then holds.
+        recipe: with `attention=True`, has the products taken in 8 bits where that is defined, and with no cache.
     """
     sequences.check_layout(layout)
     q, k, v = checked_operands(q, k, v, layout)
@@ -93,6 +97,8 @@ def attention(
         cache.append(k, v, kv_lengths if sound is None else torch.where(sound, added, -1))
         (k, v), problem = cache.read(), problem._replace(kv_lengths=cache.lengths)
         sound = ~cache.overflowed
+    if asks_for_8_bits(recipe) and cache is None:
+        problem = in_8_bits(q, k, v, problem)
     implementation = _implementation(q, k, v, problem)
     y: Tensor = implementation.attention(q, k, v, problem)
     if packing is None or implementation not in (flash, hopper):  # Those spoil packed results themselves.
@@ -100,9 +106,26 @@ def attention(
     return y if layout == "bshd" else y.transpose(0, 1) if layout == "sbhd" else y.squeeze(0)
 
 
-def _implementation(q: Tensor, k: Tensor, v: Tensor, problem: Problem) -> ModuleType:
-    if hopper.chosen(q, k, v, problem):
+def asks_for_8_bits(recipe: AnyRecipe) -> bool:
+    resolved = resolve(recipe)
+    return isinstance(resolved, Recipe) and resolved.attention
+
+
+def in_8_bits(q: Tensor, k: Tensor, v: Tensor, problem: Problem) -> Problem:
+    """Mark a call as quantised if it can be. The kernels are 128 wide, so on a GPU half of that would only lose."""
+    return problem._replace(quantized=reference8.takes(q, k, v, problem) and (q.shape[3] > 64 or not q.is_cuda))
+
+
+def by_tiles(q: Tensor, k: Tensor, v: Tensor, problem: Problem, axis: int = 1, cudnn: bool = True) -> ModuleType | None:
+    """Return the implementation that serves a call, if it is one with the arguments of `hopper.attention`."""
+    if hopper.chosen(q, k, v, problem, axis, cudnn):
         return hopper
+    return reference8 if problem.quantized and not has_kernels(q.device) else None
+
+
+def _implementation(q: Tensor, k: Tensor, v: Tensor, problem: Problem) -> ModuleType:
+    if (own := by_tiles(q, k, v, problem)) is not None:
+        return own
     if checks.any_empty(q, k, v) or not has_kernels(q.device):
         return reference
     transformed = _private.transformed()

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from octavo.torch import _private
-from octavo.torch.ops.attention import api, flash, hopper, reference, sdpa
+from octavo.torch.ops.attention import api, flash, reference, sdpa
 from octavo.torch.ops.attention.problem import Packing, Problem, aligned
 from octavo.torch.ops.plans.gradient import constant
 
@@ -71,6 +71,7 @@ def attention(
     scale: float,
     dropout: float,
     sinks: Tensor | None,
+    quantized: bool = False,
 ) -> Tensor | None:
     """Return [B, S, heads, D] for checked [B, heads, S, D], or None if there is no kernel that is worth the change.
 
@@ -79,8 +80,11 @@ def attention(
     packing, mirror = (None, None) if bounds is None else bounds
     problem = Problem(scale, left, 0, dropout, None, None, packing, None, None, None, sinks)
     mirrored, plain = mirror is not None, bounds is None and left < 0 and sinks is None
-    if hopper.chosen(q, k, v, problem, 2):
-        return hopper.attention(q, k, v, problem, 2, mirrored)
+    if quantized:
+        problem = api.in_8_bits(q, k, v, problem)
+    if (own := api.by_tiles(q, k, v, problem, 2, q.shape[2] % CUDNN_STEP == 0)) is not None:
+        y: Tensor = own.attention(q, k, v, problem, 2, mirrored)
+        return y
     if mirrored:
         problem = problem._replace(left=0, right=left, packing=mirror)
     if api.has_kernels(q.device):

@@ -3,6 +3,7 @@
 import math
 import operator
 import os
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -10,10 +11,12 @@ from torch import Tensor
 
 from octavo.formats import BLOCK
 from octavo.hopper import attention as kernels
+from octavo.hopper import attention8
 from octavo.hopper.arrays import Array
 from octavo.hopper.program import Context
 from octavo.torch import autograd, backends, bridge, checks
-from octavo.torch.library import opaque
+from octavo.torch.library import PLAIN, opaque
+from octavo.torch.ops.attention import reference8
 from octavo.torch.ops.attention.problem import NO_SECOND_DERIVATIVE, Problem, is_aligned, trimmed, widened
 
 _SWAPPED = operator.itemgetter(0, 2, 1, 3)
@@ -34,21 +37,32 @@ class _Scores(NamedTuple):
     from_first: bool
 
 
-def chosen(q: Tensor, k: Tensor, v: Tensor, problem: Problem, axis: int = 1) -> bool:
-    """Whether these kernels serve a call whose tokens lie along `axis`. This is the one place that decides."""
-    return _asked_for(q.device) and _takes(q, k, v, problem, axis)
+def chosen(q: Tensor, k: Tensor, v: Tensor, problem: Problem, axis: int = 1, cudnn: bool = True) -> bool:
+    """Whether these kernels serve a call whose tokens lie along `axis`. Else a plain one gets `cudnn` or flash."""
+    rule = _rule(q.device)
+    if rule == "never" or not _takes(q, k, v, problem, axis):
+        return False
+    if rule == "always" or problem.cap:
+        return True
+    (batch, _, _, size), heads, queries, keys = q.shape, q.shape[3 - axis], q.shape[axis], k.shape[axis]
+    if queries < BLOCK and queries < keys:
+        return False  # Flash divides the keys of a few queries among the SMs.
+    if problem.quantized or problem.ragged or problem.left >= 0 or problem.sinks is not None:
+        return True
+    cudnn = cudnn and (problem.right < 0 or (problem.right == 0 and queries == keys))
+    # A subclass, such as a DTensor, has rules for SDPA and none for these.
+    return type(q) in PLAIN and kernels.pays(batch * heads * queries * keys, size, v.shape[3], cudnn)
 
 
 @torch.compiler.assume_constant_result
-def _asked_for(device: torch.device) -> bool:
-    """The kernels have not been timed, so there is no rule yet for where they win."""
+def _rule(device: torch.device) -> str:
+    """To `sdpa_kernel`, these count as flash kernels."""
     asked = os.environ.get("OCTAVO_ATTENTION", "").strip().lower()
-    if asked not in ("", "hopper"):
-        raise ValueError(f"OCTAVO_ATTENTION must be 'hopper' or unset, got {asked!r}")
-    cuda = torch.backends.cuda
-    if not asked or not (cuda.flash_sdp_enabled() or cuda.cudnn_sdp_enabled() or cuda.mem_efficient_sdp_enabled()):
-        return False
-    return backends.choose(device, False, plain=True) == "hopper"
+    if asked not in ("", "hopper", "torch"):
+        raise ValueError(f"OCTAVO_ATTENTION must be 'hopper', 'torch' or unset, got {asked!r}")
+    if asked == "torch" or not (asked or device.type == "cuda") or not torch.backends.cuda.flash_sdp_enabled():
+        return "never"
+    return "never" if backends.choose(device, False, plain=True) != "hopper" else "always" if asked else "if faster"
 
 
 def _takes(q: Tensor, k: Tensor, v: Tensor, problem: Problem, axis: int) -> bool:
@@ -77,7 +91,8 @@ def attention(q: Tensor, k: Tensor, v: Tensor, problem: Problem, axis: int = 1, 
     # q, k and v may be one tensor, which a compiler does not let into an autograd function twice.
     k, v = k.view_as(k) if k is q else k, v.view_as(v) if v is q or v is k else v
     numbers = problem.left, problem.right, problem.scale, problem.cap, from_first
-    return trimmed(_Attention.apply(q, k, v, problem.sinks, axis == 2, *marks, sound, *numbers), size)
+    node = _Attention8 if problem.quantized else _Attention
+    return trimmed(node.apply(q, k, v, problem.sinks, axis == 2, *marks, sound, *numbers), size)
 
 
 class _Attention(autograd.Function):
@@ -102,9 +117,27 @@ class _Attention(autograd.Function):
         return *gradients, dsinks, *[None] * (1 + len(_Scores._fields))
 
 
-def _like(x: Tensor, by_heads: bool) -> Tensor:
-    """Return a tensor of x's shape, whose memory is [B, S, heads, D]."""
-    _, first, second, size = shape = x.shape
+class _Attention8(autograd.Function):
+    refusal = reference8.NO_SECOND_DERIVATIVE
+
+    @staticmethod
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, _: None, by_heads: bool, *scores: Any) -> Any:
+        y, *kept = _forward8(q, k, v, by_heads, _Scores(*scores))
+        ctx.save_for_backward(y, *kept, *scores[:5])
+        ctx.by_heads, ctx.numbers, ctx.shapes = by_heads, scores[5:], [*q.shape, *k.shape, *v.shape]
+        return y
+
+    @staticmethod
+    @autograd.first_order
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        y, lse, codes, scales, *marks = ctx.saved_tensors
+        gradients = _backward8(y, dy, [lse, codes, scales], ctx.shapes, ctx.by_heads, _Scores(*marks, *ctx.numbers))
+        return *gradients, *[None] * (2 + len(_Scores._fields))
+
+
+def _like(x: Tensor, by_heads: bool, shape: Sequence[int] | None = None) -> Tensor:
+    """Return a tensor of this shape, or x's, whose memory is [B, S, heads, D]."""
+    _, first, second, size = shape = x.shape if shape is None else shape
     inner = (size, first * size) if by_heads else (second * size, size)
     return x.new_empty_strided(shape, (first * second * size, *inner, 1))
 
@@ -125,11 +158,17 @@ def _heads(arrays: list[Array], by_heads: bool, scores: kernels.Scores) -> list[
     return [x.view((1, x.shape[0] * x.shape[1], *x.shape[2:]), x.strides) for x in arrays]
 
 
+def _slots(x: Tensor, by_heads: bool, bounds: Tensor | None, lengths: Tensor | None) -> tuple[int, int]:
+    """Return x's heads, and the slots of each."""
+    batch, tokens, heads, _ = _SWAPPED(x.shape) if by_heads else x.shape
+    rows, length = (batch, tokens) if bounds is None else (1, batch * tokens)
+    return heads, rows * kernels.slots(length, bounds, lengths)
+
+
 def _results(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, by_heads: bool, scores: _Scores) -> list[Tensor]:
-    batch, tokens, heads, _ = _SWAPPED(q.shape) if by_heads else q.shape
-    rows, length = (batch, tokens) if scores.q_bounds is None else (1, batch * tokens)
-    kept = rows * kernels.slots(length, scores.q_bounds, scores.q_lengths) * BLOCK
-    return [q.new_empty((batch, tokens, heads, v.shape[3])), q.new_empty((heads, kept), dtype=torch.float32)]
+    heads, slots = _slots(q, by_heads, scores.q_bounds, scores.q_lengths)
+    y = q.new_empty((q.shape[0], q.shape[1 + by_heads], heads, v.shape[3]))
+    return [y, q.new_empty((heads, slots * BLOCK), dtype=torch.float32)]
 
 
 @opaque(_results)
@@ -179,3 +218,49 @@ def _launch_backward(
     scores = kernels.Scores(*fields)
     (y, dy), gradients = _heads(outputs, False, scores), _heads(results[:3], by_heads, scores)
     kernels.backward(context, _heads(inputs, by_heads, scores), y, dy, lse, scores, ordered, gradients, results[3])
+
+
+def _results8(q: Tensor, k: Tensor, v: Tensor, by_heads: bool, scores: _Scores) -> list[Tensor]:
+    y, lse = _results(q, k, v, None, by_heads, scores)
+    heads, slots = _slots(k, by_heads, scores.k_bounds, scores.k_lengths)
+    count = lse.numel() // BLOCK + 2 * heads * slots
+    return [y, lse, q.new_empty((count, attention8.TILE_BYTES), dtype=torch.uint8), lse.new_empty((count, 2))]
+
+
+@opaque(_results8)
+def _forward8(q: Tensor, k: Tensor, v: Tensor, by_heads: bool, scores: _Scores) -> list[Tensor]:
+    y, *kept = _results8(q, k, v, by_heads, scores)
+    bridge.launch(_launch_forward8, y, kept, [_readable(x, by_heads, scores) for x in (q, k, v)], by_heads, *scores)
+    return [y, *kept]
+
+
+def _launch_forward8(
+    context: Context, y: Array, kept: list[Array], inputs: list[Array], by_heads: bool, *fields: Any
+) -> None:
+    scores = kernels.Scores(*fields)
+    (y,), tiles = _heads([y], False, scores), attention8.Tiles(*kept[1:])
+    attention8.forward(context, _heads(inputs, by_heads, scores), scores, y, kept[0], tiles)
+
+
+def _gradients8(
+    y: Tensor, dy: Tensor, kept: list[Tensor], shapes: list[int], by_heads: bool, scores: _Scores
+) -> list[Tensor]:
+    return [_like(y, by_heads, shapes[first : first + 4]) for first in (0, 4, 8)]
+
+
+@opaque(_gradients8)
+def _backward8(
+    y: Tensor, dy: Tensor, kept: list[Tensor], shapes: list[int], by_heads: bool, scores: _Scores
+) -> list[Tensor]:
+    results, kept = _gradients8(y, dy, kept, shapes, by_heads, scores), [x.contiguous() for x in kept]
+    y, dy = _readable(y, False, scores), _readable(dy, False, scores)
+    bridge.launch(_launch_backward8, y, dy, kept, results, by_heads, *scores)
+    return results
+
+
+def _launch_backward8(
+    context: Context, y: Array, dy: Array, kept: list[Array], results: list[Array], by_heads: bool, *fields: Any
+) -> None:
+    scores = kernels.Scores(*fields)
+    (y, dy), tiles = _heads([y, dy], False, scores), attention8.Tiles(*kept[1:])
+    attention8.backward(context, tiles, y, dy, kept[0], scores, _heads(results, by_heads, scores))

@@ -34,6 +34,7 @@ class Problem(NamedTuple):
     slopes: Tensor | None  # fp32 [heads]
     sinks: Tensor | None
     cap: float = 0.0  # unless it is zero, a scaled product s becomes cap * tanh(s / cap)
+    quantized: bool = False  # whether a backend that has 8-bit attention is to use it
 
     @property
     def ragged(self) -> bool:

@@ -8,6 +8,7 @@ import torch.distributed as dist
 import torch.utils.checkpoint
 from torch import Tensor, nn
 
+import octavo
 import octavo.torch as ot
 from octavo.compat.transformer_engine._unsupported import check, one_of, refuse
 from octavo.compat.transformer_engine.pytorch.attention import masks
@@ -164,6 +165,8 @@ class DotProductAttention(Module):
         options |= masks.visible(kind, attention_mask, layout, cu_seqlens_q, cu_seqlens_kv)
         if layout == "thd" and max_seqlen_q is not None and max_seqlen_kv is not None:
             options["max_seqlen"] = int(max(max_seqlen_q, max_seqlen_kv))
+        if isinstance(recipe := self._setting().recipe, octavo.Recipe) and recipe.attention and not bf16_backward:
+            options["recipe"] = recipe
         same = cu_seqlens_kv is None and cu_seqlens_kv_padded is None
 
         def attend(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:

@@ -53,6 +53,20 @@ class Module(nn.Module):
         self._marks: dict[str, dict[str, Any]] = {}
         # A plain dict, so that the states add no keys. A slot is a GEMM's place in the module.
         self._states: dict[int, ot.DelayedState] = {}
+        self._recipes: recompute.Notes[quantization.Setting] = recompute.Notes(1024)
+
+    def _setting(self) -> quantization.Setting:
+        setting = quantization.current()
+        if torch.compiler.is_compiling():
+            return setting or quantization.Setting()
+        if recompute.running():
+            # PyTorch's own checkpoint recomputes after the block has ended, or inside another.
+            first = None if quantization.entered_in_backward() else self._recipes.read()
+            return first or setting or quantization.Setting()
+        setting = setting or quantization.Setting()
+        if recompute.possible():
+            self._recipes.write(setting)
+        return setting
 
     def _parameter(self, name: str, shape: tuple[int, ...], init: Init | None, **marks: Any) -> None:
         """`marks` become the parameter's attributes, from which a trainer learns how to reduce its gradient."""
@@ -109,7 +123,6 @@ class GemmModule(Module):
             refuse("return_layernorm_output_gathered", "tokens travel quantised, so gather the norm's output yourself")
         self._queue = ot.DeferredGradients() if arguments["delay_wgrad_compute"] else None
         self._after_wgrad: list[Callable[[], Any]] = []
-        self._recipes: recompute.Notes[quantization.Setting] = recompute.Notes(1024)
         self._adapters: dict[int, Adapter] = {}
         self._cache, self._holding = weights.Cache(), held.current()
         self._weight_names: set[str] = set()
@@ -246,19 +259,6 @@ class GemmModule(Module):
         if isinstance(recipe, octavo.Recipe) and recipe.delayed is not None:
             state = self._state(slot, recipe, groups, device)
         return {"recipe": recipe, "state": state, "main_grad": self.fuse_wgrad_accumulation, "defer": self._queue}
-
-    def _setting(self) -> quantization.Setting:
-        setting = quantization.current()
-        if torch.compiler.is_compiling():
-            return setting or quantization.Setting()
-        if recompute.running():
-            # PyTorch's own checkpoint recomputes after the block has ended, or inside another.
-            first = None if quantization.entered_in_backward() else self._recipes.read()
-            return first or setting or quantization.Setting()
-        setting = setting or quantization.Setting()
-        if recompute.possible():
-            self._recipes.write(setting)
-        return setting
 
     def _state(self, slot: int, recipe: Any, groups: int, device: torch.device) -> ot.DelayedState:
         state = self._states.get(slot)
