@@ -9,7 +9,9 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import parallelize_module
 
+from octavo.torch import LayerNormMLP
 from octavo.torch.distributed.parallel import shards
+from octavo.torch.ops.blocks import api as blocks
 
 
 @functools.cache
@@ -31,6 +33,15 @@ def shaken(module):
             if parameter.ndim == 1:
                 parameter.add_(0.2 * torch.randn_like(parameter))
     return module
+
+
+def as_block(mlp, x):
+    """Call a `LayerNormMLP`, or if it has no style, the fused part that has its weights."""
+    if type(mlp) is not LayerNormMLP:
+        return mlp(x)
+    up = [shards.separate(each, (1, 1)) if mlp.interleaved else each for each in (mlp.fc1.weight, mlp.fc1.bias)]
+    layers = [blocks.Projection(*up), blocks.Projection(mlp.fc2.weight, mlp.fc2.bias)]
+    return blocks.feed_forward(x, None, blocks.Norm(mlp.norm.weight, mlp.norm.eps), layers, add=False)[0]
 
 
 def mine(x, dim):

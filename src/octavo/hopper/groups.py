@@ -68,8 +68,8 @@ def plan(context: Context, sizes: Array, rows: int, *expected: Array | None) -> 
     return groups
 
 
-def sort(context: Context, expert_ids: Array, expert_weights: Array, experts: int) -> Routing:
-    """Sort the slots [T, k] by expert, stably."""
+def sort(context: Context, expert_ids: Array, expert_weights: Array, experts: int, used: int | None = None) -> Routing:
+    """Sort the slots [T, k] by expert, stably. If at most `used` are experts', there are only so many rows."""
     tokens, top_k = expert_ids.shape
     slots = tokens * top_k
     groups = _allocate(context, experts, slots)
@@ -84,4 +84,7 @@ def sort(context: Context, expert_ids: Array, expert_weights: Array, experts: in
     )  # fmt: skip
     context.launch(COUNT, chunks, arguments)
     context.launch(PLACE, chunks + 1, arguments)
+    if used is not None:
+        # The sizes are the second field of each span.
+        groups = plan(context, groups.table.view((experts,), (4,), 5), used)
     return Routing(groups, weights, order)

@@ -156,8 +156,8 @@ class Lowering:
         self.groups = groups.plan(self.context, sizes, rows, ready_x and ready_x.group_sizes)
         return self.groups, weights
 
-    def sort(self, step: Step, ids: Array, weights: Array, experts: int) -> Routing:
-        routing = groups.sort(self.context, ids, weights, experts)
+    def sort(self, step: Step, ids: Array, weights: Array, experts: int, *used: int) -> Routing:
+        routing = groups.sort(self.context, ids, weights, experts, *used)
         self.groups = routing.groups
         return routing
 
@@ -174,7 +174,11 @@ class Lowering:
         sums.combine(self.context, rows, order, self._room(step.results[0]))
 
     def unsort(self, step: Step, dots: Any, more: Any, table: Groups, order: Order | None, *_: Any) -> None:
-        sums.row_partials(self.context, self.values[step], Routing(table, None, order), self._room(step.results[0]))
+        out = self._room(step.results[0])
+        if order and len(step.arguments[3].step.arguments) > 3:
+            # Some unused slots have no row.
+            maxima.clear(self.context, out)
+        sums.row_partials(self.context, self.values[step], Routing(table, None, order), out)
 
     def _partials(self, dots: Buffer) -> Array:
         """Return room [column blocks, rows] for the parts of each row's dot. Those that `unsort` adds up adjoin."""
@@ -335,7 +339,7 @@ class Lowering:
                 (_, bias, row_weights, *_), (result,) = self.arguments(adding), adding.results
             for combining in self.plan.readers(result, "combine"):
                 out = self._room(combining.results[0])
-                self.values[result] = sums.empty_addends(self.context, self.arguments(combining)[1], out)
+                self.values[result] = sums.empty_addends(self.context, table.rows, out)
             # Rows past the last group matter only where no later step skips them.
             schedule = gemm.ragged_m(table, not self.plan.readers(result)) if table else gemm.dense(left.lines)
             out, fast = self._room(result), recipe.fast_accumulation

@@ -14,9 +14,9 @@ ROW_PARTIALS = Kernel("sum_row_partials", "sums.cuh", "SumRowPartials", _THREADS
 BLOCK_PARTIALS = Kernel("sum_block_partials", "sums.cuh", "SumBlockPartials", _THREADS)
 
 
-def empty_addends(context: Context, order: Order, out: Array) -> Array:
+def empty_addends(context: Context, rows: int, out: Array) -> Array:
     """Allocate the rows that `combine` sums into `out`."""
-    return context.empty((out.shape[0] * order.top_k, round_up(out.shape[1], 16 // ITEM_BYTES[out.dtype])), out.dtype)
+    return context.empty((rows, round_up(out.shape[1], 16 // ITEM_BYTES[out.dtype])), out.dtype)
 
 
 def combine(context: Context, rows: Array, order: Order, out: Array) -> None:

@@ -16,6 +16,7 @@ from octavo.symbols import Symbol
 # COLUMNS are those of h, which is twice the WIDTH if the activation has a gate.
 TOKENS, TOP_K, HIDDEN, WIDTH, COLUMNS, EXPERTS = SIZES = [Symbol() for _ in range(6)]
 UP_RANK, DOWN_RANK = RANKS = [Symbol(), Symbol()]
+USED = Symbol()
 
 
 @functools.lru_cache(maxsize=1024)
@@ -23,7 +24,7 @@ def plan(signature: Signature) -> Layer:
     """The inputs are those of `_Experts`. The rows are routed by `ids`, or lie in groups of `sizes` already.
 
     With adapters, their four factors follow the six inputs that have gradients, then come their two scales, and the
-    sizes end with their `RANKS`.
+    sizes end with their `RANKS`. If the signature is `partial`, `USED` is the second size.
     """
     experts = _Experts(signature)
     return experts.fused() if signature.fused else experts.projections()
@@ -52,7 +53,9 @@ class _Experts:
         self.ready_x, ready_gate_up, ready_down, self.ids, self.sizes, self.factors, *self.seeds = self.inputs[-8:]
         self.gate_up, self.down = ready_gate_up or self.trained_gate_up, ready_down or down
         self.dy = Buffer(tokens, signature.dtype)
-        self._layer = functools.partial(Layer, SIZES + RANKS * adapted, self.inputs, self.ids or self.sizes)
+        self.used = [USED] * signature.partial
+        sizes = [TOKENS, *self.used, *SIZES[1:], *RANKS * adapted]
+        self._layer = functools.partial(Layer, sizes, self.inputs, self.ids or self.sizes, varying=1 + len(self.used))
 
     def _adapter(self, index: int, recipe: Recipe, width: Any = None) -> LowRank:
         """Return the adapter of gate_up, 0, or of down, 1."""
@@ -66,7 +69,7 @@ class _Experts:
     def _route(self, ready_x: Buffer | None) -> tuple[Buffer, Buffer | None, Buffer | None]:
         """Return the groups, the rows' weights and their order. Sorting takes microseconds, so backward sorts again."""
         if self.ids:
-            return steps.sort(self.ids, self.weights, EXPERTS)
+            return steps.sort(self.ids, self.weights, EXPERTS, *self.used)
         groups, row_weights = steps.lay_out(self.sizes, TOKENS, self.weights, ready_x)
         return groups, self.weights and row_weights, None
 
@@ -163,6 +166,8 @@ class _Experts:
                 return None, (left, right), factors
             return dtype and steps.weight_gradient(left, right, groups, recipe, dtype, axis), None, factors
 
+        if signature.passed:
+            self.gate_up, self.down = self.inputs[2:4]
         groups, s, order = self._route(None)
         right, dy = weight(self.down, dgrad[1], outputs), steps.dispatch(self.dy, order)
         dy_rows, h = by_rows(dy, dgrad[0]), steps.kept(h)

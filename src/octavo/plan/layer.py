@@ -25,11 +25,13 @@ class Signature(NamedTuple):
             weight has the rows of q, k and v, or of gate and up.
         interleaved: whether gate and up alternate in gate_up, if it is not `halved`.
         norms: for a block's part, the eps of each RMSNorm, and whether it is zero-centered.
-        passed: for a block's part, whether the residual stream is an output too.
+        passed: for a block's part, whether the residual stream is an output too. For experts that are `fused`, whether
+            only forward takes the ready weights.
         adapters: for a block's part, the index of each adapter's weight, its rank, its scale and its dropout, by
             rising index. Their A and B come before all other inputs, and with any dropout, their seeds after all.
             For experts, the index of each adapter whose B has the experts as its last axis.
-        partial: for a linear layer, whether y is a part of a sum over devices, and so is in fp32.
+        partial: for a linear layer, whether y is a part of a sum over devices, and so is in fp32. For experts,
+            whether a size says how many slots are used.
         nested: for experts that are not `fused`, whether each projection is one step, with plans of its own.
         learns: whether a backward follows that finds every amax of delayed scaling, even where no gradient passes.
     """

@@ -24,9 +24,12 @@ def lay_out(sizes: Buffer, rows: Any, weights: Buffer | None, ready_x: Buffer | 
 
 
 @step
-def sort(ids: Buffer, weights: Buffer, experts: Any) -> tuple[Buffer, Buffer, Buffer]:
-    """Sort the slots [T, k] stably by expert, into rows. Returns the groups, the rows' weights, and the order."""
-    rows = ids.shape[0] * ids.shape[1]
+def sort(ids: Buffer, weights: Buffer, experts: Any, *used: Any) -> tuple[Buffer, Buffer, Buffer]:
+    """Sort the slots [T, k] stably by expert, into rows. Returns the groups, the rows' weights, and the order.
+
+    Only the Hopper kernels take `used`, a number of rows that all slots of experts fit.
+    """
+    rows = used[0] if used else ids.shape[0] * ids.shape[1]
     return Buffer((experts,)), Buffer((rows,), "f32"), Buffer((rows,))
 
 

@@ -1,4 +1,7 @@
+import functools
 import itertools
+import os
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -7,11 +10,15 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.checkpoint import checkpoint
 
 import octavo.torch as ot
 from octavo.torch.distributed.parallel import ExpertParallel, Replicated
+from octavo.torch.ops.moe.layer import Sparse
+from octavo.torch.ops.plans import gradient
 from tests.support.parallel import close, compare, mesh, mine, same_gradients, shaken, styled
 from tests.support.ranks import World
+from tests.support.shared_memory import emulated_gpu
 
 pytestmark = pytest.mark.slow
 
@@ -59,6 +66,64 @@ def test_a_rank_may_send_or_get_nothing_and_the_bits_are_those_of_one_process(wo
         world.run(routed, ids, capacity)
 
 
+def in_chunks():
+    """One rank cuts its tokens into more chunks than another, and than it has tokens."""
+    rank = dist.get_rank()
+    for recipe, tokens, recompute in ((None, 23, True), ("fp8_block", 23, False), ("fp8_block", 2, True)):
+        plain, (x, dy) = ot.Experts(5, 128, 32, recipe=recipe), torch.randn(2, tokens, 128)
+        inputs = x, torch.randint(-1, 6, (tokens, 3)), torch.rand(tokens, 3), dy
+        model = styled(plain, ExpertParallel(chunks=2 + rank, average=False))
+        call = functools.partial(checkpoint, model, use_reentrant=False) if recompute else model
+        for got, expected in zip(run(call, *[mine(t, 0) for t in inputs]), run(plain, *inputs), strict=True):
+            close(got, mine(expected, 0), 1e-6)
+        # Chunks move the blocks of the weights' gradients, and so what underflows in them.
+        same_gradients(model, plain, 1e-5)
+
+    events, start = [], dist.all_to_all_single
+
+    def started(out, rows, *others, **options):
+        work = start(out, rows, *others, **options)
+        if rows.shape[1:] != (128,):
+            return work
+        events.append("send")
+        return SimpleNamespace(wait=lambda: events.append("wait") or work.wait())
+
+    def execute(*arguments, usual=gradient.execute):
+        events.append("GEMMs")
+        return usual(*arguments)
+
+    model, saved = styled(plain, ExpertParallel(chunks=2)), []
+    with (
+        mock.patch.object(dist, "all_to_all_single", started),
+        mock.patch.object(gradient, "execute", execute),
+        torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t),
+    ):
+        run(model, *inputs)
+    assert not any(t.itemsize == 1 and t.ndim > 2 for t in saved), "a quantised weight is kept"
+    return " ".join(events)
+
+
+def test_chunks_travel_while_the_experts_work_on_others(worlds):
+    assert worlds(2).run(in_chunks) == [" ".join(["send send wait GEMMs send wait GEMMs send wait wait"] * 2)] * 2
+
+
+def on_the_kernels():
+    with emulated_gpu(), mock.patch.dict(os.environ, OCTAVO_BACKEND="hopper"):
+        plain, (x, dy) = ot.Experts(4, 128, 128, dtype=torch.bfloat16), torch.randn(2, 40, 128).bfloat16()
+        inputs = x, torch.randint(-1, 5, (40, 3)), torch.rand(40, 3), dy
+        model = styled(plain, ExpertParallel(chunks=2, average=False))
+        with mock.patch.object(Sparse, "of", wraps=Sparse.of) as sparse:
+            results = run(model, *[mine(t, 0) for t in inputs])
+        for got, expected in zip(results, run(plain, *inputs), strict=True):
+            close(got, mine(expected, 0), 2**-7)
+        same_gradients(model, plain, 2**-7)
+    return sparse.call_count
+
+
+def test_the_hopper_kernels_take_rows_as_they_came(worlds):
+    assert worlds(2).run(on_the_kernels) == [2, 2]
+
+
 def overflow():
     model, tokens = styled(ot.Experts(4, 64, 32), ExpertParallel(capacity=3)), 2 if dist.get_rank() else 5
     y = model(torch.randn(tokens, 64), torch.zeros(tokens, 1, dtype=torch.int64), torch.ones(tokens, 1))
@@ -99,6 +164,10 @@ def bytes_sent():
     sent = 0
     for _, rows, *splits in (call.args for call in exchange.call_args_list):
         sent += rows.nbytes - (splits[1][rank] if splits else 1) * rows[0].nbytes
+    # Qwen3-30B-A3B's tokens of a step go in two chunks, and these few in one.
+    with torch.device("meta"):
+        real = styled(ot.Experts(experts, hidden, 768), ExpertParallel())
+    assert (real._chunks(16384, top_k), real._chunks(tokens, top_k)) == (2, 1)
     return sent, 4 * int((ids // 16 != rank).sum()) * hidden * 2
 
 

@@ -1,3 +1,4 @@
+import ast
 import copy
 from unittest import mock
 
@@ -9,8 +10,9 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 import octavo.torch as ot
 from octavo.torch import _private
-from octavo.torch.distributed.parallel import fp8_all_gather, load_full_state_dict
-from tests.support.parallel import compare, mesh, shaken
+from octavo.torch.distributed.parallel import fp8_all_gather, fsdp, load_full_state_dict
+from octavo.torch.ops.plans import gradient
+from tests.support.parallel import compare, mesh, same_gradients, shaken
 
 pytestmark = pytest.mark.slow
 
@@ -112,6 +114,43 @@ def few_collectives():
 
 def test_the_fp8_gather_makes_one_all_reduce_a_step_and_never_uses_old_scales(worlds):
     assert worlds(2).run(few_collectives) == [[3, 1, 1, 1, 2]] * 2
+
+
+def as_they_came():
+    from tests.support.pretrained import small_model, tokens
+
+    plain, ids = ot.convert(small_model("qwen3_moe", head_dim=128, mlp_only_layers=[0])), tokens()
+    model = copy.deepcopy(plain)
+    model.gradient_checkpointing_enable()
+    for part in (*model.model.layers, model):
+        fully_shard(part, mesh=mesh())
+    assert len(fp8_all_gather(model)) == 7 * len(model.model.layers)
+    plain(ids, labels=ids).loss.backward()
+    with (
+        mock.patch.object(gradient, "execute", wraps=gradient.execute) as execute,
+        mock.patch.object(fsdp, "quantize", side_effect=AssertionError),
+    ):
+        model(ids, labels=ids).loss.backward()
+    same_gradients(model, plain, 1e-5)
+    plans = [ast.literal_eval(call.args[0]) for call in execute.call_args_list]
+    ready = {kind: sum(type(each) is tuple for each in inputs) for kind, _, _, _, inputs, *_ in plans}
+    assert ready == {"attention_input": 3, "attention_output": 1, "feed_forward": 3}
+
+    # As a trainer merges an adapter before it generates.
+    plain, x = ot.Linear(128, 128), torch.randn(4, 128)
+    fp8_all_gather(model := sharded(plain))
+    model(x)
+    model.unshard()
+    for each in (model, plain):
+        each.weight.data.neg_()
+    assert torch.equal(model(x), plain(x))
+    fp8_all_gather(model := sharded(plain))
+    with torch.inference_mode():
+        assert torch.equal(model(x), plain(x))
+
+
+def test_fused_blocks_take_gathered_weights_as_they_came_and_see_later_writes(worlds):
+    worlds(2).run(as_they_came)
 
 
 def router_alone():

@@ -14,8 +14,8 @@ from torch.distributed.device_mesh import DeviceMesh
 
 import octavo.torch as ot
 import octavo.torch.distributed as od
-from octavo.torch import bridge
-from octavo.torch.distributed import atomic, chunks, host
+from octavo.torch import bridge, host
+from octavo.torch.distributed import atomic, chunks
 from octavo.torch.distributed.parallel.streams import Streams
 from octavo.torch.distributed.schedules import Product
 from octavo.torch.ops.gemm.reference import Options

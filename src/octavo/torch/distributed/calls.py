@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from octavo.torch import checks, outputs
-from octavo.torch.distributed import algorithms, host
+from octavo.torch import checks, host, outputs
+from octavo.torch.distributed import algorithms
 from octavo.torch.distributed.chunks import Operand
 from octavo.torch.distributed.context import CommContext
 from octavo.torch.distributed.schedules import Product

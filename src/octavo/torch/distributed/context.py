@@ -9,8 +9,7 @@ import torch
 import torch.distributed as dist
 
 from octavo.formats import cdiv
-from octavo.torch import _private
-from octavo.torch.distributed import host
+from octavo.torch import _private, host
 from octavo.torch.distributed.lane import Lane
 from octavo.torch.distributed.workspace import Workspace
 

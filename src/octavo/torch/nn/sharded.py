@@ -1,10 +1,13 @@
-"""A linear layer on DTensors, as PyTorch's own parallel styles and torchtitan's make them."""
+"""A linear layer on DTensors, as PyTorch's own parallel styles and torchtitan's make them, and sums over ranks."""
 
 from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
+
+from octavo.torch import autograd
 
 
 def linear(x: Any, weight: Any, bias: Tensor | None, product: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
@@ -49,3 +52,32 @@ class _Placed(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, dy: Any) -> tuple[Any, None]:
         return dy.redistribute(placements=ctx.placements), None
+
+
+class SumGradient(autograd.Function):
+    """Returns x, and adds up its gradient over a group."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, group: "dist.ProcessGroup") -> Tensor:
+        ctx.group = group
+        return x.view_as(x)
+
+    @staticmethod
+    @autograd.first_order
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, None]:
+        dx = dy.clone(memory_format=torch.contiguous_format)
+        dist.all_reduce(dx, group=ctx.group)
+        return dx, None
+
+
+class Sum(torch.autograd.Function):
+    """Adds up x over a group, in place. All its ranks then go on alike, so the gradient passes as it is."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, group: "dist.ProcessGroup") -> Tensor:
+        dist.all_reduce(total := x.detach().contiguous(), group=group)
+        return total
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, None]:
+        return dy, None

@@ -15,8 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from octavo.formats import cdiv
-from octavo.torch import checks, groups
-from octavo.torch.distributed import host
+from octavo.torch import checks, groups, host
 from octavo.torch.distributed.parallel import shards, streams
 from octavo.torch.ops.attention import sequences
 from octavo.torch.ops.attention.api import alibi_slopes, attention, checked_operands

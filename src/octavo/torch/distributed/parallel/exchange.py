@@ -1,11 +1,15 @@
 """How tokens reach the ranks that have their experts, and how results come back.
 
-A token travels to a rank once, as one *row*, with the ids and weights of its slots there. That rank makes a copy of the
-row for each slot, and adds up their results before it sends them back.
+A row travels with its token's ids and weights. Its rank adds up the results of the slots that are its own, and sends
+that back. Chunks travel while the experts work on others, so in each pass one node starts a journey, and another waits:
+
+    _Depart -> for each chunk (_Arrive -> the experts -> _Leave) -> _Return
+
+The nodes pass empty tickets, and find what travels in their `_Traffic`.
 """
 
-import functools
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -13,230 +17,226 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
-from octavo.formats import Format
-from octavo.torch import autograd, checks
-from octavo.torch.distributed import chunks, host
+from octavo.formats import Format, cdiv
+from octavo.torch import autograd
+from octavo.torch.distributed import chunks
 from octavo.torch.distributed.parallel import travel
-from octavo.torch.ops import arguments
-from octavo.torch.ops.permute import routing
-from octavo.torch.ops.permute.api import permute, unpermute
-from octavo.torch.ops.permute.plan import Permutation, sort_tokens
-from octavo.torch.ops.permute.reference import invert, take
+from octavo.torch.distributed.parallel.routes import Order, Route, Sorted, by_copy, numbered
+from octavo.torch.ops.moe.layer import Sparse
+from octavo.torch.ops.permute.reference import take
 from octavo.torch.ops.quantize.api import quantize
-from octavo.torch.quantized import Quantized, restack
+from octavo.torch.quantized import Quantized, assemble, is_odd, restack
+
+# The experts of a chunk: from its copies, their ids and weights, and the copies' quantised form if they came in one.
+Experts = Callable[[Tensor, Tensor, Tensor, Quantized | None], Tensor]
 
 
-class Needs(NamedTuple):
-    """What decides a call's collectives, beside its sizes. Each dtype is an index, and each field fits two bits."""
+class Cargo(NamedTuple):
+    """Rows as they travel: their `data`, and as int32 words in `notes`, any scales and then anything else."""
 
-    tokens: bool
-    dtype: int
-    autocast: int
-    grad_mode: bool
-    x: bool
-    weights: bool
-    experts: bool
-    decoding: bool
-
-    @classmethod
-    def of(cls, x: Tensor, weights: Tensor, trained: bool, decoding: bool) -> "Needs":
-        dtype, enabled = checks.FLOATS.index(x.dtype), torch.is_grad_enabled()
-        autocast = 1 + checks.FLOATS.index(arguments.output_dtype(x)) if torch.is_autocast_enabled(x.device.type) else 0
-        of_x, of_weights, of_experts = (enabled and each for each in (x.requires_grad, weights.requires_grad, trained))
-        return cls(len(x) > 0, dtype, autocast, enabled, of_x, of_weights, of_experts, decoding)
-
-    def code(self) -> int:
-        return sum(value << 2 * index for index, value in enumerate(self))
+    data: Tensor
+    notes: Tensor | None
+    dtype: torch.dtype
+    # The rows' format, the dtypes of their data and scales, and how many scales each has.
+    layout: tuple[Format, torch.dtype, torch.dtype, int] | None
 
     @classmethod
-    @functools.lru_cache(maxsize=16)
-    def joint(cls, codes: tuple[int, ...]) -> "Needs":
-        """Return what all ranks do, given each one's code, or raise on all."""
-        ranks = [cls._make(code >> 2 * index & 3 for index in range(len(cls._fields))) for code in codes]
-        x, weights, experts = (any(getattr(rank, name) for rank in ranks) for name in ("x", "weights", "experts"))
-        first = next((rank for rank in ranks if rank.tokens), ranks[0])
-        host.same([f"x in {checks.FLOATS[(rank if rank.tokens else first).dtype]}" for rank in ranks])
-        host.same([f"autocast to {(None, *checks.FLOATS)[rank.autocast]}" for rank in ranks])
-        if x or weights or experts:
-            host.same([f"gradients {'on' if rank.grad_mode else 'off'}" for rank in ranks])
-            host.same([f"{'trained' if rank.experts else 'frozen'} experts" for rank in ranks])
-        return first._replace(x=x, weights=weights, decoding=all(rank.decoding for rank in ranks))
+    def of(cls, x: Tensor, format: Format | None, order: Order, *notes: Tensor) -> "Cargo":
+        data, layout = x, None
+        if format is not None:
+            q = quantize(x, format)
+            data, layout = chunks.raw(q.data), (format, q.data.dtype, q.scales.dtype, q.scales.shape[1])
+            notes = _words(q.scales), *notes
+        joined = torch.cat(notes, 1).index_select(0, order.lines) if notes else None
+        return cls(data.index_select(0, order.lines), joined, x.dtype, layout)
+
+    def rows(self, width: int) -> Any:
+        if self.layout is None or self.notes is None:
+            return self.data
+        format, of_data, of_scales, count = self.layout
+        scales, odd = self.notes.view(of_scales)[:, :count], is_odd(format, width)
+        return assemble(self.data.view(of_data), scales, None, None, format, -1, self.dtype, odd=odd)
 
 
-class Route(NamedTuple):
-    """How many rows go to each rank, and come from each."""
-
-    group: dist.ProcessGroup
-    sent: list[int]
-    received: list[int]
-
-    def send(self, rows: Tensor) -> Tensor:
-        out = rows.new_empty(sum(self.received), *rows.shape[1:])
-        dist.all_to_all_single(out, rows.contiguous(), self.received, self.sent, self.group)
-        return out
-
-    def send_back(self, rows: Tensor) -> Tensor:
-        return Route(self.group, self.received, self.sent).send(rows)
+def load(x: Tensor, weights: Tensor, rows: Sorted, format: Format | None, top_k: int) -> Cargo:
+    """Return the rows of x, with `top_k` ids and fp32 weights."""
+    ids, bits = rows.ids.int(), weights.detach().view(torch.int32)
+    if more := top_k - ids.shape[1]:
+        ids, bits = F.pad(ids, (0, more), value=-1), F.pad(bits, (0, more))
+    cargo = Cargo.of(x.detach(), format, rows.order, ids, bits)
+    if rows.lost is not None and cargo.notes is not None:
+        # Under a capacity, padding travels too.
+        padding = by_copy(rows.order.places, len(cargo.data), ids.new_zeros(()), 1).bool()
+        cargo.notes[:, cargo.notes.shape[1] - 2 * top_k :][:, :top_k].masked_fill_(padding[:, None], -1)
+    return cargo
 
 
-class Exchange(NamedTuple):
-    """One call's way from tokens [T, H] to the copies that the experts take, and back.
+def _words(scales: Tensor) -> Tensor:
+    if scales.itemsize == 4:
+        return scales.view(torch.int32)
+    words = scales.new_zeros((len(scales), cdiv(scales.shape[1], 4)), dtype=torch.int32)
+    words.view(scales.dtype)[:, : scales.shape[1]] = scales
+    return words
+
+
+class _Traffic:
+    """What is on its way, in one pass of one call."""
+
+    def __init__(self, route: Route) -> None:
+        self.route, self.spans = route, chunks.spans([*map(sum, route.sent)])
+        self._coming: dict[int, tuple[Cargo, list[Any]]] = {}
+        self._back: dict[str, Tensor] = {}
+        self._works: list[Any] = []
+
+    def send(self, cargo: Cargo, chunk: int) -> None:
+        group, sent, received = self.route.group, self.route.sent[chunk], self.route.received[chunk]
+        parts = [part for part in cargo[:2] if isinstance(part, Tensor)]
+        outs = [part.new_empty(sum(received), part.shape[1]) for part in parts]
+        works = [
+            dist.all_to_all_single(out, part[self.spans[chunk]], received, sent, group, async_op=True)
+            for out, part in zip(outs, parts, strict=True)
+        ]
+        self._coming[chunk] = cargo._replace(data=outs[0], notes=outs[1] if outs[1:] else None), works
+
+    def receive(self, chunk: int) -> Cargo:
+        cargo, works = self._coming.pop(chunk)
+        for work in works:
+            work.wait()
+        return cargo
+
+    def send_back(self, name: str, rows: Tensor, chunk: int) -> None:
+        if name not in self._back:
+            self._back[name] = rows.new_empty(self.spans[-1].stop, rows.shape[1])
+        out, sizes = self._back[name][self.spans[chunk]], (self.route.sent[chunk], self.route.received[chunk])
+        self._works.append(dist.all_to_all_single(out, rows.contiguous(), *sizes, self.route.group, async_op=True))
+
+    def collect(self, order: Order) -> dict[str, Tensor]:
+        """Wait for all that was sent back, and return each token's sum of it."""
+        while self._works:
+            self._works.pop().wait()
+        back, self._back = self._back, {}
+        return {name: order.sum(rows) for name, rows in back.items()}
+
+
+class Journey(NamedTuple):
+    """One call's way to the experts and back.
 
     Attributes:
-        order: of this rank's rows, by a map [T, P].
-        slots: of the copies, by a map [rows, k]. None if the rows have no unused slot, and so serve as they are.
+        first, share: this rank's block of the experts.
+        unread: whether the experts read only the quantised rows, if those come.
+        sparse: whether they then take no memory for unused slots. If not, each used slot gets a copy of its row.
+        for_dy: the format in which the results' gradient travels.
     """
 
     route: Route
-    order: Permutation
-    slots: Permutation | None
+    order: Order
+    first: int
+    share: int
+    unread: bool
+    sparse: bool
+    for_dy: Format | None
 
-    def send(self, x: Tensor, format: Format | None = None) -> Tensor:
-        """Return the copies of x, whose rows travel in `format`."""
-        if format is None:
-            rows = self.route.send(permute(x, self.order))
-        else:
-            q = self._rows(quantize(x, format))
-            rows = travel.values(q) if x.dtype == torch.bfloat16 else q.dequantize()
-        return rows if self.slots is None else permute(rows, self.slots)
+    def make(self, x: Tensor, weights: Tensor, anchor: Tensor, cargo: list[Cargo], experts: Experts) -> Tensor:
+        """Return each token's result. The one `cargo` is taken out of its list, to be freed once it has gone."""
+        traffic, tickets = _Traffic(self.route), []
+        order = self.order._replace(lines=self.order.lines[: traffic.spans[-1].stop])
+        for chunk in range(len(traffic.spans)):
+            traffic.send(cargo[0], chunk)
+        cargo.clear()
+        ticket = _Depart.apply(x, weights, anchor, traffic, order)
+        for chunk in range(len(traffic.spans)):
+            rows, ids, row_weights, slots = self._unload(traffic.receive(chunk), x.shape[1], self.route.slots[chunk])
+            q = rows if isinstance(rows, Quantized) else None
+            if q is not None:
+                rows = x.new_full((), math.nan).expand(q.shape) if self.unread else travel.values(q, q.dtype)
+            rows, row_weights = _Arrive.apply(ticket, [rows, row_weights], traffic, chunk, slots)
+            tickets.append(_Leave.apply(experts(rows, ids, row_weights, q), traffic, chunk, slots))
+        y: Tensor = _Return.apply(traffic, order, self.for_dy, *tickets)
+        return y
 
-    def send_quantized(self, q: Quantized) -> Quantized:
-        rows = self._rows(q)
-        return rows if self.slots is None else _picked(rows, self.slots)
-
-    def _rows(self, q: Quantized) -> Quantized:
-        return restack(_picked(q, self.order), lambda part: self.route.send(chunks.raw(part)).view(part.dtype))
-
-    def send_back(self, copies: Tensor) -> Tensor:
-        """Return the sum of each token's copies."""
-        rows = copies if self.slots is None else unpermute(copies, self.slots)
-        return unpermute(self.route.send_back(rows), self.order)
-
-    def by_copy(self, values: Tensor) -> Tensor:
-        """Lay out a value for each slot, [rows, k], as the copies are. Padding gets zero."""
-        return values if self.slots is None else take(values.flatten(), self.slots.sources)[:, None]
-
-    def save(self, ctx: Any) -> None:
-        ctx.route = self.route
-        ctx.save_for_backward(*self.order, *(self.slots or ()))
-
-    @classmethod
-    def saved(cls, ctx: Any) -> "Exchange":
-        parts = ctx.saved_tensors
-        return cls(ctx.route, Permutation(*parts[:3]), Permutation(*parts[3:]) if parts[3:] else None)
-
-
-def _picked(q: Quantized, order: Permutation) -> Quantized:
-    """Padding repeats the first row, which spares a pass to clear it. No expert reads it."""
-    index = order.sources.clamp(min=0) // order.destinations.shape[1]
-    return restack(q, lambda part: chunks.raw(part).index_select(0, index).view(part.dtype))
+    def _unload(self, cargo: Cargo, width: int, count: int) -> tuple[Any, Tensor, Tensor, Order | None]:
+        """Return the copies, their ids by this rank's own numbers, their weights, and any order of the copies."""
+        rows, top_k, notes = cargo.rows(width), self.route.top_k, cargo.notes
+        assert notes is not None
+        ids, bits = notes[:, notes.shape[1] - 2 * top_k :].tensor_split(2, 1)
+        ids, weights = ids - self.first, bits.view(torch.float32)
+        if self.sparse and isinstance(rows, Quantized):
+            return Sparse.of(rows, count), ids, weights, None
+        if count == ids.numel():
+            return rows, ids, weights, None
+        slots = Order.of(numbered((ids >= 0) & (ids < self.share)), count)
+        copies = restack(rows, lambda part: chunks.raw(part).index_select(0, slots.lines).view(part.dtype))
+        ids, weights = by_copy(slots.places, count, ids, -1), by_copy(slots.places, count, weights)
+        return copies, ids[:, None], weights[:, None], slots
 
 
-class Arrival(NamedTuple):
-    """What a rank has once the routing has travelled.
-
-    Attributes:
-        ids, weights: of the copies, by the rank's own numbers for its experts. The weights have no gradient yet.
-        lost: with a capacity, which of the rank's own tokens have a slot that did not fit.
-    """
-
-    exchange: Exchange
-    needs: Needs
-    ids: Tensor
-    weights: Tensor
-    lost: Tensor | None
+def _saved(ctx: Any) -> Any:
+    return Order(*parts) if (parts := ctx.saved_tensors) else None
 
 
-@torch.no_grad()
-def arrange(
-    group: dist.ProcessGroup, ids: Tensor, weights: Tensor, experts: int, capacity: int | None, needs: Needs
-) -> Arrival:
-    """Send the routing, `ids` and fp32 `weights` [T, k], to the ranks, each of which has a block of the `experts`."""
-    ranks, (tokens, top_k) = group.size(), ids.shape
-    share, ids, lost = max(-(-experts // ranks), 1), ids.long(), None
-    owners = torch.where((ids >= 0) & (ids < experts), ids // share, -1)
-    if capacity is not None:
-        fits = sort_tokens(owners, ranks, capacity=capacity).destinations >= 0
-        lost, owners = ((owners >= 0) & ~fits).any(1), torch.where(fits, owners, -1)
-    visits = ids.new_zeros((tokens, 1 + ranks), dtype=torch.bool).scatter_(1, owners + 1, True)[:, 1:]
-    if capacity is None:
-        order = sort_tokens(visits, rows=tokens * min(top_k, ranks))
-        sent, told = _counted(group, order.group_sizes, routing.counts(owners, ranks), top_k, needs.code())
-        order = order._replace(sources=order.sources[: sum(sent)])
-    else:
-        sent = [min(capacity, tokens)] * ranks
-        order = _spaced(visits, sent[0])
-        told = host.exchange(group, [sent[0], min(capacity, tokens * top_k), top_k, needs.code()])
-    received, copies, widths, codes = zip(*told, strict=True)
-    needs, route = Needs.joint(codes), Route(group, sent, list(received))
-
-    # Ids count from one on the way, so that padding is no expert's. They share a message with the weights' bits.
-    token, rank = order.sources // ranks, order.sources % ranks
-    there = take(owners + 1, token) == rank[:, None] + 1
-    parts = (take(ids % share + 1, token) * there).int(), take(weights, token).view(torch.int32)
-    row_ids, bits = route.send(F.pad(torch.stack(parts, 1), (0, max(widths) - top_k))).unbind(1)
-    # The experts' memory grows with the slots that they are shown, whether used or not.
-    slots = None if sum(copies) == row_ids.numel() else sort_tokens(row_ids.clamp(max=1) - 1, 1, rows=sum(copies))
-    exchange = Exchange(route, order, slots)
-    return Arrival(exchange, needs, exchange.by_copy(row_ids) - 1, exchange.by_copy(bits.view(torch.float32)), lost)
-
-
-def _counted(group: dist.ProcessGroup, rows: Tensor, slots: Tensor, *facts: int) -> tuple[list[int], list[Any]]:
-    """Return the rows for each rank, and what each rank tells this one: the layer's one wait for the device."""
-    sizes = torch.stack([torch.stack([rows, slots, *[torch.full_like(rows, fact) for fact in facts]], 1)] * 2)
-    dist.all_to_all_single(sizes[1], sizes[0], group=group)
-    mine, told = sizes.tolist()
-    return [each[0] for each in mine], told
-
-
-def _spaced(visits: Tensor, room: int) -> Permutation:
-    """Return the order that gives each rank `room` rows, padding included."""
-    ranks = visits.shape[1]
-    starts = torch.arange(ranks, device=visits.device) * room
-    # A GPU scans quickly only along the last axis.
-    destinations = torch.where(visits, visits.mT.contiguous().cumsum(1).mT - 1 + starts, -1).contiguous()
-    return Permutation(torch.full_like(starts, room), destinations, invert(destinations, ranks * room))
-
-
-class Dispatch(autograd.Function):
-    """Sends tokens, and gives their weights a gradient. If `q` has brought the tokens, the copies only stand for it."""
+class _Depart(autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weights: Tensor, anchor: Tensor, traffic: _Traffic, order: Order) -> Tensor:
+        ctx.traffic, ctx.top_k = traffic, weights.shape[1]
+        ctx.save_for_backward(*order)
+        return x.new_empty(0)
 
     @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, weights: Tensor, anchor: Tensor, arrival: Arrival, q: Quantized | None, unread: bool
-    ) -> tuple[Tensor, Tensor]:
-        ctx.needs, ctx.top_k = (arrival.needs.x, arrival.needs.weights), weights.shape[1]
-        arrival.exchange.save(ctx)
-        if q is None:
-            copies = arrival.exchange.send(x)
-        else:
-            copies = x.new_full((), math.nan).expand(q.shape) if unread else q.dequantize()
-        results = copies, arrival.weights.clone()
-        ctx.mark_non_differentiable(*[each for index, each in enumerate(results) if not ctx.needs[index]])
-        return results
+    @autograd.first_order
+    def backward(ctx: Any, _: Tensor) -> tuple[Tensor | None, ...]:
+        # A slot's gradient comes from one rank, and the others add zeros.
+        sums = ctx.traffic.collect(_saved(ctx))
+        return sums.get("dx"), sums["ds"][:, : ctx.top_k] if "ds" in sums else None, None, None, None
+
+
+class _Arrive(autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, ticket: Tensor, came: list[Tensor], traffic: _Traffic, chunk: int, slots: Any) -> Any:
+        ctx.traffic, ctx.chunk, needs = traffic, chunk, traffic.route.needs
+        ctx.save_for_backward(*slots or ())
+        rows, weights = [each.detach() for each in came]
+        ctx.mark_non_differentiable(*[each for each, need in ((rows, needs.x), (weights, needs.weights)) if not need])
+        return rows, weights
 
     @staticmethod
     @autograd.first_order
     def backward(ctx: Any, dcopies: Tensor, dweights: Tensor) -> tuple[Tensor | None, ...]:
-        exchange, (needs_x, needs_weights), ds = Exchange.saved(ctx), ctx.needs, None
-        dx = exchange.send_back(dcopies) if needs_x else None
-        if needs_weights:
-            # A slot's gradient comes from one rank, and the others add zeros.
-            by_slot = dweights if exchange.slots is None else take(dweights[:, 0], exchange.slots.destinations)
-            ds = unpermute(exchange.route.send_back(by_slot), exchange.order)[:, : ctx.top_k]
-        return dx, ds, *[None] * 4
+        traffic, slots = ctx.traffic, _saved(ctx)
+        if traffic.route.needs.x:
+            traffic.send_back("dx", dcopies if slots is None else slots.sum(dcopies), ctx.chunk)
+        if traffic.route.needs.weights:
+            traffic.send_back("ds", dweights if slots is None else take(dweights[:, 0], slots.places), ctx.chunk)
+        return dcopies.new_empty(0), *[None] * 4
 
 
-class Return(autograd.Function):
-    """Brings the results back to their tokens. Their gradient travels in `format`."""
-
+class _Leave(autograd.Function):
     @staticmethod
-    def forward(ctx: Any, copies: Tensor, exchange: Exchange, format: Format | None) -> Tensor:
-        ctx.format = format
-        exchange.save(ctx)
-        return exchange.send_back(copies)
+    def forward(ctx: Any, copies: Tensor, traffic: _Traffic, chunk: int, slots: Order | None) -> Tensor:
+        ctx.traffic, ctx.chunk, ctx.width = traffic, chunk, copies.shape[1]
+        ctx.save_for_backward(*slots or ())
+        traffic.send_back("y", copies if slots is None else slots.sum(copies), chunk)
+        return copies.new_empty(0)
 
     @staticmethod
     @autograd.first_order
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, None, None]:
-        return Exchange.saved(ctx).send(dy, ctx.format), None, None
+    def backward(ctx: Any, _: Tensor) -> tuple[Tensor | None, ...]:
+        slots, rows = _saved(ctx), ctx.traffic.receive(ctx.chunk).rows(ctx.width)
+        dy = rows if isinstance(rows, Tensor) else travel.values(rows, rows.dtype)
+        return dy if slots is None else dy.index_select(0, slots.lines), None, None, None
+
+
+class _Return(autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, traffic: _Traffic, order: Order, format: Format | None, *tickets: Tensor) -> Tensor:
+        ctx.traffic, ctx.format = traffic, format
+        ctx.save_for_backward(*order)
+        return traffic.collect(order)["y"]
+
+    @staticmethod
+    @autograd.first_order
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        cargo, count = Cargo.of(dy, ctx.format, _saved(ctx)), len(ctx.traffic.spans)
+        # Autograd takes the last chunk first.
+        for chunk in reversed(range(count)):
+            ctx.traffic.send(cargo, chunk)
+        return None, None, None, *[dy.new_empty(0)] * count

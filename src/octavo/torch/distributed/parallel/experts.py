@@ -12,18 +12,24 @@ from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 
 from octavo.formats import Format, cdiv
 from octavo.recipes import Recipe
-from octavo.torch import _private, checks
+from octavo.torch import _private, backends, checks
 from octavo.torch.conversion import classes, gates, lora
 from octavo.torch.conversion import experts as converted
 from octavo.torch.conversion.packed import Packed
-from octavo.torch.distributed.parallel import exchange, relatives, shards, travel
+from octavo.torch.distributed.parallel import exchange, relatives, routes, shards, travel
 from octavo.torch.nn import decoding
 from octavo.torch.nn.base import QuantizedModule
 from octavo.torch.nn.moe import Experts, is_fused
 from octavo.torch.ops import arguments
 from octavo.torch.ops.linear.options import resolve
 from octavo.torch.ops.moe.api import moe
-from octavo.torch.ops.quantize.api import quantize
+from octavo.torch.ops.moe.layer import ForwardCopy
+from octavo.torch.quantized import Quantized
+
+# The bytes a second of an H100's links and of its memory.
+_LINK, _MEMORY = 360e9, 2.5e12
+# What a further chunk costs: its launches, and for each weight, the passes over it and over its gradient.
+_CHUNK_SECONDS, _CHUNK_BYTES = 2e-4, 13
 
 
 class Spread(QuantizedModule):
@@ -36,6 +42,7 @@ class Spread(QuantizedModule):
 
     mesh: DeviceMesh
     capacity: int | None
+    chunks: int | None = None
     average: bool | None
     overflow: Tensor
     fast_decoding = False
@@ -63,32 +70,60 @@ class Spread(QuantizedModule):
         group, local, weights = self.mesh.get_group(), self._local(), weights.float()
         factors = [factor for each in (adapters or {}).values() for factor in each[:2]]
         trained = any(each.requires_grad for each in (*self.parameters(), *factors))
-        needs = exchange.Needs.of(x, weights, trained, decoding.applies(self, x))
-        arrival = exchange.arrange(group, ids, weights, experts, self.capacity, needs)
-        if arrival.lost is not None:
-            overflow = arrival.lost.any().int()
+        own, share = routes.Needs.of(x, weights, trained, decoding.applies(self, x)), cdiv(experts, group.size()) or 1
+        first, (by_moe, fused) = self.mesh.get_local_rank() * share, self._form()
+        if self.capacity is None:
+            rows = routes.sort(group, ids, share, self.chunks or (self._chunks(*ids.shape) if fused else 1), own)
+        else:
+            rows = routes.sort_within(group, ids, share, self.capacity, own)
+            overflow = rows.lost.any().int()  # type: ignore[union-attr]
             dist.all_reduce(overflow, dist.ReduceOp.MAX, group)
             self.overflow |= overflow.bool()
+
+        def formats(needs: routes.Needs) -> tuple[Format | None, Format | None]:
+            # Adapters read both unquantised.
+            return self._formats(bool(needs.experts)) if by_moe and not (needs.decoding or adapters) else (None, None)
+
+        # None of this needs the sizes, so it keeps the device busy while the host waits for them.
+        cargo = [exchange.load(x, weights, rows, formats(own)[0], ids.shape[1])]
+        if fused and not own.decoding:
+            local._copy_of = self._ready(local).get
+        route = rows.route()
+        needs, dtype = route.needs, checks.FLOATS[route.needs.dtype]
         # A rank with no tokens takes the dtype of the others'.
-        needs = arrival.needs
-        x = x.to(checks.FLOATS[needs.dtype])
+        if (x.dtype, formats(own)[0], ids.shape[1]) != (dtype, formats(needs)[0], route.top_k):
+            cargo = [exchange.load(x := x.to(dtype), weights, rows, formats(needs)[0], route.top_k)]
 
         options: dict[str, Any] = {"recipe": None} if needs.decoding else {}
         if adapters:
-            first = self.mesh.get_local_rank() * (share := cdiv(experts, group.size()))
             mine = slice(first, first + share)
             options["adapters"] = {name: (a[mine], b[mine], scale) for name, (a, b, scale) in adapters.items()}
-        by_moe, unread = self._form()
-        # Adapters read both unquantised.
-        for_x, for_dy = self._formats(bool(needs.experts)) if by_moe and not options else (None, None)
-        q = None if for_x is None else arrival.exchange.send_quantized(quantize(x, for_x))
+
+        def run(copies: Tensor, ids: Tensor, weights: Tensor, q: Quantized | None) -> Any:
+            y = local._run(copies, ids, weights, **options, **({} if q is None else {"quantized_x": q}))
+            return y.to(arguments.output_dtype(x))
+
         # Through this, a rank whose own inputs need no gradient still joins in the exchange of the others'.
         down = local.down_proj
         anchor = down if down.requires_grad else x.new_empty(0, requires_grad=needs.x or needs.weights)
-        copies, weights = exchange.Dispatch.apply(x, weights, anchor, arrival, q, unread)
-        y = local._run(copies, arrival.ids, weights, **options, **({} if q is None else {"quantized_x": q}))
-        y = exchange.Return.apply(y.to(arguments.output_dtype(x)), arrival.exchange, for_dy)
-        return y if arrival.lost is None else y + torch.where(arrival.lost, math.nan, 0.0).to(y.dtype)[:, None]
+        sparse = fused and not self.main_grad and self.defer is None
+        sparse = sparse and backends.choose(x.device, not down.numel(), plain=True) == "hopper"
+        journey = exchange.Journey(route, rows.order, first, share, fused, sparse, formats(needs)[1])
+        y = journey.make(x, weights, anchor, cargo, run)
+        return y if rows.lost is None else y + torch.where(rows.lost, math.nan, 0.0).to(y.dtype)[:, None]
+
+    def _chunks(self, tokens: int, top_k: int) -> int:
+        """Return the c that minimises exchange / c + c * cost: what is not hidden, and what the chunks add."""
+        ranks, weights = self.mesh.size(), sum(each.numel() for each in self.parameters())
+        rows = tokens * (ranks - 1) * (1 - (1 - 1 / ranks) ** top_k)
+        seconds, cost = 6 * rows * self._sizes()[1] / _LINK, _CHUNK_SECONDS + _CHUNK_BYTES * weights / ranks / _MEMORY
+        return min(max(round(math.sqrt(seconds / cost)), 1), routes.MAX_CHUNKS)
+
+    def _ready(self, local: Any) -> dict[str, Quantized]:
+        """Return the weights quantised for all chunks' forward, unless they have copies already."""
+        copies = {name: self._copy_of(name) for name in self._STATES.values()}
+        views = local._weights_to_cache() if None in copies.values() else {}
+        return {name: copy or ForwardCopy.of(views[name]) for name, copy in copies.items()}
 
     def _formats(self, trained: bool) -> tuple[Format | None, Format | None]:
         """Return the formats in which tokens and the results' gradients travel, where that changes no operand."""
@@ -223,14 +258,14 @@ def check_converted(module: Any) -> None:
         raise TypeError(f"this {name} has a forward of its own, which would not exchange its tokens")
 
 
-def spread(module: Any, mesh: DeviceMesh, capacity: int | None, average: bool | None) -> None:
+def spread(module: Any, mesh: DeviceMesh, capacity: int | None, chunks: int | None, average: bool | None) -> None:
     """Give experts whose parameters are sharded over `mesh` the methods that go with that."""
     if isinstance(module, Experts):
         module.__class__ = ShardedExperts
     else:
         classes.become(module, ShardedConverted if module.has_gate else ShardedUngated)
         lora.serve(_takes_adapters)
-    module.mesh, module.capacity, module.average = mesh, capacity, average
+    module.mesh, module.capacity, module.chunks, module.average = mesh, capacity, chunks, average
     flag = torch.zeros((), dtype=torch.bool, device=module.down_proj.device)
     module.register_buffer("overflow", flag, persistent=False)
 

@@ -1,11 +1,12 @@
 """FSDP2's all-gather of weights, in FP8.
 
-The ranks first agree on each tile's scale, so a tile may span shards, and shards may be uneven or empty. What arrives
-is widened to an ordinary parameter. Its scales are powers of two, so the layer quantises it to the same values again.
+The ranks first agree on each tile's scale, so a tile may span shards, and shards may be uneven or empty. The layer's
+GEMMs take what arrives as a ready copy. It is also widened to an ordinary parameter, for whatever else reads it.
 """
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,14 +14,17 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from octavo.formats import BLOCK, FP8_TILE, cdiv
+from octavo.formats import BLOCK, FP8_BLOCK, FP8_TILE, cdiv
 from octavo.recipes import Recipe
 from octavo.torch import _private, checks
 from octavo.torch.distributed import collectives
-from octavo.torch.distributed.parallel import shards
+from octavo.torch.distributed.parallel import shards, travel
 from octavo.torch.nn.base import QuantizedModule
+from octavo.torch.nn.caching import cached_format
 from octavo.torch.ops.linear.options import resolve
+from octavo.torch.ops.quantize.api import quantize
 from octavo.torch.ops.quantize.factors import scale_factor
+from octavo.torch.quantized import assemble, buffers
 
 
 def fp8_all_gather(model: nn.Module) -> list[str]:
@@ -44,10 +48,11 @@ def fp8_all_gather(model: nn.Module) -> list[str]:
             view = owner._weights_to_cache()[name]
             # The tiles of a transposed stack do not follow its rows.
             if view.stride(-1) == 1:
-                chosen[each] = _Weight(each, owner, view.shape[-2] if view.ndim > 2 else None)
+                chosen[each] = _Weight(each, owner, name, view.shape[-2] if view.ndim > 2 else None)
     passes = _Passes(model)
     for weight in chosen.values():
         _hook(passes, weight)
+        vars(weight.owner)["_copy_of"] = functools.partial(_copy_of, passes, weight, weight.owner._copy_of)
     ids = {id(each.sharded_param) for each in chosen}
     return [name for name, weight in model.named_parameters() if id(weight) in ids]
 
@@ -59,7 +64,7 @@ def _hook(passes: "_Passes", weight: "_Weight") -> None:
     def attach() -> None:
         shard: Any = _private.local(managed.sharded_param)
         shard.fsdp_pre_all_gather = functools.partial(_quantize, passes, weight)
-        shard.fsdp_post_all_gather = _widen
+        shard.fsdp_post_all_gather = functools.partial(_widen, passes, weight)
 
     def reset_and_attach() -> None:
         reset()
@@ -81,10 +86,15 @@ class _Weight:
     Attributes:
         place: the mesh and the whole shape, which FSDP tells at the first gather.
         amax: each tile's, over all ranks, and the version of the weight that it was found for.
+        came: the whole weight's bytes, its tiles' scales and its widened values. FSDP frees and fills the first and
+            the last in place, and the scales follow them, so a backward may hold all three.
+        fresh: the forward in which they came, and the widened values' version then.
     """
 
-    def __init__(self, managed: Any, owner: nn.Module, height: int | None) -> None:
-        self.managed, self.owner, self.height = managed, owner, height
+    def __init__(self, managed: Any, owner: Any, name: str, height: int | None) -> None:
+        self.managed, self.owner, self.name, self.height = managed, owner, name, height
+        self.came: tuple[Tensor, Tensor, Tensor] | None = None
+        self.fresh: tuple[object, int] | None = None
         self.place: tuple[DeviceMesh, torch.Size]
         self.amax: tuple[Tensor, int] | None = None
 
@@ -125,18 +135,19 @@ class _Passes:
         self.known: dict[Any, list[_Weight]] = {}
         # The groups whose amaxes the latest forward has found.
         self.found: set[Any] = set()
-        self.running = False
+        # What stands for the forward that is running.
+        self.running: object = None
         # FSDP's own hook starts the first gather.
         model.register_forward_pre_hook(self._enter, prepend=True)
         model.register_forward_hook(self._exit, always_call=True)
 
     @shards.eager
     def _enter(self, *_: Any) -> None:
-        self.found, self.running = set(), True
+        self.found, self.running = set(), object()
 
     @shards.eager
     def _exit(self, *_: Any) -> None:
-        self.running = False
+        self.running = None
 
     def amax(self, weight: _Weight) -> Tensor:
         group = weight.place[0].get_group()
@@ -163,8 +174,8 @@ class _Passes:
 @torch.no_grad()
 def _quantize(
     passes: _Passes, weight: _Weight, mesh: DeviceMesh, shape: torch.Size, _: Any, module: nn.Module, __: Any
-) -> tuple[tuple[Tensor], tuple[Tensor, torch.Size]]:
-    """Return the padded shard as bytes, and each row's scales."""
+) -> tuple[tuple[Tensor], tuple[Tensor, Tensor]]:
+    """Return the padded shard as bytes, and the scales of each tile and of each row."""
     if not _tiled(module):
         raise RuntimeError(f"after fp8_all_gather, the recipe must keep its weights in fp8_tile, got {module.recipe!r}")
     weight.place = mesh, shape
@@ -172,29 +183,56 @@ def _quantize(
     if amax.is_cuda:
         # FSDP gathers on several streams.
         amax.record_stream(torch.cuda.current_stream(amax.device))
-    scales = scale_factor(amax, FP8_TILE).reciprocal()[tiles, :, None]
+    scales = scale_factor(amax, FP8_TILE).reciprocal()
+    by_row = scales[tiles]
     padded, inner, width = cdiv(shape[0], mesh.size()), math.prod(shape[1:-1]), shape[-1]
     data = blocks.new_zeros((padded * inner, width), dtype=torch.float8_e4m3fn)
-    data[: len(blocks)] = (blocks / scales[mine]).flatten(1)[:, :width]
-    return (data.view(torch.uint8).view(padded, *shape[1:]),), (scales, shape)
+    data[: len(blocks)] = (blocks / by_row[mine, :, None]).flatten(1)[:, :width]
+    return (data.view(torch.uint8).view(padded, *shape[1:]),), (scales, by_row)
 
 
 @torch.no_grad()
 def _widen(
-    outputs: tuple[Tensor], metadata: tuple[Tensor, torch.Size], dtype: torch.dtype, *, out: Tensor | None = None
+    passes: _Passes, weight: _Weight, outputs: tuple[Tensor], metadata: Any, dtype: torch.dtype, *, out: Any = None
 ) -> tuple[Tensor, tuple[Tensor]] | None:
-    (data,), (scales, shape) = outputs, metadata
-    if scales.is_cuda:
+    (scales, by_row), shape = metadata, weight.place[1]
+    data = outputs[0][: shape[0]].view(torch.float8_e4m3fn)
+    for each in metadata if scales.is_cuda else ():
         # FSDP made them on its own stream.
-        scales.record_stream(torch.cuda.current_stream(scales.device))
+        each.record_stream(torch.cuda.current_stream(each.device))
     whole = data.new_empty(shape, dtype=dtype) if out is None else _private.local(out)
-    # Through `data`, autograd does not see a write to the weight that it has saved.
-    rows, body = whole.data.view(len(scales), shape[-1]), shape[-1] // BLOCK
-    rows.copy_(data[: shape[0]].view(torch.float8_e4m3fn).view(rows.shape))
-    rows[:, : body * BLOCK].unflatten(1, (body, BLOCK)).mul_(scales[:, :body])
-    if shape[-1] % BLOCK:
-        rows[:, body * BLOCK :].mul_(scales[:, body])
+    # Through `data`, autograd does not see a write to what it has saved.
+    rows = assemble(data.view(len(by_row), shape[-1]), by_row, None, None, FP8_BLOCK, -1, dtype)
+    travel.values(rows, dtype, whole.data.view(rows.shape))
+    if out is not None and weight.came is not None:
+        weight.came[1].data.copy_(scales)
+        scales = weight.came[1]
+    weight.came, weight.fresh = (data, scales, whole), _moment(passes, whole)
     return (whole, (whole,)) if out is None else None
+
+
+def _copy_of(passes: _Passes, weight: _Weight, usual: Callable[[str], Any], name: str) -> Any:
+    """A layer's `_copy_of`, which gives the gathered bytes unless `cached_weights` has a copy."""
+    if (copy := usual(name)) is not None or name != weight.name or torch.compiler.is_compiling():
+        return copy
+    if weight.came is None or cached_format(weight.owner.recipe) != FP8_TILE:
+        return None
+    (data, scales, whole), view = weight.came, _private.local(weight.owner._weights_to_cache()[name])
+    # An adapter may have put another tensor in the weight's place.
+    if view.untyped_storage() is not whole.untyped_storage() or weight.height not in (None, view.shape[-2]):
+        return None
+    scales = scales.view(*view.shape[:-2], cdiv(view.shape[-2]), scales.shape[1])
+    copy = assemble(data.as_strided(view.shape, view.stride()), scales, None, None, FP8_TILE, -1, view.dtype)
+    fresh = passes.running is not None and weight.fresh == _moment(passes, whole)
+    if not fresh and _private.running_backward() is None:
+        # Anything may have written to it between forwards. A recomputation must find a copy as its forward did.
+        for old, new in zip(buffers(copy), buffers(quantize(view.detach(), FP8_TILE)), strict=True):
+            old.data.copy_(new)
+    return copy
+
+
+def _moment(passes: _Passes, whole: Tensor) -> tuple[object, int]:
+    return passes.running, 0 if whole.is_inference() else _private.version(whole)
 
 
 def _blocks(rows: Tensor) -> Tensor:

@@ -11,16 +11,17 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from octavo.formats import cdiv
 from octavo.recipes import UNQUANTIZED, Recipe
-from octavo.torch import autograd, checks
-from octavo.torch.distributed import host
+from octavo.torch import _private, autograd, checks, host, recompute
 from octavo.torch.distributed.context import CommContext
 from octavo.torch.distributed.parallel import shards
 from octavo.torch.distributed.parallel.products import Call, Product
 from octavo.torch.nn import parameters
 from octavo.torch.nn.linear import Linear
 from octavo.torch.nn.patches import describe_recipe
+from octavo.torch.nn.sharded import SumGradient
 from octavo.torch.ops import arguments
 from octavo.torch.ops.linear import delayed
+from octavo.torch.ops.linear.history import UNSET
 from octavo.torch.ops.linear.options import AnyRecipe, Options, checked, resolve
 from octavo.torch.ops.quantize.api import draw_seed
 from octavo.torch.quantized import Quantized
@@ -51,11 +52,21 @@ class ShardedLinear(Linear):
 
     @shards.eager
     def _product(self, x: Tensor) -> Tensor:
-        mesh, column, dim, context, algo, whole, compares = self.split
+        mesh, column, dim, context, algo, whole, _ = self.split
         group, name = mesh.get_group(), self.NAMES[0]
         recipe = built_in(self.recipe)
         weight = shards.local(getattr(self, name))
         bias = shards.local(getattr(self, self.NAMES[1]), summed=dim is not None and not column)
+        self.agree(x, weight)
+        if whole:
+            first = mesh.get_local_rank() * cdiv(self.in_features, mesh.size())
+            x = SumGradient.apply(x, group)[..., first : first + weight.shape[1]]
+        options = checked(name, weight, recipe, self._state("scaling"), None, self.main_grad, self.defer)
+        return product(x, weight, bias, self._copy_of(name), recipe, options, group, column, dim, context, algo)
+
+    def agree(self, x: Tensor, weight: Tensor) -> torch.dtype:
+        """Check a call with this rank's `weight`, also against the other ranks', and return the result's dtype."""
+        group, compares = self.split.mesh.get_group(), self.split.compares
         agreement: Any = host.agreement(group) if compares else contextlib.nullcontext([])
         with agreement as words:
             self._check(x, weight)
@@ -64,11 +75,7 @@ class ShardedLinear(Linear):
             # Which collectives backward runs depends on these.
             wanted = {"input": x.requires_grad and torch.is_grad_enabled(), "weight": trained}
             words += [f"a gradient for the {each}" for each in wanted if wanted[each]]
-        if whole:
-            first = mesh.get_local_rank() * cdiv(self.in_features, mesh.size())
-            x = shards.SumGradient.apply(x, group)[..., first : first + weight.shape[1]]
-        options = checked(name, weight, recipe, self._state("scaling"), None, self.main_grad, self.defer)
-        return product(x, weight, bias, self._copy_of(name), recipe, options, group, column, dim, context, algo)
+        return dtype
 
     def _check(self, x: Tensor, weight: Tensor) -> None:
         mesh, column, dim, *_, whole, _ = self.split
@@ -121,9 +128,11 @@ def product(
     state, dtype, trained = options.state, arguments.output_dtype(x), weight.requires_grad and torch.is_grad_enabled()
     if state is not None:
         _share_scales(state, group, dim is not None)
-    factors = None if state is None else delayed.factors(state, autograd.grads(x, weight, bias) is not None)
+    learns = autograd.grads(x, weight, bias) is not None
+    factors = None if state is None else delayed.factors(state, learns)
+    settled = state is not None and learns and _is_settled(state)
     seed = draw_seed(None, x.device) if recipe.stochastic_rounding else None
-    call = Call(group, column, dim is not None, context, algo, recipe, dtype, trained, options, factors, seed)
+    call = Call(group, column, dim is not None, context, algo, recipe, dtype, trained, options, factors, settled, seed)
     if dim is None:
         y: Tensor = Product.apply(arguments.as_matrix(x), weight, bias, ready, call)
         return y.view(*x.shape[:-1], y.shape[1])
@@ -144,6 +153,27 @@ def _share_scales(state: delayed.DelayedState, group: dist.ProcessGroup, gathers
         given, needed = (dist.get_process_group_ranks(each) for each in (own, group))
         if not set(given) >= set(needed):
             raise ValueError(f"with sequence_dim, scaling.process_group must include the ranks {needed}, got {given}")
+
+
+def _is_settled(state: delayed.DelayedState) -> bool:
+    """Whether a call's factors all come from a history, so that the ranks need not measure its tensors together.
+
+    The host reads them at calls 2, 4, 8 and so on, until they do. Only a reset or a load unsets them, and counts as
+    a write. The ranks have the same factors, and so the same answer.
+    """
+    factors = state.factors
+    mark, calls, since = vars(state).get("_settling", (None, 0, 0))
+    if mark != (now := (id(factors), 0 if factors.is_inference() else _private.version(factors))):
+        calls = since = 0
+    if recompute.running():
+        # It repeats the factors of one of the latest calls.
+        return bool(since and calls - since >= delayed.MAX_IN_FLIGHT)
+    calls += 1
+    capturing = factors.is_cuda and torch.cuda.is_current_stream_capturing()
+    if not since and calls > 1 and calls.bit_count() == 1 and not capturing and (factors != UNSET).all():
+        since = calls
+    vars(state)["_settling"] = now, calls, since
+    return since > 0 and not capturing
 
 
 class InterleavedLinear(ShardedLinear):

@@ -40,6 +40,8 @@ class Call(NamedTuple):
     trained: bool
     options: Options
     factors: Tensor | None
+    # Whether none of them is unset.
+    settled: bool
     seed: Tensor | None
 
     def operand(self, x: Operand, gemm: str, side: int, tensor: int, axis: int = -1) -> Operand:
@@ -91,6 +93,8 @@ class Call(NamedTuple):
     def measured(self, first: int, amaxes: Tensor) -> "Call":
         """Return the call with no unset factor for the tensors from `first` on, whose amaxes here are [n, 1]."""
         assert self.factors is not None
+        if self.settled:
+            return self
         rows, shared = slice(first, first + len(amaxes)), collectives.share_amax(amaxes.clone(), self.group)
         known = delayed.measured(self.factors[rows], shared, tuple(self.recipe.limits[rows]))
         return self._replace(factors=torch.cat([self.factors[:first], known, self.factors[rows.stop :]]))

@@ -79,22 +79,6 @@ class _Local(autograd.Function):
         return DTensor.from_local(dy, spec.mesh, spec.placements, shape=spec.shape, stride=spec.stride), None, None
 
 
-class SumGradient(autograd.Function):
-    """Returns x, and adds up its gradient over a group."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, group: dist.ProcessGroup) -> Tensor:
-        ctx.group = group
-        return x.view_as(x)
-
-    @staticmethod
-    @autograd.first_order
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, None]:
-        dx = dy.clone(memory_format=torch.contiguous_format)
-        dist.all_reduce(dx, group=ctx.group)
-        return dx, None
-
-
 class LocalParameters(Unobtrusive):
     """Hooks that show a module, while it runs, plain tensors in place of the DTensors that have these names.
 

@@ -10,8 +10,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from octavo.recipes import Recipe
-from octavo.torch import _private
-from octavo.torch.distributed import host
+from octavo.torch import _private, host
 from octavo.torch.distributed.parallel import shards
 from octavo.torch.nn.base import QuantizedModule
 from octavo.torch.ops.linear.options import resolve

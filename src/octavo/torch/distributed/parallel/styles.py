@@ -18,6 +18,8 @@ from octavo.torch.distributed.context import CommContext
 from octavo.torch.distributed.parallel import shards, ties
 from octavo.torch.distributed.parallel.experts import ShardedExperts, check_converted, ranks_of, spread
 from octavo.torch.distributed.parallel.linear import InterleavedLinear, ShardedLinear, Split
+from octavo.torch.distributed.parallel.mlp import fuse
+from octavo.torch.distributed.parallel.routes import MAX_CHUNKS
 from octavo.torch.distributed.parallel.streams import Streams
 from octavo.torch.nn.attention import Attention
 from octavo.torch.nn.linear import Linear
@@ -112,14 +114,19 @@ class ExpertParallel(_Style):
 
     Args:
         capacity: how many slots a rank may send to each rank in a call. With it, nothing is read on the host.
+        chunks: in how many parts the tokens travel, so that the experts work on one while others are on their way. By
+            default, as many as pay for themselves on NVLink. With a `capacity` there is one.
         average: whether the gradients are those of the mean of the ranks' losses, as under DDP and FSDP, or of their
             sum. By default the mean, unless other styles in the model take the sum over the same ranks.
     """
 
     _KINDS = (Experts, MoE)
 
-    def __init__(self, *, capacity: int | None = None, average: bool | None = None) -> None:
+    def __init__(self, *, capacity: int | None = None, chunks: int | None = None, average: bool | None = None) -> None:
         self.capacity = None if capacity is None else checks.count("capacity", capacity, 1)
+        self.chunks = None if chunks is None else checks.count("chunks", chunks, 1, MAX_CHUNKS)
+        if capacity is not None and chunks not in (None, 1):
+            raise ValueError(f"with a capacity the tokens travel in one chunk, got chunks={chunks}")
         self.average = average
 
     def _takes(self, module: nn.Module) -> bool:
@@ -134,7 +141,7 @@ class ExpertParallel(_Style):
     def _change(self, module: Any, mesh: DeviceMesh) -> None:
         experts: Any = module.experts if isinstance(module, MoE) else module
         self._place(experts, list(_private.parameters(experts)), Shard(0))
-        spread(experts, mesh, self.capacity, self.average)
+        spread(experts, mesh, self.capacity, self.chunks, self.average)
         self._replicate(module, *self._sum(module))
 
     def _sum(self, module: Any) -> tuple[bool, Callable[[], float]]:
@@ -305,6 +312,7 @@ class TensorParallel(_TensorStyle):
         self._row(mlp.fc2, mesh, dim, compares=False)
         if joined:
             mlp.interleaved, mlp.fc1.joins = True, False
+        fuse(mlp)
 
     def _attention(self, attention: Any, mesh: DeviceMesh) -> None:
         dim, size, ranks = self.sequence_dim, attention.head_dim, mesh.size()

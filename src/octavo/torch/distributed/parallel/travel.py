@@ -8,9 +8,14 @@ import torch.distributed as dist
 from torch import Tensor
 
 from octavo.formats import Format
-from octavo.torch import codes
+from octavo.hopper import decode
+from octavo.hopper.arrays import Array
+from octavo.hopper.program import Context
+from octavo.hopper.scaled import Scaled
+from octavo.torch import backends, bridge, codes
 from octavo.torch.distributed import collectives
 from octavo.torch.distributed.chunks import raw
+from octavo.torch.library import is_eager
 from octavo.torch.quantized import Quantized
 
 
@@ -24,13 +29,25 @@ def survives(rows: Format, columns: Format | None) -> bool:
     return all(format.scale in ("pow2", "e8m0") for format in (rows, columns))
 
 
-def values(q: Quantized) -> Tensor:
-    """`dequantize` for FP8 rows [T, C] under powers of two, in BF16, which holds them, and with no wider temporary."""
-    length = q.format.block[1] or q.shape[1]
-    if not length or q.shape[1] % length:
-        return q.dequantize(torch.bfloat16)
-    blocks = q.data.to(torch.bfloat16).unflatten(1, (q.shape[1] // length, length))
-    return blocks.mul_(codes.multipliers(q.scales, None).bfloat16()[..., None]).flatten(1)
+def values(q: Quantized, dtype: torch.dtype = torch.bfloat16, out: Tensor | None = None) -> Tensor:
+    """`dequantize` for rows [T, C], with no wider temporary if they are FP8 under powers of two."""
+    (_, width), length = q.shape, q.format.block[1]
+    out = q.data.new_empty(q.shape, dtype=dtype) if out is None else out
+    if q.format.packed or q.format.scale not in ("pow2", "e8m0") or length is None:
+        return out.copy_(q.dequantize(dtype))
+    fits = dtype == torch.bfloat16 and width % 8 == 0 and is_eager(q)
+    if fits and backends.choose(q.device, not out.numel(), plain=True) == "hopper":
+        bridge.launch(_decode, out, q)
+        return out
+    body, scales = width // length, codes.multipliers(q.scales, None)
+    out.copy_(q.data)[:, : body * length].unflatten(1, (body, length)).mul_(scales[:, :body, None])
+    if width % length:
+        out[:, body * length :].mul_(scales[:, body:])
+    return out
+
+
+def _decode(context: Context, out: Array, q: Scaled) -> None:
+    decode.decode(context, q.coded(), out)
 
 
 def gather(x: Tensor | Quantized, group: dist.ProcessGroup) -> Callable[[], Any]:

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from octavo.formats import BLOCK
+from octavo.formats import BLOCK, FP8_TILE
 from octavo.hopper import lowering
 from octavo.plan.experts import reaches
 from octavo.recipes import UNQUANTIZED, Recipe
@@ -19,12 +19,37 @@ from octavo.torch.ops.moe.composed import Projection
 from octavo.torch.ops.moe.gates import Resolved, as_halves, fuses
 from octavo.torch.ops.permute import routing
 from octavo.torch.ops.plans import gradient
-from octavo.torch.ops.quantize.api import draw_seed
+from octavo.torch.ops.quantize.api import draw_seed, quantize
 from octavo.torch.quantized import Quantized, restack
 
 
 class Experts(gradient.Node):
     refusal = "give the experts a callable as their activation, or build them from linear layers"
+
+
+class ForwardCopy(Quantized):
+    """A ready copy of a stack for a fused forward alone. Backward quantises the weight again, and so keeps no copy."""
+
+    @classmethod
+    def of(cls, weight: Tensor) -> Quantized:
+        q = quantize(weight.detach(), FP8_TILE)
+        q.__class__ = cls
+        return q
+
+
+class Sparse(Quantized):
+    """Tokens of whose slots at most `used` are experts'.
+
+    Their weights must be fp32. On the Hopper kernels, and with no sink for a weight's gradient, fused experts then
+    keep rows only for those.
+    """
+
+    used: int
+
+    @classmethod
+    def of(cls, q: Any, used: int) -> Any:
+        q.__class__, q.used = cls, max(used, 1)
+        return q
 
 
 def layer(
@@ -78,9 +103,12 @@ def layer(
         reached = reaches(grads, weights is not None)
         factors = torch.stack([delayed.factors(states[index], reached[index]) for index in range(2)])
     seeds = [draw_seed(each.generator, x.device) if named.stochastic_rounding else None for each in options]
-    counts = [x.shape[0], 1 if ids is None else ids.shape[1], hidden, width, form.inputs * width, experts, *ranks]
+    used = [quantized_x.used] if isinstance(quantized_x, Sparse) and hopper and not sinks else []
+    top_k = 1 if ids is None else ids.shape[1]
+    counts = [x.shape[0], *used, top_k, hidden, width, form.inputs * width, experts, *ranks]
     inputs = *trained, *low, *scales, quantized_x, *ready, ids, sizes, factors, *seeds
-    others = form.key, fused, halved, interleaved and not fused, (), False, experts_last
+    passed = isinstance(down.operand, ForwardCopy)
+    others = form.key, fused, halved, interleaved and not fused, (), passed, experts_last, bool(used)
     return gradient.run(Experts, "experts", hopper, counts, inputs, named, dtype, grads, options, *others)
 
 

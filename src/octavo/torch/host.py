@@ -13,10 +13,10 @@ import torch.distributed as dist
 from octavo.torch import _private
 
 _MESSAGE_BYTES = 1024
-_TWINS: weakref.WeakKeyDictionary[dist.ProcessGroup, Any] = weakref.WeakKeyDictionary()
+_TWINS: weakref.WeakKeyDictionary["dist.ProcessGroup", Any] = weakref.WeakKeyDictionary()
 
 
-def exchange(group: dist.ProcessGroup, message: Any, timeout: float | None = None) -> list[Any]:
+def exchange(group: "dist.ProcessGroup", message: Any, timeout: float | None = None) -> list[Any]:
     """Return each rank's short JSON `message`, within `timeout` seconds, or else the group's own limit."""
     if group.size() == 1:
         return [message]
@@ -28,7 +28,7 @@ def exchange(group: dist.ProcessGroup, message: Any, timeout: float | None = Non
     return [json.loads(row.tobytes()) for row in everyone.numpy()]
 
 
-def twin(group: dist.ProcessGroup) -> Any:
+def twin(group: "dist.ProcessGroup") -> Any:
     """Return a gloo group of the same ranks. Unlike `new_group`, it needs nothing of the ranks outside."""
     if group not in _TWINS:
         timeout = _private.backend_timeout(group, _private.group_devices(group)[0])
@@ -43,7 +43,7 @@ def twin(group: dist.ProcessGroup) -> Any:
 
 
 @contextlib.contextmanager
-def agreement(group: dist.ProcessGroup, timeout: float | None = None) -> Iterator[list[str]]:
+def agreement(group: "dist.ProcessGroup", timeout: float | None = None) -> Iterator[list[str]]:
     """Raise on every rank if the block raises on one, or if it fills the list with other words on one."""
     words: list[str] = []
     try:
