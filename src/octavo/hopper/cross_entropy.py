@@ -57,11 +57,8 @@ def _score(
     """Fill the losses, and any logits as logits.cuh says. Return what the gradient's pass needs beside them."""
     rows, columns = tokens.x.shape[0], weight.shape[0]
     parts = cdiv(columns, tiles.WIDE.columns), rows
-    scores = dict(
-        labels=tokens.labels, tops=context.empty(parts, "f32"), sums=context.empty(parts, "f32"),
-        totals=context.empty(parts, "f32") if loss.smoothing else None, picked=context.empty((rows,), "f32"),
-        rows=rows, columns=columns, scale=loss.scale, cap=loss.cap, inverse_cap=apply(_inverse, loss.cap),
-    )  # fmt: skip
+    found = [context.empty(parts, "f32") if wanted else None for wanted in (True, True, loss.smoothing)]
+    scores = scores_of([tokens.labels, *found, context.empty((rows,), "f32")], columns, loss)
     schedule = gemm.ragged_m(table, False) if table else gemm.dense(rows)
     arguments: dict[str, Any] = dict(out=descriptors.output(logits), upper=descriptors.output(upper), scores=scores)
     left, right = operands.plain(tokens.x), operands.plain(weight)
@@ -73,6 +70,13 @@ def _score(
     )  # fmt: skip
     context.launch(LOSSES, cdiv(rows, 32), arguments)
     return dict(scores=scores, gradients=gradients, upper=upper)
+
+
+def scores_of(arrays: list[Any], columns: int, loss: Loss) -> dict[str, Any]:
+    """Return the kernels' `Scores`, given its arrays in their order."""
+    named = dict(zip(("labels", "tops", "sums", "totals", "picked"), arrays, strict=True))
+    sizes = dict(rows=arrays[0].shape[0], columns=columns)
+    return named | sizes | dict(scale=loss.scale, cap=loss.cap, inverse_cap=apply(_inverse, loss.cap))
 
 
 def _inverse(cap: float) -> float:

@@ -10,9 +10,16 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor.parallel import parallelize_module
 
 import octavo.torch as ot
+from octavo.torch import _private
 from octavo.torch.distributed import context_attention
-from octavo.torch.distributed.parallel import ColumnParallel, ExpertParallel, RowParallel, fp8_all_gather
-from tests.support.parallel import close, same_gradients
+from octavo.torch.distributed.parallel import (
+    ColumnParallel,
+    ExpertParallel,
+    RowParallel,
+    TensorParallel,
+    fp8_all_gather,
+)
+from tests.support.parallel import as_block, close, same_gradients
 
 
 @pytest.fixture
@@ -32,6 +39,7 @@ def test_styles_match_the_plain_modules(mesh):
         (ot.Linear(256, 256, **made), ColumnParallel(sequence_dim=0)),
         (ot.Linear(256, 256, **made), RowParallel(sequence_dim=0)),
         (ot.MoE(3, 256, 128, 2, **made), ExpertParallel()),
+        (ot.MoE(3, 256, 128, 2, **made), ExpertParallel(chunks=2)),
         (ot.MoE(3, 256, 128, 2, **made), ExpertParallel(capacity=80)),
     ]:
         model, results = parallelize_module(copy.deepcopy(plain), mesh, style), []
@@ -45,18 +53,53 @@ def test_styles_match_the_plain_modules(mesh):
         same_gradients(model, plain, 2**-7)
 
 
-def test_unused_slots_get_no_copies(mesh):
+def test_unused_slots_take_no_memory(mesh, dirty):
     made = {"device": mesh.device_type, "dtype": torch.bfloat16}
     plain, (x, dy) = ot.Experts(3, 256, 128, **made), torch.randn(2, 37, 256, **made)
     ids, weights = torch.randint(-2, 3, (37, 4), device=x.device), torch.rand(37, 4, device=x.device)
+    saved = []
     for capacity in (None, int((ids >= 0).sum()) + 5):
         model, results = parallelize_module(copy.deepcopy(plain), mesh, ExpertParallel(capacity=capacity)), []
         for module in (model, plain):
             leaves = x.clone().requires_grad_(), weights.clone().requires_grad_()
-            y = module(leaves[0], ids, leaves[1])
-            results.append((y, *torch.autograd.grad(y, leaves, dy)))
+            with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(len(t)) or t, lambda t: t):
+                y = module(leaves[0], ids, leaves[1])
+            assert (ids.numel() in saved) == (module is plain)
+            saved.clear()
+            gradients = torch.autograd.grad(y, [*leaves, *module.parameters()], dy)
+            results.append((y, *map(_private.local, gradients)))
         for got, expected in zip(*results, strict=True):
             close(got, expected, 2**-7)
+
+
+def test_a_split_mlp_is_the_fused_part(mesh):
+    made = {"device": mesh.device_type, "dtype": torch.bfloat16}
+    plain = ot.LayerNormMLP(256, 128, activation="swiglu", normalization="RMSNorm", **made)
+    model, results = parallelize_module(copy.deepcopy(plain), mesh, TensorParallel(sequence_dim=0)), []
+    x, dy = torch.randn(2, 137, 256, **made)
+    for module in (model, plain):
+        y = as_block(module, leaf := x.clone().requires_grad_())
+        y.backward(dy)
+        results.append((y, leaf.grad))
+    # The two norms have different kernels, and a last bit of their result can flip a rounding to FP8.
+    for got, expected in zip(*results, strict=True):
+        close(got, expected, 2**-5)
+    same_gradients(model, plain, 2**-5)
+
+
+def test_the_split_loss_is_the_loss(mesh):
+    plain = ot.Linear(128, 300, device=mesh.device_type, dtype=torch.bfloat16)
+    model, x = parallelize_module(copy.deepcopy(plain), mesh, ColumnParallel()), plain.weight.new_empty(37, 128)
+    labels, results = torch.randint(300, (37,), device=x.normal_().device), []
+    for head in (model, plain):
+        options = {"recipe": None, "label_smoothing": 0.1, "z_loss": 0.01, "ignore_index": int(labels[0])}
+        leaf = x.clone().requires_grad_()
+        loss = ot.linear_cross_entropy(leaf, head.weight, labels, head.bias, split=head is model, **options)
+        loss.backward()
+        results.append((loss, leaf.grad))
+    close(results[0][0], results[1][0], 1e-5)
+    close(results[0][1], results[1][1], 2**-7)
+    same_gradients(model, plain, 2**-7)
 
 
 def test_context_attention_is_attention(mesh):
@@ -80,7 +123,12 @@ def test_a_weight_changed_before_backward_raises_as_in_a_plain_layer(mesh):
 
 
 def test_weights_gathered_in_fp8_give_the_same_bits(mesh):
-    plain, x = ot.Linear(200, 130, device=mesh.device_type), torch.randn(5, 200, device=mesh.device_type)
-    model = fully_shard(copy.deepcopy(plain), mesh=mesh)
+    made = {"device": mesh.device_type, "dtype": torch.bfloat16}
+    plain, x = ot.Linear(200, 130, **made), torch.randn(5, 200, **made, requires_grad=True)
+    model = fully_shard(copy.deepcopy(plain), mesh=mesh, reshard_after_forward=True)
     assert fp8_all_gather(model) == ["weight"]
-    assert torch.equal(model(x), plain(x))
+    results = [module(x) * 1 for module in (model, plain)]
+    assert torch.equal(*results)
+    assert torch.equal(*[torch.autograd.grad(y.square().sum(), x)[0] for y in results])
+    model.unshard()
+    assert torch.equal(model.weight, ot.quantize(plain.weight, "fp8_tile").dequantize())

@@ -10,10 +10,11 @@ from torch.utils.checkpoint import checkpoint
 import octavo.torch as ot
 import octavo.torch.distributed as od
 from octavo import Recipe
-from octavo.torch.distributed import host
+from octavo.torch import host
 from octavo.torch.distributed.parallel import ColumnParallel, RowParallel, TensorParallel, travel
+from octavo.torch.distributed.parallel.linear import ShardedLinear
 from octavo.torch.ops.linear import wgrad
-from tests.support.parallel import close, compare, mine, shaken, styled
+from tests.support.parallel import as_block, close, compare, mine, shaken, styled
 from tests.support.shared_memory import emulated_gpu
 
 pytestmark = pytest.mark.slow
@@ -72,6 +73,47 @@ def mlps():
 
 def test_mlps(world):
     world.run(mlps)
+
+
+def fused_mlps():
+    for interleaved, dim, frozen in [(False, 1, ()), (True, None, ()), (False, 1, ("fc1.weight", "fc2.weight"))]:
+        plain = shaken(ot.LayerNormMLP(64, 256, activation="swiglu", interleaved=interleaved, normalization="RMSNorm"))
+        for name in frozen:
+            plain.get_parameter(name).requires_grad_(False)
+        model = styled(plain, TensorParallel(sequence_dim=dim))
+        with mock.patch.object(ShardedLinear, "_product", side_effect=AssertionError):
+            compare(model, plain, torch.randn(2, 12, 64), (dim, dim), 1e-5, as_block)
+    if dist.get_rank():
+        model.fc1.register_forward_hook(lambda *_: None)
+    compare(model, plain, torch.randn(2, 12, 64), (1, 1), FLIPS)
+
+
+def test_a_gated_mlp_of_whole_tiles_runs_fused_unless_a_rank_has_a_hook(worlds):
+    worlds(2).run(fused_mlps)
+
+
+def split_losses():
+    options = {"label_smoothing": 0.1, "softcap": 9.0, "logit_scale": 2.0, "z_loss": 0.01, "ignore_index": 3}
+    for recipe, dim, more in [(None, None, options), (None, 1, {"reduction": "none"}), ("fp8_block", 1, {})]:
+        # Quantised shards have whole tiles, and the others are uneven.
+        plain = ot.Linear(64, 256 if recipe else 301)
+        model, labels = styled(plain, ColumnParallel()), torch.randint(plain.out_features, (2, 70))
+        labels[0, :9] = more.get("ignore_index", -100)
+
+        def call(head, x, plain=plain, labels=labels, dim=dim, more=more | {"recipe": recipe, "chunk_size": 128}):
+            if head is not plain:
+                labels, more = mine(labels, dim), more | {"split": True, "sequence_dim": dim}
+            return ot.linear_cross_entropy(x, head.weight, labels, head.bias, **more)
+
+        compare(model, plain, torch.randn(2, 70, 64), (dim, None), FLIPS if recipe else 1e-5, call)
+    x, labels = torch.randn(2, 64), torch.tensor([5, 200 * dist.get_rank()])
+    assert ot.linear_cross_entropy(x, model.weight, labels, split=True, reduction="none").isnan().tolist() == [0, 1]
+    with pytest.raises(TypeError, match="must be a DTensor"):
+        ot.linear_cross_entropy(x, plain.weight, labels, split=True)
+
+
+def test_the_loss_over_a_split_vocabulary_is_that_of_one_process(worlds):
+    worlds(2).run(split_losses)
 
 
 def layers():

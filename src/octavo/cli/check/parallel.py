@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
@@ -17,6 +17,7 @@ import octavo.torch as ot
 import octavo.torch.distributed as od
 from octavo.cli.bench import accuracy, case, comm, moe
 from octavo.cli.bench.case import Contender
+from octavo.cli.bench.suites import DEFAULT
 from octavo.cli.check.rows import BF16, Row, sizes
 from octavo.formats import BLOCK, cdiv
 from octavo.torch.distributed.algorithms import MULTICAST_ROWS
@@ -83,17 +84,50 @@ def styles(ctx: od.CommContext) -> Iterator[Row]:
         return Contender(run, check)
 
     linear, mlp = partial(ot.Linear, width, width), partial(ot.LayerNormMLP, width, width)
+    gated = partial(mlp, activation="swiglu", interleaved=True)
     experts = partial(ot.Experts, 2 * ctx.size, width, max(hidden // 4, BLOCK))
     # The module, its change, and the axes along which its input and output are split.
     table = {
         "ColumnParallel": (linear, styled(od.ColumnParallel(sequence_dim=0, context=ctx)), (0, 1)),
         "RowParallel": (linear, styled(od.RowParallel(sequence_dim=0, context=ctx)), (1, 0)),
         "TensorParallel": (mlp, styled(od.TensorParallel()), (None, None)),
-        "ExpertParallel": (experts, styled(od.ExpertParallel(average=False)), (0, 0)),
+        "TensorParallel, gated, sequence": (gated, styled(od.TensorParallel(sequence_dim=0)), (0, 0)),
+        "ExpertParallel": (experts, styled(od.ExpertParallel(chunks=2, average=False)), (0, 0)),
         "Replicated": (linear, styled(od.Replicated()), (0, 0)),
         "FSDP2, fp8_all_gather": (linear, shard, (0, 0)),
     }
-    return (Row(name, partial(make, *entry, entry[1] is shard)) for name, entry in table.items())
+    for name, entry in table.items():
+        yield Row(name, partial(make, *entry, entry[1] is shard), (BF16, DEFAULT) if entry[0] is gated else None)
+    head = partial(_Head, width, width), styled({"linear": od.ColumnParallel()}), (None, None), False
+    yield Row("split vocabulary", partial(make, *head), (BF16, DEFAULT))
+    attention = _Attention, lambda module: setattr(module, "group", ctx.group), (0, 0), False
+    yield Row("context_attention", partial(make, *attention), (BF16,))
+
+
+class _Head(nn.Module):
+    """Gives each token's loss in all its places."""
+
+    def __init__(self, *sizes: int, recipe: Any, **options: Any) -> None:
+        super().__init__()
+        self.linear, self.recipe = ot.Linear(sizes[0], sizes[1], False, **options), recipe
+
+    def forward(self, x: Tensor) -> Tensor:
+        weight, labels = self.linear.weight, torch.arange(len(x), device=x.device) % self.linear.out_features
+        options: dict[str, Any] = {"recipe": self.recipe, "reduction": "none", "split": isinstance(weight, DTensor)}
+        return ot.linear_cross_entropy(x, weight, labels, **options).to(x.dtype)[:, None].expand_as(x)
+
+
+class _Attention(nn.Module):
+    """Attends to one sequence of heads that are their own keys and values."""
+
+    def __init__(self, **_: Any) -> None:
+        super().__init__()
+        self.group: Any = None
+
+    def forward(self, x: Tensor) -> Tensor:
+        attend: Any = ot.attention if self.group is None else partial(od.context_attention, group=self.group)
+        heads = x.unflatten(1, (-1, BLOCK))[None]
+        return attend(heads / BLOCK**0.5, heads, heads, causal=True).reshape(x.shape)  # type: ignore[no-any-return]
 
 
 def _step(module: Any, inputs: list[Tensor], dy: Tensor) -> list[Any]:

@@ -12,6 +12,13 @@ from torch import nn
 from octavo.torch import _private
 from octavo.torch.nn import patches
 
+_SPLITTER = "transformers.distributed.tensor_parallel"
+# By the class of one of its styles, and the layouts of its input and output.
+_STYLES: dict[tuple[str, ...], str] = {
+    ("ColwiseParallel", "R", "S(-1)"): "column",
+    ("RowwiseParallel", "S(-1)", "R"): "row",
+    ("ColwiseParallel", "R", "R"): "gathered",
+}
 Function = TypeVar("Function", bound=Callable[..., Any])
 _STAND_INS: set[Any] = set()
 
@@ -75,10 +82,37 @@ def change(module: nn.Module, kind: type) -> None:
 def split_forward(module: nn.Module) -> CellType | None:
     """If transformers has split the module over ranks, return where its wrapper keeps the method that it calls."""
     wrapper: Any = vars(module).get("forward")
-    if getattr(wrapper, "__module__", None) != "transformers.distributed.tensor_parallel":
+    if getattr(wrapper, "__module__", None) != _SPLITTER:
         return None
     cells = [cell for cell in wrapper.__closure__ if getattr(cell.cell_contents, "__self__", None) is module]
     return cells[0] if len(cells) == 1 else None
+
+
+def split_style(module: nn.Module) -> str | None:
+    """Return how transformers has split a linear layer, if in one of the three usual ways.
+
+    A "column" layer returns its own outputs, a "row" layer takes its own inputs, and a "gathered" one is a column
+    layer that returns all outputs.
+    """
+    cell = split_forward(module) if isinstance(module, nn.Linear) else None
+    if cell is None or cell.cell_contents.__func__ is not type(module).forward:
+        return None
+    style = _wrapped_with(module, "self")
+    if not getattr(style, "use_local_output", False):
+        return None
+    sides = [getattr(style, name, None) for name in ("input_layouts", "output_layouts")]
+    return _STYLES.get((origin(type(style)).removeprefix(f"{_SPLITTER}."), *map(str, sides)))
+
+
+def split_group(module: nn.Module) -> Any:
+    """Return the ranks of a layer that has a `split_style`, or else None."""
+    mesh = _wrapped_with(module, "mesh") if split_style(module) else None
+    return None if mesh is None else mesh.get_group("tp" if mesh.ndim > 1 else None)
+
+
+def _wrapped_with(module: Any, name: str) -> Any:
+    cells = dict(zip(module.forward.__code__.co_freevars, module.forward.__closure__, strict=True))
+    return cells[name].cell_contents if name in cells else None
 
 
 def patched(module: nn.Module) -> bool:

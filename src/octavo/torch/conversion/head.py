@@ -18,7 +18,7 @@ from torch import Tensor, nn
 
 from octavo.decisions import Decision
 from octavo.recipes import Recipe
-from octavo.torch import _private, checks
+from octavo.torch import _private, checks, host
 from octavo.torch.conversion import classes, positions
 from octavo.torch.conversion.logits import Source
 from octavo.torch.conversion.plan import Filter
@@ -80,12 +80,13 @@ def _backward_recipe(recipe: AnyRecipe) -> Recipe | None:
 
 def _obstacle(model: Any, head: Any) -> str | None:
     """Return why the loss cannot be fused as things stand. Each call asks again."""
-    if (type(head) is not nn.Linear and not _is_converted(head)) or "forward" in vars(head):
+    split = classes.split_style(head) == "gathered"
+    if (type(head) is not nn.Linear and not _is_converted(head)) or ("forward" in vars(head) and not split):
         return "the head is not a plain nn.Linear"
     if not all(map(classes.is_watch, _private.all_hooks(head))):
         return "the head has a hook"
     # FSDP2 gives a module ordinary parameters while it runs.
-    if not _are_ordinary(*_weights(head)) and not getattr(head, _private.FSDP_MARK, False):
+    if not _are_ordinary(*_weights(head, split)) and not getattr(head, _private.FSDP_MARK, False):
         return f"the head's weight is a {type(head.weight).__name__} of {head.weight.dtype}"
     # The property itself logs a warning for the many models that have no `loss_type`.
     table = sys.modules[_LOSSES].LOSS_MAPPING
@@ -103,8 +104,14 @@ def _is_converted(head: Any) -> bool:
     return recipe is None or (isinstance(recipe, Recipe) and not recipe.batch_invariant)
 
 
-def _weights(head: nn.Linear) -> list[Tensor]:
-    return [head.weight] if head.bias is None else [head.weight, head.bias]
+def _weights(head: nn.Linear, split: bool) -> list[Tensor]:
+    """Return its parameters, or if transformers has `split` it, this rank's rows of them."""
+    whole: list[Any] = [head.weight] if head.bias is None else [head.weight, head.bias]
+    return [_private.local(each) if split and _is_by_rows(each) else each for each in whole]
+
+
+def _is_by_rows(weight: Any) -> bool:
+    return [each.is_shard(0) for each in getattr(weight, "placements", ())] == [True]
 
 
 def _are_ordinary(*tensors: Tensor) -> bool:
@@ -143,14 +150,17 @@ def _blank(theirs: type) -> Any:
 
 def _with_lazy_head(model: Any, run: Callable[[], Any]) -> Any:
     head = model.get_output_embeddings()
-    if _obstacle(model, head) is not None:
+    able = _obstacle(model, head) is None
+    # The ranks of a split head must all make the same collectives.
+    if not (able if (group := classes.split_group(head)) is None else all(host.exchange(group, able))):
         return run()
-    thread, sources, usual = threading.get_ident(), weakref.WeakSet[Source](), type(head).forward
+    thread, sources, usual = threading.get_ident(), weakref.WeakSet[Source](), head.forward
+    split = group is not None
     recipe: Any = vars(model)[_RECIPE] if type(head) is nn.Linear else resolve(head.recipe)
 
     def forward(input: Tensor) -> Tensor:
-        if torch.compiler.is_compiling() or threading.get_ident() != thread or not _can_wait(input, head):
-            return usual(head, input)
+        if torch.compiler.is_compiling() or threading.get_ident() != thread or not _can_wait(input, head, split):
+            return usual(input)
         sources.add(source := Source(input, head.weight, head.bias, recipe))
         return source.logits()
 
@@ -159,16 +169,19 @@ def _with_lazy_head(model: Any, run: Callable[[], Any]) -> Any:
         return run()
     finally:
         vars(head).pop("forward", None)
+        if split:
+            vars(head)["forward"] = usual
         for source in sources:
             source.close()
 
 
-def _can_wait(x: Tensor, head: nn.Linear) -> bool:
+def _can_wait(x: Tensor, head: nn.Linear, split: bool) -> bool:
     """Whether the logits can be put off. A tracer or a captured graph would never see them computed."""
-    if not _are_ordinary(x, *_weights(head)) or not is_eager(x, *_weights(head)) or not x.numel():
+    weights = _weights(head, split)
+    if not _are_ordinary(x, *weights) or not is_eager(x, *weights) or not x.numel():
         return False
     if torch.jit.is_tracing() or (x.is_cuda and torch.cuda.is_current_stream_capturing()):
         return False
     # What `nn.Linear` would refuse, it still does.
     mixed = torch.is_autocast_enabled(x.device.type)
-    return all(each.device == x.device and (mixed or each.dtype == x.dtype) for each in _weights(head))
+    return all(each.device == x.device and (mixed or each.dtype == x.dtype) for each in weights)

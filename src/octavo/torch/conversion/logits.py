@@ -43,11 +43,16 @@ class Source:
 
     Attributes:
         inputs: x, the weight and the bias, in autograd's graph. None once the model's forward has ended.
+        shards: the last two again, if ranks share their rows. The inputs then have them gathered, at a fraction of
+            what the logits would cost, so that one rank alone may read those.
         watch: whether someone is `waiting` for a gradient of these logits.
     """
 
     def __init__(self, x: Tensor, weight: Tensor, bias: Tensor | None, recipe: Recipe | None) -> None:
         self.dtype, self.recipe, self.watch = output_dtype(x), recipe, SimpleNamespace(waiting=False)
+        self.shards = (weight, bias) if hasattr(weight, "placements") else None
+        if self.shards:
+            weight, bias = _Whole.apply(weight), None if bias is None else _Whole.apply(bias)  # type: ignore[no-untyped-call]
         # x may also be one of the model's outputs, which its owner is free to change.
         self.inputs: tuple[Any, ...] | None = x.to(self.dtype, copy=True), weight, bias
         self._values: list[Any] = [None if each is None else each.detach() for each in self.inputs]
@@ -58,8 +63,8 @@ class Source:
 
     def close(self) -> None:
         """Copy the parameters. Nothing tells of every write to one, and FSDP frees them, so only a copy stays right."""
-        self.inputs = None
-        self._values[1:] = [None if each is None else each.to(self.dtype, copy=True) for each in self._values[1:]]
+        self.inputs, copy = None, self.shards is None or self.shards[0].device_mesh.size() == 1  # type: ignore[attr-defined]
+        self._values[1:] = [None if each is None else each.to(self.dtype, copy=copy) for each in self._values[1:]]
 
     def compute(self, steps: Sequence[Step]) -> Tensor:
         return _compute(self._values, self.dtype, steps)
@@ -210,11 +215,11 @@ def _cross_entropy(input: Any, target: Any, **options: Any) -> Tensor | None:
     for step in formula.rows:
         x = step(x)
     dtype, scale = torch.float32 if torch.is_autocast_enabled(kind) else input.dtype, formula.scale * (formula.cap or 1)
+    weight, bias = source.shards or (weight, bias)
+    options = {"recipe": source.recipe, "softcap": formula.cap, "logit_scale": scale, "split": bool(source.shards)}
     # The loss may be taken under another autocast than the head was.
     with torch.autocast(kind, source.dtype, enabled=source.dtype != torch.float32):
-        loss = linear_cross_entropy(
-            x, weight, target, bias, recipe=source.recipe, softcap=formula.cap, logit_scale=scale, **taken
-        ).to(dtype)
+        loss = linear_cross_entropy(x, weight, target, bias, **options, **taken).to(dtype)
     if not loss.requires_grad:
         return loss
     steps, head_dtype = formula.steps, source.dtype
@@ -228,6 +233,22 @@ def _cross_entropy(input: Any, target: Any, **options: Any) -> Tensor | None:
 
     routed: Tensor = _Route.apply(loss, input, source.watch, unfused, target, *inputs)  # type: ignore[no-untyped-call]
     return routed
+
+
+class _Whole(torch.autograd.Function):
+    """`full_tensor`, which makes no gradient of zeros where none comes."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Any) -> Any:
+        ctx.set_materialize_grads(False)
+        ctx.layout = x.device_mesh, x.placements
+        return x.full_tensor()
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor | None) -> Any:
+        from torch.distributed.tensor import distribute_tensor
+
+        return None if dy is None else distribute_tensor(dy, *ctx.layout, src_data_rank=None)
 
 
 class _Head(torch.autograd.Function):

@@ -36,7 +36,9 @@ def state(module: nn.Module) -> tuple[type, Any, bool] | None:
     This runs for each child at each call.
     """
     kind = type(module)
-    if "forward" in module.__dict__ or kind.__call__ is not nn.Module.__call__ or _private.compiled_call(module):
+    if "forward" in module.__dict__ and classes.split_style(module) not in ("column", "row"):
+        return None
+    if kind.__call__ is not nn.Module.__call__ or _private.compiled_call(module):
         return None
     recorded, rare = False, any(_private.other_hooks(module)) or any(_private.global_hooks())
     for hook in _private.all_hooks(module) if rare else _private.pre_hooks(module).values():

@@ -11,7 +11,7 @@ from torch import nn
 
 from octavo.torch import _private
 from octavo.torch.conversion import classes
-from octavo.torch.conversion.blocks import graph, layers, patterns
+from octavo.torch.conversion.blocks import graph, layers, patterns, split
 from octavo.torch.conversion.blocks.patterns import Found
 from octavo.torch.conversion.blocks.reader import Reader, Unreadable
 from octavo.torch.conversion.blocks.rewriting import Graph
@@ -76,6 +76,7 @@ def switch(model: nn.Module, blocks: Collection[nn.Module]) -> None:
             classes.become(module, ConvertedBlock)
         if isinstance(module, ConvertedBlock):
             module._octavo_fused = module in blocks
+            split.watch(module)
 
 
 def program(module: nn.Module) -> Program:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from octavo.torch import backends, checks
-from octavo.torch.conversion.blocks import children
+from octavo.torch.conversion.blocks import children, split
 from octavo.torch.conversion.blocks.layers import Operands, read
 from octavo.torch.ops import arguments
 from octavo.torch.ops.blocks import api as blocks
@@ -61,7 +61,7 @@ class Fused:
         for layer in layers:
             found.append(read(layer, tensors, settings))
         results = self.repeats.run(tensors, settings, self.part, *((found, *operands) if found else operands))
-        if results is None:
+        if results is None and (results := split.run(self.part, layers, found, operands)) is None:
             return self.own(*inputs)
         finished = [*results]
         for place, finish in self.finishes:

@@ -18,6 +18,8 @@ from octavo.torch.library import Grads
 from octavo.torch.ops import arguments
 from octavo.torch.ops.cross_entropy import hopper, reference
 from octavo.torch.ops.cross_entropy.reference import Settings
+from octavo.torch.ops.cross_entropy.split import Share, localize
+from octavo.torch.ops.linear.options import uncompiled
 from octavo.torch.ops.quantize.api import draw_seed
 
 _NO_GRADS = (None,) * 3
@@ -37,6 +39,8 @@ def linear_cross_entropy(
     logit_scale: float = 1.0,
     z_loss: float = 0.0,
     chunk_size: int | None = None,
+    split: bool = False,
+    sequence_dim: int | None = None,
 ) -> Tensor:
     """Return the fp32 cross-entropy of the logits x @ weight.T + bias, which exist a chunk of tokens at a time.
 
@@ -54,6 +58,9 @@ def linear_cross_entropy(
         logit_scale: multiplies the logits, before any cap.
         z_loss: adds this times the square of its logits' log-sum-exp to each token's loss.
         chunk_size: the most tokens in a chunk. It is rounded up to a multiple of 128.
+        split: says that the weight and the bias are DTensors whose rows are spread over some ranks, which all bring
+            the same x and labels. Each gets the same loss, and the gradients of that one loss.
+        sequence_dim: with `split`, the axis along which the ranks instead bring equal parts of x and the labels.
     """
     checks.tensor("x", x)
     checks.tensor("weight", weight)
@@ -66,21 +73,27 @@ def linear_cross_entropy(
     checks.optional("bias", bias, (vocabulary,), device)
     ignore_index = checks.count("ignore_index", ignore_index, -(2**63), 2**63 - 1)
     loss = checked(reduction, ignore_index, label_smoothing, softcap, logit_scale, z_loss)
+    share = None
+    if split:
+        x, weight, bias, labels, share = localize(x, weight, bias, labels, sequence_dim)
+        vocabulary = cdiv(vocabulary, share.group.size())
+    elif sequence_dim is not None:
+        raise ValueError("sequence_dim needs split=True")
     chunk = usual_chunk(vocabulary) if chunk_size is None else BLOCK * cdiv(checks.count("chunk_size", chunk_size, 1))
     settings = Settings(loss, UNQUANTIZED if recipe is None else Recipe.named(recipe), arguments.output_dtype(x), chunk)
 
     flat = labels.flatten().long()
     grads = autograd.grads(x, weight, bias) or _NO_GRADS
     on_hopper = settings.dtype != torch.float32 and backends.choose(device, checks.any_empty(x), plain=True) == "hopper"
-    postponed = on_hopper and grads[1] is not None and hopper.postpones(flat.shape[0], hidden, settings)
+    postponed = on_hopper and not split and grads[1] is not None and hopper.postpones(flat.shape[0], hidden, settings)
     summed = reduction != "none"
     # A sum over the tokens cannot be scaled token by token.
     early = summed or (grads[2] is None and (grads[1] is None or postponed))
     # Drawn even without gradients: a reentrant checkpoint's two passes must leave the generator in step.
     seed = draw_seed(None, device) if settings.recipe.stochastic_rounding else None
     inputs = x.reshape(flat.shape[0], hidden), weight, bias, flat, seed
-    call = _Call(settings, grads, on_hopper, postponed, summed, early)
-    losses: Tensor = _losses(inputs, call) if grads is _NO_GRADS else _Losses.apply(*inputs, call)
+    call = _Call(settings, grads, on_hopper, postponed, summed, early, share)
+    losses = uncompiled(_run, inputs, call) if split else _run(inputs, call)
     if reduction == "mean":
         return losses / (flat != ignore_index).sum()
     return losses if summed else losses.view(labels.shape)
@@ -95,6 +108,11 @@ class _Call(NamedTuple):
     postponed: bool
     summed: bool
     early: bool
+    share: Share | None
+
+
+def _run(inputs: tuple[Any, ...], call: _Call) -> Tensor:
+    return _losses(inputs, call) if call.grads == _NO_GRADS else _Losses.apply(*inputs, call)  # type: ignore[no-any-return]
 
 
 def _gain(settings: Settings) -> float:
@@ -104,13 +122,13 @@ def _gain(settings: Settings) -> float:
 
 
 def _losses(inputs: tuple[Any, ...], call: _Call) -> Tensor:
-    x, weight, bias, labels, _ = inputs
-    sweep = hopper.sweep if call.hopper else reference.sweep
-    losses = sweep(x, weight, bias, labels, None, None, call.settings, _NO_GRADS)[0]
+    losses = _sweep((*inputs[:-1], None), None, call._replace(grads=_NO_GRADS, postponed=False))[0]
     return losses.sum() if call.summed else losses
 
 
-def _with_gradients(inputs: tuple[Any, ...], upstream: Tensor, call: _Call) -> list[Tensor]:
+def _sweep(inputs: tuple[Any, ...], upstream: Tensor | None, call: _Call) -> list[Tensor]:
+    if call.share is not None:
+        return call.share.sweep(call.hopper, inputs, upstream, call.settings, call.grads)  # type: ignore[no-any-return]
     x, weight, bias, labels, seed = inputs
     sweep = hopper.sweep_postponed if call.postponed else hopper.sweep if call.hopper else reference.sweep
     return sweep(x, weight, bias, labels, upstream, seed, call.settings, call.grads)
@@ -126,7 +144,7 @@ class _Losses(autograd.Function):
             ctx.save_for_backward(*inputs)
             return _losses(inputs, call)
         upstream = labels.new_full(labels.shape, _gain(call.settings), dtype=torch.float32)
-        losses, *gradients = _with_gradients(inputs, upstream, call)
+        losses, *gradients = _sweep(inputs, upstream, call)
         ctx.save_for_backward(*inputs, *gradients)
         return losses.sum() if call.summed else losses
 
@@ -139,7 +157,7 @@ class _Losses(autograd.Function):
         factors = torch.where(counted.any() if call.summed else counted, upstream, 0) / gain
         if not call.early:
             largest = F.pad(factors.abs(), (0, 1), value=torch.finfo(torch.float32).tiny).amax()
-            gradients = _with_gradients((x, weight, bias, labels, seed), factors / largest * gain, call)[1:]
+            gradients = _sweep((x, weight, bias, labels, seed), factors / largest * gain, call)[1:]
             factors = largest
         factors, (of_x, of_weight, of_bias) = factors.reshape(factors.numel(), 1), call.grads
         dx, dweight, dbias = arguments.spread(gradients, (of_x, None if call.postponed else of_weight, of_bias))
@@ -151,6 +169,8 @@ class _Losses(autograd.Function):
     @staticmethod
     def formula(ctx: Any, upstream: Tensor) -> autograd.Gradients:
         """This holds all the logits."""
+        if ctx.call.share is not None:
+            raise RuntimeError("a loss over a split vocabulary has no second derivative")
         (x, weight, bias, labels, *_), (loss, _, dtype, _) = ctx.saved_tensors, ctx.call.settings
 
         def definition(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

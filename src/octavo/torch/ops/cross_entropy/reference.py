@@ -113,11 +113,11 @@ def sweep(
 
 def sweep_with(
     score: Score, x: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, upstream: Tensor | None,
-    seed: Tensor | None, settings: Settings, grads: Grads,
+    seed: Tensor | None, settings: Settings, grads: Grads, vocabulary: int | None = None,
 ) -> list[Tensor]:  # fmt: skip
-    """`sweep`, with any backend's `score`."""
+    """`sweep`, with any backend's `score`. The weight may have only a part of the `vocabulary`."""
     loss, recipe, dtype, chunk = settings
-    check_labels(labels, len(weight), loss.ignore_index)
+    check_labels(labels, vocabulary or len(weight), loss.ignore_index)
     results = allocate(x, weight, bias, labels, upstream, seed, settings, grads)
     remaining = iter(results[1:])
     dx, dweight, dbias = [None if needed is None else next(remaining) for needed in grads]
