@@ -7,6 +7,7 @@ that `operator` makes cost no Python frame, but `torch.compile` cannot trace the
 import contextlib
 import datetime
 import functools
+import gc
 import importlib
 import operator
 from collections.abc import Callable, Iterator, Sequence
@@ -388,6 +389,12 @@ def fsdp_parameters(model: nn.Module) -> Iterator[tuple[Any, list[nn.Module], st
                 for each in group.fsdp_params:
                     owner = each._module_info
                     yield each, [owner.module, *owner.shared_modules], owner.param_name, whole
+
+
+def pipeline_stages() -> list[Any]:
+    """Return those of `torch.distributed.pipelining` that live. Nothing lists them, so this searches every object."""
+    base = importlib.import_module("torch.distributed.pipelining.stage")._PipelineStageBase
+    return [each for each in gc.get_objects() if issubclass(type(each), base) and hasattr(each, "group_size")]
 
 
 # Process groups and symmetric memory

@@ -13,6 +13,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 import octavo.compat.transformer_engine.pytorch as te
 import octavo.torch as ot
+from octavo.torch.distributed import ColumnParallel, RowParallel
+from tests.support.parallel import compare, styled
 
 pytestmark = pytest.mark.slow
 
@@ -68,6 +70,22 @@ def test_a_backward_shares_all_its_amaxes_at_once(worlds):
     worlds(2).run(grouped)
 
 
+def split_layers():
+    plain = nn.Sequential(*[ot.Linear(32, 32, bias=False, recipe="fp8_delayed") for _ in range(2)])
+    model, counts = styled(plain, {"0": ColumnParallel(sequence_dim=0), "1": RowParallel(sequence_dim=0)}), []
+    for step in range(4):
+        for layer in (*model, *plain) if step == 2 else ():
+            layer.scaling.reset_parameters()
+        with mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as reduce:
+            compare(model, plain, torch.randn(8, 32) / 4096, (0, 0), 1e-5)
+        counts.append(reduce.call_count)
+    return counts
+
+
+def test_split_layers_share_their_amaxes_once_a_step_when_they_have_a_history(worlds):
+    assert worlds(2).run(split_layers) == [[5, 1, 5, 1]] * 2
+
+
 class Skipping(nn.Sequential):
     def forward(self, x):
         return self[0](x) if dist.get_rank() else self[1](self[0](x))
@@ -84,6 +102,15 @@ def uneven():
     with Join([model]):
         for _ in range(2 + dist.get_rank()):
             fits(model, layer)
+
+    # The ranks call different layers, and as many of them in the second step.
+    layers = nn.ModuleList(ot.Linear(32, 32, recipe="fp8_delayed") for _ in range(3))
+    for layer in layers:
+        layer.scaling.process_group = dist.group.WORLD
+    for calls in (([0, 1, 1], [0]), ([0, 1], [0, 2])):
+        sum(layers[index](batch()).sum() for index in calls[dist.get_rank()]).backward()
+    assert [int(layer.scaling.history[0].count_nonzero()) for layer in layers] == [2, 3, 1]
+    assert [bool(layer.scaling.history[0].max() > 16) for layer in layers] == [True, False, True]
 
     layers = Skipping(te.Linear(32, 32, device="cpu"), te.Linear(32, 32, device="cpu"))
     for group in (None, dist.group.WORLD):

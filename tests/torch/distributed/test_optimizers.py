@@ -144,6 +144,16 @@ def norm_over_stages():
     optimizer = ot.SGD([param], 1, max_grad_norm=1, norm_group=dist.group.WORLD)
     optimizer.step()
     assert optimizer.grad_norm == 5
+
+    from torch.distributed.pipelining import PipelineStage
+
+    stage = PipelineStage(nn.ParameterList([param]), dist.get_rank(), 2, torch.device("cpu"))
+    (optimizer := ot.SGD([param], 1, max_grad_norm=1)).step()
+    assert optimizer.grad_norm == 5
+    stage.submod.append(nn.Parameter(torch.zeros(1)))
+    with pytest.raises(ValueError, match="one optimiser for all"):
+        ot.SGD([param], 1, max_grad_norm=1).step()
+    stage.submod = nn.Identity()
     param._fsdp_flattened = True
     with pytest.raises(ValueError, match="needs norm_group"):
         ot.SGD([param], 1, max_grad_norm=1).step()

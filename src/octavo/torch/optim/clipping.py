@@ -1,6 +1,7 @@
 """The norm of all gradients on all ranks, and the count of steps that it has stopped."""
 
 import collections
+import sys
 import warnings
 from typing import Any
 
@@ -34,6 +35,8 @@ class Clipper:
         device = params[0].device
         if self.skipped is None or self.skipped.device != device:
             state.refuse_capture(device)
+            if self.group is None and _may_pipeline():
+                self.group = _pipeline_group(params)
             self.skipped = torch.zeros((), dtype=torch.int64, device=device)
         norm, scale = _global_norm(params, given, self.group), None if grad_scale is None else grad_scale.to(device)
         self.norm = norm = norm if scale is None else norm / scale
@@ -60,6 +63,25 @@ class Clipper:
             self._told = seen
             message = f"the optimiser skipped a step whose gradients' norm was not finite ({seen} so far)"
             warnings.warn(message, RuntimeWarning, stacklevel=2)
+
+
+@torch.compiler.assume_constant_result
+def _may_pipeline() -> bool:
+    return "torch.distributed.pipelining" in sys.modules
+
+
+@torch.compiler.disable
+def _pipeline_group(params: list[Tensor]) -> Any:
+    """Return the group of the pipeline, if any, whose stages on this rank these parameters are from."""
+    own, stages = set(map(id, params)), [each for each in _private.pipeline_stages() if each.group_size > 1]
+    mine = next((each for each in stages if not own.isdisjoint(map(id, each.submod.parameters()))), None)
+    if mine is None:
+        return None
+    held = [param for each in stages if each.group is mine.group for param in each.submod.parameters()]
+    # The ranks might have different numbers of optimisers, and would then wait for each other.
+    if not all(id(param) in own for param in held if param.requires_grad):
+        raise ValueError("under a pipeline, max_grad_norm needs norm_group, or one optimiser for all a rank's stages")
+    return dist.group.WORLD if mine.group is None else mine.group
 
 
 def _global_norm(params: list[Tensor], given: Gradients, group: Any) -> Tensor:

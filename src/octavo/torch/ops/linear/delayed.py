@@ -20,7 +20,7 @@ from octavo.recipes import Recipe
 from octavo.torch import _private, backends, checks, recompute
 from octavo.torch.library import is_eager, opaque
 from octavo.torch.ops.linear import history as reference
-from octavo.torch.ops.linear import replicas
+from octavo.torch.ops.linear import replicas, roster
 from octavo.torch.ops.linear.history import UNSET
 
 # How many sets of factors are kept for recomputation. A pipeline needs one for each microbatch that is in flight.
@@ -72,7 +72,12 @@ class DelayedState(nn.Module):
         if group is not None and not isinstance(group, dist.ProcessGroup):
             raise TypeError(f"process_group must be a ProcessGroup or None, got {type(group).__name__}")
         # Unlike the group, its name can be copied, and can cross a compiler's op boundary.
-        self._group_name = "" if group is None else group.group_name
+        if (name := "" if group is None else group.group_name) != self._group_name:
+            self._group_name, self._number = name, roster.enrol(self, name)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._number = roster.enrol(self, self._group_name)
 
     @property
     def _shared(self) -> bool:
@@ -207,8 +212,8 @@ def record(state: DelayedState, recipe: Recipe, forward: Tensor, backward: Tenso
         return
     if (waiting := _WAITING.get(key := (task, group, forward.device))) is None:
         waiting = _WAITING[key] = _Waiting()
-        _private.after_backward(functools.partial(_share, waiting, group))
-    waiting.append(_Update(*arguments))
+        _private.after_backward(functools.partial(_share_all, waiting, group))
+    waiting.append((state._number, _Update(*arguments)))
 
 
 @opaque(lambda *_: None, mutates="gradient")
@@ -245,11 +250,27 @@ class _Update(NamedTuple):
         _arithmetic(factors).update(factors.data, history.data, forward, backward, tuple(recipe.limits), newest)
 
 
-class _Waiting(list[_Update]):
+class _Waiting(list[tuple[int, _Update]]):
     """The updates for one all-reduce. Only its backward's callback holds it, so a backward that fails drops it."""
 
 
 _WAITING: weakref.WeakValueDictionary[tuple[int, str, torch.device], _Waiting] = weakref.WeakValueDictionary()
+
+
+def _share_all(waiting: _Waiting, group: str) -> None:
+    """A layer that only other ranks ran takes their amaxes."""
+    numbers, updates = [number for number, _ in waiting], [each for _, each in waiting]
+    calls = roster.line_up(group, numbers, [(each.recipe, each.backward.numel()) for each in updates])
+
+    def skipped(state: Any, recipe: Recipe, groups: int) -> _Update:
+        zeros = updates[0].forward.new_zeros(3, groups)
+        state = DelayedState(recipe, groups, zeros.device) if state is None else state
+        buffers = [_private.local(each) for each in (state.factors, state.history, state.recent)]
+        return _Update(buffers[0], buffers[1], buffers[2], zeros[:2], zeros[2], recipe)
+
+    _share(
+        [skipped(each, *note) if at is None else updates[at] for at, each, note in calls] if calls else updates, group
+    )
 
 
 def _share(updates: list[_Update], group: str) -> None:
