@@ -22,6 +22,8 @@ CASES = {
     "causal window": ({"window": (9, 0)}, {}),
     "blind queries": ({"causal": True}, {"keys": 30}),
     "cross": ({}, {"keys": 7}),
+    "whole tiles": ({}, {"queries": 256, "keys": 128}),
+    "packed tiles": ({"causal": True, "cu_seqlens": BOUNDS}, {"queries": 128, "keys": 128}),
 }
 
 
@@ -52,7 +54,7 @@ def compare(name):
     assert_close(*[{name: x.float().numpy() for name, x in each.items()} for each in found], 2e-2)
 
 
-@pytest.mark.parametrize("name", ["packed", *(pytest.param(name, marks=slow) for name in [*CASES][1:5:])])
+@pytest.mark.parametrize("name", ["packed", *(pytest.param(name, marks=slow) for name in [*CASES][1:6])])
 def test_it_is_softmax_attention(target, name):
     compare(name)
 

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from octavo.formats import BLOCK
 from octavo.jax import backends, bridge, checks, partitioning, remat
 from octavo.jax.gradients import Grads
 from octavo.jax.mesh import layer
@@ -80,9 +81,12 @@ def _for_cudnn(problem: Problem, q: Array, k: Array, v: Array, bounds: Array | N
         return False
     if size % 8 or size > 128 or v.shape[3] != size or problem.cap:
         return False
-    # With more queries than keys some may see none, and cuDNN's mask takes only even lengths.
-    maskable = q.shape[1] <= k.shape[1] and q.shape[1] % 2 == k.shape[1] % 2 == 0
-    return not masked or (maskable and bridge.refusal(["cuda"]) is not None)
+    # Unless causality hides the rest of its last tile of keys, cuDNN can get that tile wrong.
+    whole = q.shape[1] % BLOCK == k.shape[1] % BLOCK == 0
+    if not masked:
+        return whole or problem.right == 0
+    # With more queries than keys, some may see none.
+    return whole and q.shape[1] <= k.shape[1] and bridge.refusal(["cuda"]) is not None
 
 
 def _needs_mask(problem: Problem, q: Array, k: Array, bounds: Array | None) -> bool:
