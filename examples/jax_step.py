@@ -8,9 +8,7 @@ Plain BF16 uses cuDNN's attention, and for experts the Pallas kernels that ship 
 
 import argparse
 import functools
-import statistics
 import time
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -45,9 +43,12 @@ MODELS = {
 }
 VARIANTS = ("bf16", "converted", "fused")
 BF16 = {"dtype": jnp.bfloat16, "param_dtype": jnp.bfloat16}
-# The Pallas kernels' fastest tiles of those tried, for rows times kernels and for the kernels' gradient.
-ROWS_TILE = dict(block_m=128, block_n=128, block_k=64, max_concurrent_steps=6, grid_block_n=2)
-GRADIENT_TILE = dict(block_m=128, block_n=128, block_k=64, max_concurrent_steps=4, grid_block_n=2)
+
+
+def tile(columns: int, stages: int) -> dict[str, Any]:
+    """Return the fastest settings of a Pallas kernel, of those tried."""
+    band = 4 if stages > 4 and columns % 512 == 0 else 2
+    return dict(block_m=128, block_n=128, block_k=64, max_concurrent_steps=stages, grid_block_n=band)
 
 
 @jax.custom_vjp
@@ -55,15 +56,15 @@ def ragged_dot(x: Array, kernels: Array, sizes: Array) -> Array:
     """`lax.ragged_dot` would copy the rows for each expert."""
     from jax.experimental.pallas.ops.gpu import ragged_dot_mgpu
 
-    return ragged_dot_mgpu.ragged_dot(x, kernels, group_sizes=sizes, **ROWS_TILE)
+    return ragged_dot_mgpu.ragged_dot(x, kernels, group_sizes=sizes, **tile(kernels.shape[2], 6))
 
 
 def ragged_gradients(saved: tuple[Array, Array, Array], dy: Array) -> tuple[Array, Array, None]:
     from jax.experimental.pallas.ops.gpu import ragged_dot_mgpu, transposed_ragged_dot_mgpu
 
     x, kernels, sizes = saved
-    dx = ragged_dot_mgpu.ragged_dot(dy, kernels, group_sizes=sizes, transpose_rhs=True, **ROWS_TILE)
-    return dx, transposed_ragged_dot_mgpu.transposed_ragged_dot(x, dy, group_sizes=sizes, **GRADIENT_TILE), None
+    dx = ragged_dot_mgpu.ragged_dot(dy, kernels, group_sizes=sizes, transpose_rhs=True, **tile(x.shape[1], 6))
+    return dx, transposed_ragged_dot_mgpu.transposed_ragged_dot(x, dy, group_sizes=sizes, **tile(dy.shape[1], 4)), None
 
 
 @jax.custom_vjp
@@ -165,26 +166,27 @@ def step(model: Decoder, state: optax.OptState, tokens: Array) -> tuple[Decoder,
     return optax.apply_updates(model, updates), state, loss
 
 
-def measure(step: Callable[..., Any], model: Any, state: Any, tokens: Array, steps: int) -> tuple[float, list[float]]:
-    """Return the median seconds of a step after the first, and each step's loss."""
-    seconds, losses = [], []
-    for _ in range(steps + 1):
+def measure(sizes: Sizes, variant: str, steps: int) -> tuple[float, list[float]]:
+    """Return the seconds of a step, over steps back to back after the first two, and each step's loss."""
+    (model, state, tokens), losses = jax.jit(start, static_argnums=(0, 1))(sizes, variant), []
+    for count in (2, steps):
         began = time.perf_counter()
-        model, state, loss = jax.block_until_ready(step(model, state, tokens))
-        seconds.append(time.perf_counter() - began)
-        losses.append(float(loss))
-    return statistics.median(seconds[1:]), losses
+        for _ in range(count):
+            model, state, loss = step(model, state, tokens)
+            losses.append(loss)
+        jax.block_until_ready(model)
+    return (time.perf_counter() - began) / steps, [*map(float, losses)]
 
 
 def main(arguments: list[str] | None = None) -> list[list[float]]:
     parser = argparse.ArgumentParser(description="Time a whole Optax step, in BF16 and with Octavo.")
     parser.add_argument("model", choices=list(MODELS))
-    sizes = MODELS[parser.parse_args(arguments).model]
-    results = {name: measure(step, *jax.jit(start, static_argnums=(0, 1))(sizes, name), 10) for name in VARIANTS}
-    for name, (seconds, losses) in results.items():
-        ratio = results["bf16"][0] / seconds
-        print(f"{name}: {seconds * 1e3:.1f} ms, {ratio:.2f}x; loss {losses[0]:.3f}, then {losses[-1]:.3f}")
-    return [losses for _, losses in results.values()]
+    sizes, results = MODELS[parser.parse_args(arguments).model], []
+    for variant in VARIANTS:
+        results.append(measure(sizes, variant, 9))
+        (seconds, losses), ratio = results[-1], results[0][0] / results[-1][0]
+        print(f"{variant}: {seconds * 1e3:.1f} ms, {ratio:.2f}x; loss {losses[0]:.3f} to {losses[-1]:.3f}", flush=True)
+    return [losses for _, losses in results]
 
 
 if __name__ == "__main__":

@@ -156,3 +156,11 @@ def test_the_example_learns(arguments):
         pytest.skip("needs four devices")
     losses = pytest.importorskip("jax_moe").main([*arguments.split(), "--steps", "30"])
     assert losses[-1] < losses[0] - 0.5
+
+
+@pytest.mark.parametrize("dtypes", [("bfloat16", "bfloat16"), ("float32", "bfloat16"), ("float16", "float16")])
+def test_the_routers_logits_are_not_rounded(dtypes):
+    x, layer = X.astype(dtypes[0]), nn.MoE(4, X.shape[-1], 8, 2, param_dtype=dtypes[1], rngs=nnx.Rngs(0))
+    logits = jax.jit(lambda layer: layer(x, return_routing=True)[1].logits)(layer)
+    exact = np.float64(x) @ np.float64(layer.router.kernel.get_value())
+    np.testing.assert_allclose(logits, exact.reshape(logits.shape), rtol=1e-5, atol=1e-5)

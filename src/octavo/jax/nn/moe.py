@@ -9,7 +9,7 @@ from flax import nnx
 from jax import Array, lax
 
 from octavo.activations import Activation
-from octavo.jax import checks
+from octavo.jax import backends, checks
 from octavo.jax.mesh import plan
 from octavo.jax.nn import parameters
 from octavo.jax.nn.parameters import Metadata
@@ -96,9 +96,9 @@ class MoE(nnx.Module):
             hidden_size,
             num_experts,
             use_bias=False,
-            dtype=jnp.float32,
             param_dtype=self.experts.down.dtype,
-            precision=lax.Precision.HIGHEST,
+            precision=None if self.experts.down.dtype == jnp.bfloat16 else lax.Precision.HIGHEST,
+            preferred_element_type=jnp.float32,
             rngs=rngs,
         )
 
@@ -117,7 +117,11 @@ class MoE(nnx.Module):
         checks.like("x", x, (*x.shape[:-1], self.router.in_features))
         tokens = x[None] if x.ndim == 1 else x
         *split, _ = spec = plan.spec_of(tokens)
-        logits = self.router(tokens, out_sharding=_sharding(x, [*split, ()]) if any(spec) else None)
+        # Products of BF16 values are exact on the tensor cores, which are several times faster.
+        exact = {each.dtype.name for each in jax.tree.leaves((tokens, self.router))} == {"bfloat16"}
+        with jax.default_matmul_precision("default" if exact else "highest"), backends.lenient():
+            given = tokens if exact else tokens.astype(jnp.float32)
+            logits = self.router(given, out_sharding=_sharding(x, [*split, ()]) if any(spec) else None)
         # The softmax of the k best logits equals the k best probabilities, normalised.
         best, expert_ids = lax.top_k(logits, self.top_k)
         # A NaN whose sign is set sorts last, and its expert would just never be chosen.
