@@ -65,7 +65,7 @@ def test_it_is_softmax_attention(target, name):
 def test_whichever_backend_a_gpu_picks(name, refusal, monkeypatch, recwarn):
     monkeypatch.delenv("OCTAVO_BACKEND", raising=False)
     if refusal:
-        monkeypatch.setattr(oj.bridge, "refusal", lambda platforms: refusal)
+        monkeypatch.setattr(oj.bridge, "refusal", lambda platforms, here=True: refusal)
     compare(name)
 
 
