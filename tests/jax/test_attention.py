@@ -1,6 +1,7 @@
 """`attention` against JAX's own in fp32, with a mask that is written out."""
 
 import functools
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
@@ -8,6 +9,7 @@ import numpy as np
 import pytest
 
 import octavo.jax as oj
+from octavo.jax.ops.attention import api
 from tests.jax import meshes
 from tests.jax.meshes import assert_close
 from tests.jax.support import BF16, FP16, FP32, ints, step
@@ -67,6 +69,29 @@ def test_whichever_backend_a_gpu_picks(name, refusal, monkeypatch, recwarn):
     if refusal:
         monkeypatch.setattr(oj.bridge, "refusal", lambda platforms, here=True: refusal)
     compare(name)
+
+
+@pytest.mark.parametrize(
+    ("length", "options", "on_hopper", "elsewhere"),
+    [
+        (4096, {"causal": True}, False, True),
+        (150, {"causal": True}, True, True),
+        (150, {}, False, False),
+        (128, {"window": (3, 3)}, False, True),
+        (128, {"softcap": 30}, False, False),
+    ],
+)
+def test_what_goes_to_cudnn(monkeypatch, length, options, on_hopper, elsewhere):
+    gpu = SimpleNamespace(client=SimpleNamespace(platform_version="cuda 13"), compute_capability="9.0")
+    monkeypatch.delenv("OCTAVO_BACKEND", raising=False)
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    monkeypatch.setattr(jax, "local_devices", lambda: [gpu])
+    monkeypatch.setattr(api, "_attention", lambda *_: False)
+    monkeypatch.setattr(jax.lax, "platform_dependent", lambda *_, **__: True)
+    q = np.zeros((1, length, 8, 128), BF16)
+    for refusal, expected in ((None, on_hopper), ("another GPU", elsewhere)):
+        monkeypatch.setattr(oj.bridge, "refusal", lambda _, refusal=refusal: refusal)
+        assert oj.attention(q, q, q, **options) is expected
 
 
 @slow

@@ -11,9 +11,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from octavo.formats import BLOCK
+from octavo.hopper import attention as kernels
 from octavo.jax import backends, bridge, checks, partitioning, remat
 from octavo.jax.gradients import Grads
-from octavo.jax.mesh import layer
+from octavo.jax.mesh import layer, plan, run
 from octavo.jax.mesh.plan import Dim, Labels, Result, Shard
 from octavo.jax.ops.attention import hopper, reference
 from octavo.jax.ops.attention.reference import Problem
@@ -73,7 +74,7 @@ def attention(
 
 
 def _for_cudnn(problem: Problem, q: Array, k: Array, v: Array, bounds: Array | None) -> bool:
-    """Octavo's kernels take what cuDNN would need a whole mask for, unless they cannot run."""
+    """Octavo's kernels take what they do faster, and what cuDNN would need a whole mask for, unless they cannot run."""
     if backends.forced() or jax.default_backend() != "gpu" or not q.size * k.size or q.dtype == jnp.float32:
         return False
     gpu, size, masked = jax.local_devices()[0], q.shape[3], _needs_mask(problem, q, k, bounds)
@@ -84,9 +85,17 @@ def _for_cudnn(problem: Problem, q: Array, k: Array, v: Array, bounds: Array | N
     # Unless causality hides the rest of its last tile of keys, cuDNN can get that tile wrong.
     whole = q.shape[1] % BLOCK == k.shape[1] % BLOCK == 0
     if not masked:
-        return whole or problem.right == 0
+        return (whole or problem.right == 0) and (bridge.refusal(["cuda"]) is not None or not _pays(problem, q, k))
     # With more queries than keys, some may see none.
     return whole and q.shape[1] <= k.shape[1] and bridge.refusal(["cuda"]) is not None
+
+
+def _pays(problem: Problem, q: Array, k: Array) -> bool:
+    """On Auto axes the size of a shard is unknown, and a `scan` would run the kernels' forward twice."""
+    mesh, size = partitioning.mesh_of(q), q.shape[3]
+    scores = math.prod(q.shape[:3]) * k.shape[1] // plan.count(mesh, sum(plan.spec_of(q), ()))
+    known = isinstance(scores, int) and run.planned_early(mesh)
+    return known and hopper.refusal(problem, q, k, k, None) is None and kernels.pays(scores, size, size)
 
 
 def _needs_mask(problem: Problem, q: Array, k: Array, bounds: Array | None) -> bool:
