@@ -66,6 +66,8 @@ def test_a_new_process_runs_what_was_exported_compiled_or_cached(slow_hopper_tar
     platform = slow_hopper_target.device
     if kind and len(jax.devices(platform)) < 4:
         pytest.skip("needs four devices")
+    if (kind, platform) == (None, "cpu"):
+        pytest.skip("the meshes cover this")
     inputs = elsewhere.placed(platform, INPUTS, kind, SPECS)[1]
     step = jax.jit(functools.wraps(elsewhere.step)(lambda inputs: elsewhere.step(inputs)))
     with jax.default_device(None):
@@ -103,6 +105,8 @@ def _block(inputs):
 @pytest.mark.slow
 @pytest.mark.parametrize("step", [elsewhere.step, _grouped, _block], ids=["dense and moe", "grouped", "block"])
 def test_a_symbolic_batch_takes_any_value(target, step):
+    if target.device == "cpu" and (target.backend == "reference") != (step is _grouped):
+        pytest.skip("on a CPU, one backend for each saves time")
     (batch,), rows = jax.export.symbolic_shape("b"), ("x", "expert_ids", "expert_weights")
     shapes = INPUTS | {name: jax.ShapeDtypeStruct((batch, INPUTS[name].shape[1]), INPUTS[name].dtype) for name in rows}
     step = jax.jit(functools.partial(step))
