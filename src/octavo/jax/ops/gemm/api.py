@@ -29,7 +29,9 @@ def gemm(
     """Return `lax.dot_general(lhs, rhs, dimension_numbers) + bias`, summed in fp32.
 
     Args:
-        lhs, rhs: arrays, which get unquantised gradients, or `Quantized` values, which get none.
+        lhs, rhs: arrays, which get unquantised gradients, or `Quantized` values, which get none. One of those is
+            copied if its lines are no multiple of 16 bytes. If it is an argument of the `jit`, XLA also transposes its
+            scales, unless its blocks are tiles.
         dimension_numbers: those of `lax.dot_general`, or just the contracting pair, as in `((1,), (0,))`.
         bias: has the shape of rhs's free dimensions.
         fuse_bias: adds the bias before the result is rounded, and not after.

@@ -18,7 +18,10 @@ from octavo.jax.quantized import Quantized
 
 @backends.local
 def quantize(options: Options, x: Array, sizes: Array | None, factor: Array | None, seed: Array | None) -> Quantized:
-    """`local.quantize`, with the values that one device gives. A dimension is gathered if shards cut its blocks."""
+    """`local.quantize`, with the values that one device gives. A dimension is gathered if shards cut its blocks.
+
+    A scale that spans shards costs an all-reduce of amaxes. With groups, a scale for the tensor gathers x.
+    """
     format, axis = options
     dims = [Dim(f"x{i}") for i in range(x.ndim)]
     if sizes is not None:
