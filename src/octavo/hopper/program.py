@@ -101,7 +101,9 @@ class Context:
         for buffer, place in zip(scratch, places, strict=True):
             buffer.pointer.function, buffer.pointer.operands = operator.add, place
         pointers = [buffer.pointer for buffer in scratch]
-        return Program(self._arguments, guards, pointers, self.launches, returned, self.replayed)
+        return Program(
+            self._arguments, guards, pointers, self.launches, returned, self.replayed and bool(self.launches)
+        )
 
 
 _OFFSET = operator.itemgetter(0)

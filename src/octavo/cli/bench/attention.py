@@ -40,13 +40,14 @@ def case(
         return [y.detach(), *(torch.autograd.grad(y, inputs, dy.to(y.dtype)) if trains else ())]
 
     @functools.cache
-    def want() -> dict[str, Tensor]:
-        results = step(reference.attention, [x.detach().float().requires_grad_(trains) for x in leaves])
+    def want(definition: Any) -> dict[str, Tensor]:
+        results = step(definition.attention, [x.detach().float().requires_grad_(trains) for x in leaves])
         return dict(zip(("y", "dq", "dk", "dv"), _matrices(results), strict=False))
 
-    def contender(attend: Callable[..., Tensor], element: str = "bf16") -> Contender:
+    def contender(attend: Callable[..., Tensor], definition: Any = reference) -> Contender:
         run, forward = partial(step, attend, leaves), partial(attend, q, k, v, problem)
-        return Contender(run, lambda: accuracy.of_layer(_matrices(run()), want(), element), forward)
+        element = "bf16" if definition is reference else "e4m3"
+        return Contender(run, lambda: accuracy.of_layer(_matrices(run()), want(definition), element), forward)
 
     def cudnn() -> Contender:
         return replace(contender(sdpa.attention), context=partial(sdpa_kernel, SDPBackend.CUDNN_ATTENTION))
@@ -57,14 +58,16 @@ def case(
         if (key := kernels.widths(size, size)) is None or size % 8:
             raise ValueError(f"HEAD_SIZE must be a multiple of 8 up to 256, got {size}")
         made = contender(hopper.attention)
-        return replace(made, context=partial(_tiled, key, _changed(kernels.TILINGS[key], changes), made.run))
+        tiled = partial(_tiled, key, _changed(kernels.TILINGS[key], changes), made.run)
+        return replace(made, context=tiled if changes else partial(_traced, made.run))
 
     def quantized() -> Contender:
         if refusal := bridge.refusal(q.device):
             raise RuntimeError(refusal)
         if not reference8.takes(q, k, v, problem):
             raise ValueError(f"8-bit attention takes heads of up to 128, got {size}")
-        return contender(lambda q, k, v, _: hopper.attention(q, k, v, problem._replace(quantized=True)), "e4m3")
+        made = contender(lambda q, k, v, _: hopper.attention(q, k, v, problem._replace(quantized=True)), reference8)
+        return replace(made, context=partial(_traced, made.run))
 
     contenders: dict[str, Callable[[], Contender]] = {} if packed or not q.is_cuda else {"cudnn": cudnn}
     if q.is_cuda:
@@ -96,6 +99,13 @@ def _documents(tokens: int) -> list[int]:
 def _changed(tiling: kernels.Tiling, changes: dict[str, Any]) -> kernels.Tiling:
     changes = {name: kernels.Stages(*value) if isinstance(value, tuple) else value for name, value in changes.items()}
     return tiling._replace(**changes)
+
+
+@contextlib.contextmanager
+def _traced(run: Callable[[], object]) -> Iterator[None]:
+    """Another contender's tiling may have dropped this one's programs, which must not be traced while it is timed."""
+    run()
+    yield
 
 
 @contextlib.contextmanager
