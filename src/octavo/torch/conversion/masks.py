@@ -86,10 +86,10 @@ def _is_square(options: dict[str, Any]) -> bool:
     from transformers.utils.import_utils import is_tracing
 
     numbers = [options.get(name, 0) for name in ("batch_size", "q_length", "kv_length", "q_offset", "kv_offset")]
-    if any(type(number) is not int for number in numbers) or is_tracing() or _private.transformed():
+    if any(type(number) is not int for number in numbers):
         return False
     batch, queries, keys, *offsets = numbers
-    return batch > 0 and queries == keys > 1 and not any(offsets)
+    return batch > 0 and queries == keys > 1 and not (any(offsets) or is_tracing() or _private.transformed())
 
 
 def _is_table(x: Any, batch: int, length: int) -> TypeGuard[Tensor]:

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import math
 from collections.abc import Iterator
 from types import SimpleNamespace
 from typing import Any
@@ -10,8 +11,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from octavo.torch import _private, checks
+from octavo.hopper import norm
+from octavo.hopper.arrays import Array, contiguous
+from octavo.hopper.program import Context
+from octavo.symbols import settle
+from octavo.torch import _private, backends, bridge, checks
 from octavo.torch.conversion import classes
+from octavo.torch.nn import decoding
 from octavo.torch.ops import arguments
 from octavo.torch.ops.norm.api import rms_norm
 
@@ -29,6 +35,45 @@ class ConvertedNorm(nn.Module):
             return rms_norm(hidden_states, self.weight, eps=self.variance_epsilon)
         # Families differ in the dtype that they return for mixed ones.
         return super().forward(hidden_states)
+
+
+class DecodingNorm(nn.Module):
+    """What the class of a fused block's norm is combined with.
+
+    A block that decodes runs its own code, and waits for the host. So its norms are one launch each, with few checks.
+    """
+
+    weight: Tensor
+    variance_epsilon: float
+    _octavo_fused = True
+
+    @classes.stands_in
+    def forward(self, /, *args: Any, **kwargs: Any) -> Any:
+        if len(args) == 1 and not kwargs and decoding.few(x := args[0]) and self._octavo_fused:
+            weight = _private.parameters(self).get("weight")
+            if _fits(x, weight) and _is_rms_norm(classes.own_forward(type(self))):
+                bridge.launch(_normalize, y := torch.empty_like(x), x, weight, float(self.variance_epsilon))
+                return y
+        return super().forward(*args, **kwargs)
+
+
+def _fits(x: Tensor, weight: Any) -> bool:
+    if type(weight) is not nn.Parameter or (weight.dtype, weight.device, weight.shape) != (
+        x.dtype,
+        x.device,
+        x.shape[-1:],
+    ):
+        return False
+    if _private.intercepted() or backends.choose(x.device, not x.numel(), plain=True) != "hopper":
+        return False
+    in_vectors = x.is_contiguous() and weight.is_contiguous() and not (x.data_ptr() | weight.data_ptr()) % 16
+    return in_vectors and x.dtype in checks.FLOATS and norm.takes(x.shape[-1], *[bridge.NAMES[x.dtype]] * 3)
+
+
+def _normalize(context: Context, y: Array, x: Array, weight: Array, eps: float) -> None:
+    shape = math.prod(x.shape[:-1]), settle(x.shape[-1])
+    x, y = [contiguous(each.pointer, shape, each.dtype) for each in (x, y)]
+    norm.forward(context, x, None, norm.gamma(weight, (eps, False)), x.dtype, y, None, None, None)
 
 
 def find(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from octavo.torch import _private
-from octavo.torch.conversion import classes
+from octavo.torch.conversion import classes, norms
 from octavo.torch.conversion.blocks import graph, layers, patterns, split
 from octavo.torch.conversion.blocks.patterns import Found
 from octavo.torch.conversion.blocks.reader import Reader, Unreadable
@@ -71,9 +71,14 @@ def _fuses(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
 
 def switch(model: nn.Module, blocks: Collection[nn.Module]) -> None:
     """Have `blocks`, and no other module of `model`, run fused."""
+    inner = {norm for block in blocks for _, norm in norms.find(block) if norm not in blocks}
     for module in model.modules():
         if module in blocks and not isinstance(module, ConvertedBlock | ConvertedNorm):
             classes.become(module, ConvertedBlock)
+        elif module in inner and not isinstance(module, ConvertedBlock | ConvertedNorm | norms.DecodingNorm):
+            classes.become(module, norms.DecodingNorm)
+        if isinstance(module, norms.DecodingNorm):
+            module._octavo_fused = module in inner
         if isinstance(module, ConvertedBlock):
             module._octavo_fused = module in blocks
             split.watch(module)
