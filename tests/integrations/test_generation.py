@@ -4,8 +4,9 @@ import pytest
 import torch
 
 import octavo.torch as ot
+from tests.support import launches
 from tests.support.families import small_causal_model
-from tests.support.pretrained import small_model, step, tokens
+from tests.support.pretrained import error, small_model, step, tokens
 
 pytestmark = pytest.mark.slow
 
@@ -57,3 +58,24 @@ def test_the_first_pass_of_a_reentrant_checkpoint_does_not_decode():
     want = step(model)
     model.gradient_checkpointing_enable({"use_reentrant": True})
     torch.testing.assert_close(step(model), want)
+
+
+def test_a_decoding_blocks_norms_are_one_launch_unless_they_change(hopper_target, monkeypatch):
+    from transformers import DynamicCache
+
+    def decode(model):
+        seen.clear()
+        with torch.no_grad():
+            return model(tokens()[:, :1].to(model.device), past_key_values=DynamicCache()).logits
+
+    ours, theirs = [small_causal_model("qwen3").to(hopper_target.device, torch.bfloat16).eval() for _ in range(2)]
+    norm, seen = type(theirs.model.norm), []
+    ot.convert(ours)
+    launches.watch(monkeypatch, hopper_target, seen.append)
+    assert error(decode(ours), decode(theirs)) < 0.02
+    decode(ours)
+    assert [each.kernel.name for each in seen] == ["normalize"] * 4 * len(ours.model.layers)
+    with monkeypatch.context() as patch:
+        patch.setattr(norm, "forward", lambda self, x: 2 * x)
+        assert torch.equal(decode(ours), decode(theirs))
+    assert torch.equal(decode(ot.convert(ours, blocks=False)), decode(theirs))
