@@ -32,7 +32,9 @@ def readable(values: Array) -> bool:
 def turned(context: Context, q: Scaled, groups: int, halved: bool) -> Operand | None:
     """Return ready tiles [E, lines, K] or [2E, lines, K] for the GEMM to transpose, if they need that and it can."""
     data, halves = q.data, 1 + halved
-    if not q.format.tiled or data.dtype != "e4m3" or q.across or data.ndim != 3 or data.strides[-1] == 1:
+    # A format with one scale for the whole matrix is `tiled` too, but has no scale for each tile.
+    in_tiles = q.format.block == (BLOCK, BLOCK) and data.dtype == "e4m3"
+    if not in_tiles or q.across or data.ndim != 3 or data.strides[-1] == 1:
         return None
     count, lines, length = data.shape
     if count != halves * groups or lines % 8 or not all(data.strides) or not data.mT.in_vectors():
