@@ -1,6 +1,5 @@
 """A decoder block's parts as functions of named tensors, each beside its definition in plain code."""
 
-import itertools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -54,7 +53,7 @@ def adapted(target, case, dtype=BF16, **ranks):
 
 
 def _adapters(t, name):
-    indices = itertools.takewhile(lambda index: f"{name}_a{index}" in t, itertools.count())
+    indices = [index for index in range(len(t)) if f"{name}_a{index}" in t]
     pairs = [(t[f"{name}_a{index}"], t[f"{name}_b{index}"], 0.7 + index + len(name) / 10) for index in indices]
     return [Adapter(*each, t.get(f"{name}_dropout", 0.0)) for each in pairs]
 

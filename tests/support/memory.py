@@ -9,7 +9,6 @@ from torch.utils import _pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from octavo.hopper import program, workspace
-from octavo.torch import _private
 
 POISON = 0xFF
 """NaN in every floating-point format, and -1 as an integer."""
@@ -52,8 +51,6 @@ class _Allocations(TorchDispatchMode):
         self._patches = contextlib.ExitStack()
         # Under a mode that it sees, Octavo calls its backends as opaque ops, and no mode sees inside those.
         self._patches.enter_context(mock.patch.object(torch._C, "_len_torch_dispatch_stack", lambda: 0))
-        # With the mode hidden, a program on a GPU would allocate past the dispatcher.
-        self._patches.enter_context(mock.patch.object(_private, "allocates_plainly", lambda index: False))
         return super().__enter__()
 
     def __exit__(self, *error):

@@ -4,8 +4,11 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 import octavo
+from octavo.torch import _private
+from tests.support.memory import Meter
 
 ROOT = Path(octavo.__file__).parent
 HOME = ROOT / "torch" / "_private.py"
@@ -102,3 +105,12 @@ layer(torch.ones(4, 8)).sum().backward()
 assert torch.equal(layer.weight.grad, torch.full((8, 8), 4.0))
 """
     subprocess.run([sys.executable, "-c", program], check=True, timeout=120)
+
+
+def test_the_quick_allocator_serves_only_where_nothing_would_notice(monkeypatch, request):
+    monkeypatch.setattr(torch._C, "_cuda_getDevice", lambda: 0, raising=False)
+    assert _private.allocates_plainly(0) and not _private.allocates_plainly(1)
+    with Meter():
+        assert not _private.allocates_plainly(0)
+    request.getfixturevalue("dirty")
+    assert not _private.allocates_plainly(0)

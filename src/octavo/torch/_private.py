@@ -210,8 +210,8 @@ def innermost_function_mode() -> Any:
 
 def allocates_plainly(index: int) -> bool:
     """Whether `empty_here` does all that `torch.empty` would on a GPU: it is current, and nothing watches or fills."""
-    watched = torch._C._len_torch_dispatch_stack() or torch._C._get_deterministic_algorithms()
-    return not watched and torch._C._cuda_getDevice() == index
+    watched = torch._C._dispatch_tls_is_dispatch_key_included(torch._C.DispatchKey.Python)
+    return not (watched or torch._C._get_deterministic_algorithms()) and torch._C._cuda_getDevice() == index
 
 
 def empty_here() -> Any:
