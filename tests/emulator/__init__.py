@@ -74,6 +74,9 @@ class EmulatedDevice:
     def launcher(self, kernel, arguments):
         return lambda ctas, stream: self._launch(kernel, ctas, arguments)
 
+    def captures(self, stream):
+        return False
+
     def graph(self, launches):
         frozen = [(self.launcher(kernel, bytes(arguments)), ctas) for kernel, arguments, ctas in launches]
         return lambda stream: all(launch(ctas, stream) or True for launch, ctas in frozen)

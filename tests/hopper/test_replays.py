@@ -65,3 +65,15 @@ def test_a_steady_step_is_replayed_on_any_stream_and_can_still_be_captured(serve
     source.normal_()
     graph.replay()
     assert_same(out, 2 * source)
+
+
+def test_no_graph_is_made_while_the_caller_captures(hopper_target, served, monkeypatch):
+    x, out = (hopper_target.randn(4, 4, dtype=torch.float32) for _ in range(2))
+    with monkeypatch.context() as patch:
+        patch.setattr(bridge.locate(x.device)[0], "captures", lambda stream: True)
+        patch.setattr(bridge.locate(x.device)[0], "graph", None)
+        for _ in range(5):
+            bridge.launch(scale, x, 2.0, out)
+    for _ in range(2):
+        bridge.launch(scale, x, 2.0, out)
+    assert served == [False] * 6 + [True]

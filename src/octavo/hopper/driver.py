@@ -127,6 +127,9 @@ class Device:
 
         return launch
 
+    def captures(self, stream: int) -> bool:
+        return bool(_checked(self._cuda.cuStreamIsCapturing(_stream(self._cuda.CUstream, stream))))
+
     def graph(self, launches: Sequence[tuple[Kernel, memoryview, int]]) -> Callable[[int], bool] | None:
         """Return a function that makes these launches on a stream, with the arguments that they hold now.
 
@@ -147,9 +150,9 @@ class Device:
             return None
 
         def replay(stream: int) -> bool:
-            if _checked(cuda.cuStreamIsCapturing(handle := _stream(cuda.CUstream, stream))):
+            if self.captures(stream):
                 return False
-            _checked(cuda.cuGraphLaunch(ready, handle))
+            _checked(cuda.cuGraphLaunch(ready, _stream(cuda.CUstream, stream)))
             return True
 
         weakref.finalize(replay, cuda.cuGraphExecDestroy, ready).atexit = False

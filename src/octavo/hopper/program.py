@@ -184,7 +184,7 @@ class Program:
             text.lines.append(f"if replays.replay(key, stream): {ending}")
         self._launches = [self._write(text, index, launch) for index, launch in enumerate(launches)]
         if replayed:
-            text.lines.append(f"replays.note(key, {text(*[launch.ctas for launch in launches])})")
+            text.lines.append(f"replays.note(key, stream, {text(*[launch.ctas for launch in launches])})")
         text.lines[start:] = ["with device:", *[f"    {line}" for line in text.lines[start:]], f"    {ending}"]
         self.source = "\n    ".join(text.lines)
         self._code, self._globals = compile(self.source, "<octavo program>", "exec"), text.globals

@@ -28,11 +28,15 @@ class Replays:
         graph = self._graphs.get(key)
         return graph is not None and graph(stream)
 
-    def note(self, key: Hashable, *ctas: int) -> None:
+    def note(self, key: Hashable, stream: int, *ctas: int) -> None:
         """Count a call that has just launched, and whose arguments are still in place."""
-        if len(self._sightings) >= _MOST_KEYS:
+        count, full = self._sightings.get(key, 0) + 1, len(self._sightings) >= _MOST_KEYS
+        # Making or destroying a graph could spoil the caller's own capture.
+        if (full or count == _SIGHTINGS) and self._device.captures(stream):
+            return
+        if full:
             self._sightings.clear()
             self._graphs.clear()
-        count = self._sightings[key] = self._sightings.get(key, 0) + 1
+        self._sightings[key] = count
         if count == _SIGHTINGS:
             self._graphs[key] = self._device.graph([(*each, n) for each, n in zip(self._launches, ctas, strict=True)])
