@@ -350,3 +350,10 @@ def test_a_recipe_quantises_attention_until_the_next_one():
             got = step(ours, batch)
             assert_near(got, want, 0.15)
             assert torch.equal(got["logits"], want["logits"]) != quantized
+
+
+def test_a_model_that_makes_its_own_masks_is_not_watched():
+    model, modes = ot.convert(build("llama"), None, bounds=False), []
+    model.model.norm.register_forward_hook(lambda *_: modes.append(torch.overrides._get_current_function_mode()))
+    model(torch.randint(64, (1, LENGTH)), use_cache=False)
+    assert modes == [None]

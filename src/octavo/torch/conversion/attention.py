@@ -69,6 +69,12 @@ def use_bounds(model: nn.Module, on: bool = True, recipe: AnyRecipe = None) -> l
     return names
 
 
+def makes_masks(config: Any) -> bool:
+    """Whether the model of this config gets its masks from `masks`."""
+    mark = _MARKS.get(id(config))
+    return mark is not None and mark.implementation == config._attn_implementation
+
+
 def _eager_function(module: nn.Module) -> Any:
     """Return the function that a module which asks the registry has as its default."""
     homes = [sys.modules.get(kind.__module__) for kind in type(module).__mro__]

@@ -5,6 +5,7 @@ the cross-entropy into the fused op. So the shift, `num_items_in_batch` and any 
 The same wrapper tells the layers when the model decodes, which is when it is given a cache.
 """
 
+import contextlib
 import functools
 import inspect
 import sys
@@ -19,7 +20,7 @@ from torch import Tensor, nn
 from octavo.decisions import Decision
 from octavo.recipes import Recipe
 from octavo.torch import _private, checks, host
-from octavo.torch.conversion import classes, positions
+from octavo.torch.conversion import attention, classes, positions
 from octavo.torch.conversion.logits import Source
 from octavo.torch.conversion.plan import Filter
 from octavo.torch.library import is_eager
@@ -131,7 +132,8 @@ def _watched(theirs: Any) -> type:
         if torch.compiler.is_compiling():
             return theirs.forward(self, *args, **kwargs)
         run = functools.partial(theirs.forward, self, *args, **kwargs)
-        with positions.watched(self, [*args[:place], *[x for name, x in kwargs.items() if name != "labels"]]):
+        inputs = [*args[:place], *[x for name, x in kwargs.items() if name != "labels"]]
+        with positions.watched(self, inputs) if attention.makes_masks(self.config) else contextlib.nullcontext():
             return run() if labels is None or _RECIPE not in vars(self) else _with_lazy_head(self, run)
 
     def reduce(self: nn.Module, protocol: int) -> tuple[Any, ...]:

@@ -39,7 +39,10 @@ class _Counting(TorchFunctionMode):
         return any(x.is_set_to(row.expand(x.shape)) for row in rows if x.ndim == 2 and x.dtype == row.dtype)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result, options = func(*args, **kwargs or {}), {*(kwargs or ())} - {"device", "dtype"}
+        result = func(*args, **kwargs or {})
+        if torch.compiler.is_compiling():
+            return result
+        options = {*(kwargs or ())} - {"device", "dtype"}
         if type(result) is not Tensor or result.dtype != torch.int64 or options or result.is_inference():
             return result
         if func is torch.arange:
