@@ -49,12 +49,15 @@ def count(monkeypatch, module, name):
 
 
 def compare_with_plain(grouped, recipe, device="cpu", **options):
-    plain, layer = make(grouped, device), make(grouped, device, **options)
+    # With no recipe, a plain dense module is PyTorch's matmul, which sums in an order that depends on the processor.
+    own_gemm = recipe is None and not grouped and options["fuse_wgrad_accumulation"]
+    plain, layer = make(grouped, device, delay_wgrad_compute=own_gemm), make(grouped, device, **options)
     sums = [0] * len(matrices(plain))
     for seed in range(2):
         plain.zero_grad()
         assert_same(microbatch(layer, recipe, not seed, seed), microbatch(plain, recipe, None, seed))
         layer.backward_dw()
+        plain.backward_dw()
         sums = [total + weight.grad.float() for total, weight in zip(sums, matrices(plain), strict=True)]
     for weight, total in zip(matrices(layer), sums, strict=True):
         got = weight.main_grad if layer.fuse_wgrad_accumulation else weight.grad.float()

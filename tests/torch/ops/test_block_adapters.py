@@ -97,7 +97,9 @@ def test_any_strides_and_tile_give_the_same_bits_inside_the_buffers(hopper_targe
         assert_same(actual, expected)
 
 
-@pytest.mark.parametrize(("name", "kept"), [("qwen", 4 + 2 * 384 + 4 * 16), ("out", 4 * 16), ("mlp", 1028 + 4 * 48)])
+@pytest.mark.parametrize(
+    ("name", "kept"), [("qwen", 4 + 2 * 384 + 4 * 16), ("out", 4 * 16), ("mlp", 4 + 512 + 4 * 4 + 4 * 48)]
+)
 def test_a_part_is_one_node_that_keeps_only_the_ranks_more(monkeypatch, name, kept):
     case = PARTS[name](launches.pretend(monkeypatch, "hopper"), (2, 64))
     leaves = {key: x.requires_grad_(key not in ("cos", "sin", *MATRICES)) for key, x in case.inputs.items()}
