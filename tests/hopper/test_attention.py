@@ -11,12 +11,14 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 import octavo.torch as ot
 from octavo.hopper import attention as kernels
 from octavo.hopper import compiler
+from octavo.recipes import Recipe
 from octavo.torch.ops.attention import causal, hopper, reference
 from octavo.torch.ops.attention.problem import Problem
 from tests.conftest import select
 from tests.hopper import machine_code
 from tests.support import BF16, FP16, FP32, Target, assert_same, launches, moved, step, views
 from tests.support.attention import exact
+from tests.support.fused_ops import assert_quantizes
 from tests.support.memory import Guards
 
 # A hung kernel never returns to Python, so only another thread can end it.
@@ -189,6 +191,62 @@ def test_no_nan_crosses_from_another_sequence_or_from_padding(where, order, size
         assert got[:70].isnan().all() and not got[300:].any(), name
 
 
+def check_copy(where, monkeypatch, inputs, **options):
+    """The one kernel gives the usual y and gradients, and the bits of a pass over y."""
+    dy, seen, copies = upstream(inputs), [], []
+    want = step(partial(ot.attention, **options), inputs, dy)
+
+    def attend(**operands):
+        y, copy = ot.attention(**operands, **options, quantize="fp8_block")
+        copies.append(copy)
+        return y
+
+    launches.watch(monkeypatch, where, seen.append)
+    with Guards((inputs, dy, options)) as guards:
+        got = step(attend, inputs, dy)
+    guards.check()
+    assert all(launch.kernel.name.startswith("attention") for launch in seen)
+    assert_same(got["y"], want["y"])
+    assert_close(got, {name: value.double() for name, value in want.items()})
+    assert_quantizes(copies[0], got["y"].flatten(-2), "fp8_block")
+
+
+@pytest.mark.parametrize("name", ["whole tiles", "more queries", "packed"])
+@pytest.mark.parametrize("recipe", [None, Recipe(attention=True)], ids=["16 bits", "8 bits"])
+def test_forward_writes_its_output_in_fp8_too(where, monkeypatch, name, recipe):
+    queries, keys, sizes, options = cases(where.ints)[name]
+    check_copy(where, monkeypatch, operands(where, queries, keys, **sizes), **options, recipe=recipe)
+
+
+@pytest.mark.broad
+@pytest.mark.parametrize(("size", "value"), [(20, 128), (192, 128), (256, 128), (256, 256)])
+@pytest.mark.parametrize("dtype", [BF16, FP16])
+def test_an_fp8_output_has_a_scale_for_each_block(where, monkeypatch, size, value, dtype):
+    inputs = operands(where, 70, 9, size=size, value=value, dtype=dtype)
+    inputs["v"][..., :128] /= 64
+    check_copy(where, monkeypatch, inputs)
+
+
+def test_an_fp8_output_is_nan_where_y_is(where, unread_sizes):
+    inputs = operands(where, 20, 20, batch=(2,))
+    inputs["v"][0, 5, 0, 7] = torch.inf
+    packed = {name: x[1] for name, x in inputs.items()} | {"layout": "thd", "cu_seqlens": where.ints([0, 21])}
+    for arguments in (inputs, inputs | {"lengths": where.ints([3, 21])}, packed):
+        y, copy = ot.attention(**arguments, quantize="fp8_block")
+        assert_same(copy.dequantize().view(y.shape).isnan().all(-1), ~y.isfinite().all(-1))
+        assert not y.isfinite().all()
+
+
+@pytest.mark.parametrize("layout", ["bshd", "sbhd"])
+@pytest.mark.parametrize(("size", "format"), [(128, "fp8_block"), (128, "mxfp8"), (72, "fp8_block")])
+def test_a_quantised_output_feeds_the_next_layer(where, layout, size, format):
+    inputs, weight = operands(where, 9, 9, batch=(9,), size=size), where.randn(16, 2 * size)
+    y, copy = ot.attention(**inputs, layout=layout, quantize=format)
+    assert_same(y, ot.attention(**inputs, layout=layout))
+    project = partial(ot.linear, y.flatten(-2), weight, recipe=format)
+    assert_same(project(quantized_x=copy), project())
+
+
 @pytest.mark.parametrize("bad", [[1, 40, 160], [0, 140, 20], [0, 40, 999], [0, -1, 160]])
 def test_bad_unread_bounds_give_nan(where, unread_sizes, bad):
     inputs = operands(where, 160, 160, batch=(), heads=1) | {"sinks": where.randn(1)}
@@ -295,6 +353,10 @@ def test_compiles_whole(where, fresh_compiler):
     inputs = operands(where, 140, 140, batch=())
     compiled = torch.compile(ot.attention, fullgraph=True, backend="aot_eager" if where.device == "cpu" else "inductor")
     check(inputs, compiled, layout="thd", cu_seqlens=where.ints([0, 9, 139]), causal=True)
+    inputs = {name: x.requires_grad_() for name, x in operands(where, 140, 140).items()}
+    y, copy = compiled(**inputs, quantize="fp8_block")
+    assert_quantizes(copy, y.detach().flatten(-2), "fp8_block")
+    check(inputs, lambda **operands: compiled(**operands, quantize="fp8_block")[0])
 
 
 @pytest.mark.gpu

@@ -7,7 +7,7 @@ import contextlib
 import functools
 import math
 import operator
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from octavo.formats import BLOCK, cdiv
@@ -126,8 +126,8 @@ def persistent(name: str, type: str) -> Kernel:
 
 
 @functools.cache
-def forward_kernel(dtype: str, key: tuple[int, int], stages: Stages, turns: bool) -> Kernel:
-    return persistent("attention_forward", template("AttentionForward", dtype, *key, *stages, turns))
+def forward_kernel(dtype: str, key: tuple[int, int], stages: Stages, turns: bool, copies: bool = False) -> Kernel:
+    return persistent("attention_forward", template("AttentionForward", dtype, *key, *stages, turns, copies))
 
 
 @functools.cache
@@ -151,16 +151,35 @@ def shares_kernel(dtype: str) -> Kernel:
 
 
 def forward(
-    context: Context, q: Array, k: Array, v: Array, sinks: Array | None, scores: Scores, y: Array, lse: Array
+    context: Context,
+    q: Array,
+    k: Array,
+    v: Array,
+    sinks: Array | None,
+    scores: Scores,
+    y: Array,
+    lse: Array,
+    copy: Sequence[Array] = (),
 ) -> None:
-    """Write y, and each query's log-sum-exp to base 2."""
+    """Write y, each query's log-sum-exp to base 2, and any `copy` as `outputs` says."""
     key, tiling = _tiling(q, v)
     step = tiling.forward.step
-    arguments = _streaming([q], [k, v], step) | dict(
-        out=[head_rows(y)], sinks=small(sinks), lse=lse, kept_stride=lse.shape[1]
-    )
-    kernel = forward_kernel(q.dtype, key, tiling.forward, tiling.turns)
+    arguments = _streaming([q], [k, v], step) | outputs(y, lse, copy) | dict(sinks=small(sinks))
+    kernel = forward_kernel(q.dtype, key, tiling.forward, tiling.turns, bool(copy))
     run(context, kernel, q, k, scores, arguments, None, step, tiling.sorted_waves)
+
+
+def outputs(y: Array, lse: Array, copy: Sequence[Array]) -> dict[str, Any]:
+    """Return the arguments for forward's results.
+
+    If heads are whole blocks, `copy` may be the contiguous data and scales that take y in "fp8_block", as the rows
+    [B * S, heads * D].
+    """
+    arguments: dict[str, Any] = dict(out=[head_rows(y)], lse=lse, kept_stride=lse.shape[1])
+    if copy:
+        (batch, tokens, heads, size), (data, scales) = y.shape, copy
+        arguments["copy"] = dict(data=data, scales=scales, tokens=tokens, lines=batch * tokens, columns=heads * size)
+    return arguments
 
 
 def backward(

@@ -5,6 +5,7 @@ Forward quantises q, k and v into `Tiles`, and backward reads only those.
 
 import functools
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from octavo.formats import BLOCK
@@ -41,8 +42,8 @@ def tiles_kernel(dtype: str) -> Kernel:
 
 
 @functools.cache
-def forward_kernel(dtype: str) -> Kernel:
-    return attention.persistent("attention8_forward", template("Attention8Forward", dtype))
+def forward_kernel(dtype: str, copies: bool = False) -> Kernel:
+    return attention.persistent("attention8_forward", template("Attention8Forward", dtype, copies))
 
 
 @functools.cache
@@ -51,8 +52,16 @@ def backward_kernel(dtype: str, owns_keys: bool) -> Kernel:
     return attention.persistent("attention8_backward", type)
 
 
-def forward(context: Context, inputs: list[Array], scores: Scores, y: Array, lse: Array, tiles: Tiles) -> None:
-    """Write y, each query's log-sum-exp to base 2, and the tiles of q, k and v."""
+def forward(
+    context: Context,
+    inputs: list[Array],
+    scores: Scores,
+    y: Array,
+    lse: Array,
+    tiles: Tiles,
+    copy: Sequence[Array] = (),
+) -> None:
+    """Write what `attention.forward` does, and the tiles of q, k and v."""
     (q, k, _), operands = inputs, _operands(tiles, inputs, scores)
     parts = [
         _part(x, operand, attention.job_layout(q, k, scores, index > 0, BLOCK), rotated=index < 2, centred=index == 1)
@@ -60,8 +69,8 @@ def forward(context: Context, inputs: list[Array], scores: Scores, y: Array, lse
     ]
     _quantize(context, q.dtype, tiles.codes.shape[0], dict(operands=parts))
     boxes = dict(own=[_boxes(operands[0])], streams=[_boxes(operands[1]), _boxes(operands[2], 1)])
-    arguments = boxes | dict(out=[head_rows(y)], lse=lse, kept_stride=lse.shape[1])
-    attention.run(context, forward_kernel(q.dtype), q, k, scores, arguments, in_slots=True)
+    arguments = boxes | attention.outputs(y, lse, copy)
+    attention.run(context, forward_kernel(q.dtype, bool(copy)), q, k, scores, arguments, in_slots=True)
 
 
 def backward(

@@ -13,6 +13,7 @@ from octavo.torch.ops.attention.cache import KVCache, PagedKVCache
 from octavo.torch.ops.attention.sequences import pack_sequences, unpack_sequences
 from tests.support import BF16, FP16, FP32, Target, assert_near, assert_same, moved, step, views
 from tests.support.attention import exact, stand_ins
+from tests.support.fused_ops import assert_quantizes
 from tests.support.graphs import capture
 
 CPU, CUDA = Target("reference", "cpu"), Target("kernels", "cuda")
@@ -160,6 +161,14 @@ def test_empty_axes(where, sizes):
     got = step(partial(attention, causal=True), inputs, where.randn(batch, queries, 4, value))
     assert got["y"].shape == (batch, queries, 4, value)
     assert not any(x.any() for x in got.values())
+
+
+@pytest.mark.parametrize("format", ["fp8_block", "nvfp4"])
+def test_emits_what_quantize_gives(where, format):
+    inputs = operands(where, 20, 20)
+    y, copy = attention(**inputs, causal=True, quantize=format)
+    assert_same(y, attention(**inputs, causal=True))
+    assert_quantizes(copy, y.flatten(-2), format)
 
 
 def test_the_usual_alibi_slopes():

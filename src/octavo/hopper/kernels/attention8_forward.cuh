@@ -4,7 +4,7 @@
 #pragma once
 #include "attention8_rows.cuh"
 
-template <class T> struct Attention8Forward {
+template <class T, bool COPIES> struct Attention8Forward {
     using Arguments = AttentionArguments;
     using Feed = AttentionFeed<64, 64, 0, BLOCK, 2, 4, 4, false, 0, true>;
     static constexpr u32 SHARED_BYTES = Feed::BYTES;
@@ -34,7 +34,7 @@ template <class T> struct Attention8Forward {
             if (threadIdx.x % 4 == 0) feed.x.lse[at] = total == 0 ? infinity() : all.bases[r] + fast_log2(total);
             factors[r] = total == 0 ? 0 : fast_reciprocal(total);
         }
-        feed.x.out[0].template write<T, BLOCK>(whole, warp, out, {factors[0], factors[1]});
+        feed.x.out[0].template write<T, BLOCK, COPIES>(whole, warp, out, {factors[0], factors[1]}, feed.x.copy);
     }
 
     INLINE void attend(const Job& job, float* out, Weights& all) {

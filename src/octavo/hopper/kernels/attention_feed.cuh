@@ -44,6 +44,7 @@ struct AttentionArguments {
     float scale;         // Of a product.
     float exponent;      // From a product, or from its tanh if it is capped, to a power of 2.
     float squeeze;       // From a product to the argument of that tanh. Zero for no cap.
+    HeadBlocks copy;     // Of forward's output.
 };
 
 // A place in a job's streams. Keys go up, and queries go down with each step's heads together.

@@ -21,7 +21,7 @@ struct Turns {
     }
 };
 
-template <class T, int D, int DV, int STEP, int OWN_SLOTS, int FIRST_SLOTS, int SECOND_SLOTS, bool TURNS>
+template <class T, int D, int DV, int STEP, int OWN_SLOTS, int FIRST_SLOTS, int SECOND_SLOTS, bool TURNS, bool COPIES>
 struct AttentionForward {
     using Arguments = AttentionArguments;
     using Feed = AttentionFeed<D, DV, 0, STEP, OWN_SLOTS, FIRST_SLOTS, SECOND_SLOTS, false, 0>;
@@ -45,7 +45,8 @@ struct AttentionForward {
         Running rows[2] = {{-infinity(), 0, 0}, {-infinity(), 0, 0}};
         if (job.steps > 0) attend(job, out, rows);
         const Job whole = feed.current();
-        feed.x.out[0].template write<T, DV>(whole, warp, out, {close(whole, rows[0], 0), close(whole, rows[1], 1)});
+        const float2 factors = {close(whole, rows[0], 0), close(whole, rows[1], 1)};
+        feed.x.out[0].template write<T, DV, COPIES>(whole, warp, out, factors, feed.x.copy);
     }
 
     INLINE void attend(const Job& job, float* out, Running* rows) {

@@ -76,6 +76,31 @@ template <int STEP> INLINE void shape_scores(float* scores, const Job& job, int 
     }
 }
 
+// Heads of whole blocks in E4M3, as the next GEMM reads them: data [lines, columns], and scales [blocks, lines].
+struct HeadBlocks {
+    u8* data;
+    float* scales;
+    int tokens, lines, columns;  // A row of the batch has `tokens` lines.
+
+    // Of a block of a row, whose accumulators start at `values` in four lanes. Rounding keeps the largest the largest.
+    template <class T> static INLINE Scale scale_of(const float* values, float factor) {
+        float amax = 0;
+        UNROLL for (int i = 0; i < BLOCK / 4; i++) amax = max_or_nan(amax, fabsf(values[i / 2 * 4 + i % 2]));
+        UNROLL for (int bit = 1; bit < 4; bit *= 2) amax = max_or_nan(amax, __shfl_xor_sync(ALL_LANES, amax, bit));
+        return scale_for(fabsf(round_to<T>(amax * factor, 0).x));
+    }
+
+    // Writes eight values, and with a block's first their scale.
+    template <class T> INLINE void write(const Job& job, int row, int column, const u32* pairs, Scale scale) const {
+        float values[8];
+        UNROLL for (int i = 0; i < 8; i++) values[i] = pick(unpack<T>(pairs[i / 2]), i % 2) * scale.inverse;
+        const i64 line = job.batch * tokens + job.start + row;
+        const uint2 bytes = {pack_fp8<e4m3>(values), pack_fp8<e4m3>(values + 4)};
+        *reinterpret_cast<uint2*>(data + line * columns + column) = bytes;
+        if (column % BLOCK == 0) scales[i64(column / BLOCK) * lines + line] = scale.value;
+    }
+};
+
 // [B, S, heads, size] in 16 bits, with rows in whole vectors.
 struct HeadRows {
     void* data;
@@ -88,14 +113,17 @@ struct HeadRows {
     }
 
     // Writes a warp's accumulators, each row times a factor. Four lanes trade pairs until each has a whole vector.
-    template <class T, int WIDTH>
-    INLINE void write(const Job& job, int warp, const float* values, float2 factors) const {
+    // If it COPIES, the rounded values go to `copy` too.
+    template <class T, int WIDTH, bool COPIES = false>
+    INLINE void write(const Job& job, int warp, const float* values, float2 factors, HeadBlocks copy = {}) const {
         const int lane = threadIdx.x % 4;
         UNROLL for (int r = 0; r < 2; r++) {
             const int row = job.row + thread_row(warp) + 8 * r;
             const float factor = pick(factors, r) * job.factor;
             uint4* to = at(job, row) + lane;
+            Scale scale = {};
             UNROLL for (int first = 0; first < WIDTH / 8; first += 4) {
+                if (COPIES && 8 * first % BLOCK == 0) scale = copy.scale_of<T>(values + 4 * first + 2 * r, factor);
                 u32 pairs[4];
                 UNROLL for (int j = 0; j < 4; j++) {
                     const float* pair = values + 4 * (first + j) + 2 * r;
@@ -106,7 +134,10 @@ struct HeadRows {
                     const u32 got = __shfl_xor_sync(ALL_LANES, lane & bit ? pairs[low] : pairs[high], bit);
                     pairs[low] = lane & bit ? got : pairs[low], pairs[high] = lane & bit ? pairs[high] : got;
                 }
-                if (row >= 0 && 8 * (first + lane) < size) to[first] = {pairs[0], pairs[1], pairs[2], pairs[3]};
+                if (const int column = 8 * (first + lane); row >= 0 && column < size) {
+                    to[first] = {pairs[0], pairs[1], pairs[2], pairs[3]};
+                    if constexpr (COPIES) copy.write<T>(job, row, job.head * size + column, pairs, scale);
+                }
             }
         }
     }

@@ -4,10 +4,12 @@ import functools
 import math
 import warnings
 from types import ModuleType
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from octavo.formats import Format
 from octavo.plan.attention import Window, positive, reach
 from octavo.recipes import Recipe
 from octavo.torch import _private, autograd, backends, checks
@@ -16,6 +18,8 @@ from octavo.torch.ops.attention import flash, flex, hopper, reference, reference
 from octavo.torch.ops.attention.cache import KVCache
 from octavo.torch.ops.attention.problem import Packing, Problem
 from octavo.torch.ops.linear.options import AnyRecipe, resolve
+from octavo.torch.ops.quantize import emitted
+from octavo.torch.quantized import restack
 
 _SHAPES = {"bshd": "[B, S, heads, D]", "sbhd": "[S, B, heads, D]", "thd": "[T, heads, D]"}
 
@@ -42,7 +46,8 @@ def attention(
     max_seqlen: int | None = None,
     cache: KVCache | None = None,
     recipe: AnyRecipe = None,
-) -> Tensor:
+    quantize: str | Format | None = None,
+) -> Any:
     """Return softmax(scale * q @ k.T + bias) @ v for each head. A query that sees no key gets zeros.
 
     A sequence's last query stands at its last key, which places `causal`, `window` and `alibi`.
@@ -63,8 +68,10 @@ def attention(
         max_seqlen: at least the longest packed sequence, of queries or keys. It saves time on a GPU.
         cache: takes k and v, and gives the queries all that it then holds.
         recipe: with `attention=True`, has the products taken in 8 bits where that is defined, and with no cache.
+        quantize: a format. The result is then a pair: y, and `quantize(y.flatten(-2), format)` for the next GEMM.
     """
     sequences.check_layout(layout)
+    format = None if quantize is None else Format.named(quantize)
     q, k, v = checked_operands(q, k, v, layout)
     if layout == "thd":
         _unused(layout, lengths=lengths, kv_lengths=kv_lengths, cache=cache)
@@ -100,10 +107,18 @@ def attention(
     if asks_for_8_bits(recipe) and cache is None:
         problem = in_8_bits(q, k, v, problem)
     implementation = _implementation(q, k, v, problem)
-    y: Tensor = implementation.attention(q, k, v, problem)
-    if packing is None or implementation not in (flash, hopper):  # Those spoil packed results themselves.
-        y = sequences.spoilt(y, sound)
-    return y if layout == "bshd" else y.transpose(0, 1) if layout == "sbhd" else y.squeeze(0)
+    if packing is not None and implementation in (flash, hopper):
+        sound = None  # Those spoil packed results themselves.
+    if format is not None and implementation is hopper and sound is None and hopper.copies(v, format):
+        y, copy = hopper.attention_and_copy(q, k, v, problem)
+        return _laid_out(layout, y), restack(copy, functools.partial(_laid_out, layout))
+    y = _laid_out(layout, sequences.spoilt(implementation.attention(q, k, v, problem), sound))
+    return y if format is None else (y, emitted.finish(y.flatten(-2), [], format))
+
+
+def _laid_out(layout: str, x: Tensor) -> Tensor:
+    """Return [B, S, ...] in the caller's layout."""
+    return x if layout == "bshd" else x.transpose(0, 1) if layout == "sbhd" else x.squeeze(0)
 
 
 def asks_for_8_bits(recipe: AnyRecipe) -> bool:

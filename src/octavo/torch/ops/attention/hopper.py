@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from octavo.formats import BLOCK
+from octavo.formats import BLOCK, FP8_BLOCK, Format
 from octavo.hopper import attention as kernels
 from octavo.hopper import attention8
 from octavo.hopper.arrays import Array
@@ -18,6 +18,8 @@ from octavo.torch import autograd, backends, bridge, checks
 from octavo.torch.library import PLAIN, opaque
 from octavo.torch.ops.attention import reference8
 from octavo.torch.ops.attention.problem import NO_SECOND_DERIVATIVE, Problem, is_aligned, trimmed, widened
+from octavo.torch.ops.quantize import emitted
+from octavo.torch.quantized import Quantized
 
 _SWAPPED = operator.itemgetter(0, 2, 1, 3)
 
@@ -82,6 +84,21 @@ def attention(q: Tensor, k: Tensor, v: Tensor, problem: Problem, axis: int = 1, 
 
     Packed bounds may span a batch, whose rows then count end to end. A view outside would be one more autograd node.
     """
+    return trimmed(_apply(q, k, v, problem, axis, from_first, False), v.shape[3])
+
+
+def copies(v: Tensor, format: Format) -> bool:
+    """Whether forward can write its result in `format` too."""
+    return format.key == FP8_BLOCK.key and v.shape[3] % BLOCK == 0
+
+
+def attention_and_copy(q: Tensor, k: Tensor, v: Tensor, problem: Problem) -> tuple[Tensor, Quantized]:
+    """Return `attention`, and that as [B, S, heads * D] in the format that `copies` accepts."""
+    y, *buffers = _apply(q, k, v, problem, 1, False, True)
+    return y, emitted.finish(y.flatten(2), buffers, FP8_BLOCK)
+
+
+def _apply(q: Tensor, k: Tensor, v: Tensor, problem: Problem, axis: int, from_first: bool, copy: bool) -> Any:
     size, packing = v.shape[3], problem.packing
     bounds = (None, None) if packing is None else (packing.queries, packing.keys)
     marks = [None if x is None else x.contiguous() for x in (*bounds, problem.lengths, problem.kv_lengths)]
@@ -92,7 +109,16 @@ def attention(q: Tensor, k: Tensor, v: Tensor, problem: Problem, axis: int = 1, 
     k, v = k.view_as(k) if k is q else k, v.view_as(v) if v is q or v is k else v
     numbers = problem.left, problem.right, problem.scale, problem.cap, from_first
     node = _Attention8 if problem.quantized else _Attention
-    return trimmed(node.apply(q, k, v, problem.sinks, axis == 2, *marks, sound, *numbers), size)
+    return node.apply(q, k, v, problem.sinks, axis == 2, copy, *marks, sound, *numbers)
+
+
+def _returned(ctx: Any, y: Tensor, buffers: list[Tensor]) -> Any:
+    if not buffers:
+        return y
+    ctx.mark_non_differentiable(*buffers)
+    if not torch.compiler.is_compiling():
+        ctx.set_materialize_grads(False)
+    return y, *buffers
 
 
 class _Attention(autograd.Function):
@@ -100,39 +126,43 @@ class _Attention(autograd.Function):
     refusal = NO_SECOND_DERIVATIVE
 
     @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, by_heads: bool, *scores: Any) -> Any:
-        y, lse = _forward(q, k, v, sinks, by_heads, _Scores(*scores))
+    def forward(
+        ctx: Any, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, by_heads: bool, copy: bool, *scores: Any
+    ) -> Any:
+        y, lse, *buffers = _forward(q, k, v, sinks, by_heads, copy, _Scores(*scores))
         ctx.save_for_backward(q, k, v, y, lse, sinks, *scores[:5])
         ctx.by_heads, ctx.numbers = by_heads, scores[5:]
-        return y
+        return _returned(ctx, y, buffers)
 
     @staticmethod
     @autograd.first_order
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, dy: Tensor | None, *_: Any) -> tuple[Tensor | None, ...]:
         q, k, v, y, lse, sinks, *marks = ctx.saved_tensors
+        dy = torch.zeros_like(y) if dy is None else dy
         *gradients, means = _backward(q, k, v, y, dy, lse, ctx.by_heads, _Scores(*marks, *ctx.numbers))
         dsinks = None
         if ctx.needs_input_grad[3]:
             dsinks = -((sinks.float()[:, None] * math.log2(math.e) - lse).exp2() * means).sum(1).to(sinks.dtype)
-        return *gradients, dsinks, *[None] * (1 + len(_Scores._fields))
+        return *gradients, dsinks, *[None] * (2 + len(_Scores._fields))
 
 
 class _Attention8(autograd.Function):
     refusal = reference8.NO_SECOND_DERIVATIVE
 
     @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, _: None, by_heads: bool, *scores: Any) -> Any:
-        y, *kept = _forward8(q, k, v, by_heads, _Scores(*scores))
-        ctx.save_for_backward(y, *kept, *scores[:5])
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, _: None, by_heads: bool, copy: bool, *scores: Any) -> Any:
+        y, lse, codes, scales, *buffers = _forward8(q, k, v, by_heads, copy, _Scores(*scores))
+        ctx.save_for_backward(y, lse, codes, scales, *scores[:5])
         ctx.by_heads, ctx.numbers, ctx.shapes = by_heads, scores[5:], [*q.shape, *k.shape, *v.shape]
-        return y
+        return _returned(ctx, y, buffers)
 
     @staticmethod
     @autograd.first_order
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, dy: Tensor | None, *_: Any) -> tuple[Tensor | None, ...]:
         y, lse, codes, scales, *marks = ctx.saved_tensors
+        dy = torch.zeros_like(y) if dy is None else dy
         gradients = _backward8(y, dy, [lse, codes, scales], ctx.shapes, ctx.by_heads, _Scores(*marks, *ctx.numbers))
-        return *gradients, *[None] * (2 + len(_Scores._fields))
+        return *gradients, *[None] * (3 + len(_Scores._fields))
 
 
 def _like(x: Tensor, by_heads: bool, shape: Sequence[int] | None = None) -> Tensor:
@@ -165,27 +195,31 @@ def _slots(x: Tensor, by_heads: bool, bounds: Tensor | None, lengths: Tensor | N
     return heads, rows * kernels.slots(length, bounds, lengths)
 
 
-def _results(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, by_heads: bool, scores: _Scores) -> list[Tensor]:
+def _results(
+    q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, by_heads: bool, copy: bool, scores: _Scores
+) -> list[Tensor]:
     heads, slots = _slots(q, by_heads, scores.q_bounds, scores.q_lengths)
     y = q.new_empty((q.shape[0], q.shape[1 + by_heads], heads, v.shape[3]))
-    return [y, q.new_empty((heads, slots * BLOCK), dtype=torch.float32)]
+    buffers = emitted.allocate(y.flatten(2), FP8_BLOCK.key) if copy else []
+    return [y, q.new_empty((heads, slots * BLOCK), dtype=torch.float32), *buffers]
 
 
 @opaque(_results)
-def _forward(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, by_heads: bool, scores: _Scores) -> list[Tensor]:
-    y, lse = _results(q, k, v, sinks, by_heads, scores)
-    bridge.launch(
-        _launch_forward, y, lse, [_readable(x, by_heads, scores) for x in (q, k, v)], sinks, by_heads, *scores
-    )
-    return [y, lse]
+def _forward(
+    q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, by_heads: bool, copy: bool, scores: _Scores
+) -> list[Tensor]:
+    y, *others = _results(q, k, v, sinks, by_heads, copy, scores)
+    inputs = [_readable(x, by_heads, scores) for x in (q, k, v)]
+    bridge.launch(_launch_forward, y, others, inputs, sinks, by_heads, *scores)
+    return [y, *others]
 
 
 def _launch_forward(
-    context: Context, y: Array, lse: Array, inputs: list[Array], sinks: Array | None, by_heads: bool, *fields: Any
+    context: Context, y: Array, others: list[Array], inputs: list[Array], sinks: Any, by_heads: bool, *fields: Any
 ) -> None:
     scores = kernels.Scores(*fields)
-    q, k, v = _heads(inputs, by_heads, scores)
-    kernels.forward(context, q, k, v, sinks, scores, _heads([y], False, scores)[0], lse)
+    (q, k, v), (lse, *copy) = _heads(inputs, by_heads, scores), others
+    kernels.forward(context, q, k, v, sinks, scores, _heads([y], False, scores)[0], lse, copy)
 
 
 def _gradients(
@@ -220,26 +254,26 @@ def _launch_backward(
     kernels.backward(context, _heads(inputs, by_heads, scores), y, dy, lse, scores, ordered, gradients, results[3])
 
 
-def _results8(q: Tensor, k: Tensor, v: Tensor, by_heads: bool, scores: _Scores) -> list[Tensor]:
-    y, lse = _results(q, k, v, None, by_heads, scores)
+def _results8(q: Tensor, k: Tensor, v: Tensor, by_heads: bool, copy: bool, scores: _Scores) -> list[Tensor]:
+    y, lse, *buffers = _results(q, k, v, None, by_heads, copy, scores)
     heads, slots = _slots(k, by_heads, scores.k_bounds, scores.k_lengths)
     count = lse.numel() // BLOCK + 2 * heads * slots
-    return [y, lse, q.new_empty((count, attention8.TILE_BYTES), dtype=torch.uint8), lse.new_empty((count, 2))]
+    return [y, lse, q.new_empty((count, attention8.TILE_BYTES), dtype=torch.uint8), lse.new_empty((count, 2)), *buffers]
 
 
 @opaque(_results8)
-def _forward8(q: Tensor, k: Tensor, v: Tensor, by_heads: bool, scores: _Scores) -> list[Tensor]:
-    y, *kept = _results8(q, k, v, by_heads, scores)
-    bridge.launch(_launch_forward8, y, kept, [_readable(x, by_heads, scores) for x in (q, k, v)], by_heads, *scores)
-    return [y, *kept]
+def _forward8(q: Tensor, k: Tensor, v: Tensor, by_heads: bool, copy: bool, scores: _Scores) -> list[Tensor]:
+    y, *others = _results8(q, k, v, by_heads, copy, scores)
+    bridge.launch(_launch_forward8, y, others, [_readable(x, by_heads, scores) for x in (q, k, v)], by_heads, *scores)
+    return [y, *others]
 
 
 def _launch_forward8(
-    context: Context, y: Array, kept: list[Array], inputs: list[Array], by_heads: bool, *fields: Any
+    context: Context, y: Array, others: list[Array], inputs: list[Array], by_heads: bool, *fields: Any
 ) -> None:
     scores = kernels.Scores(*fields)
-    (y,), tiles = _heads([y], False, scores), attention8.Tiles(*kept[1:])
-    attention8.forward(context, _heads(inputs, by_heads, scores), scores, y, kept[0], tiles)
+    (y,), tiles = _heads([y], False, scores), attention8.Tiles(*others[1:3])
+    attention8.forward(context, _heads(inputs, by_heads, scores), scores, y, others[0], tiles, others[3:])
 
 
 def _gradients8(
