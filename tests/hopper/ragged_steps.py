@@ -65,6 +65,18 @@ def hopper_tiles(sizes):
     ot.gemm(ot.quantize(x), ot.quantize(w[0, :77]).mT)
 
 
+def hopper_experts(sizes):
+    x, experts = randn(190, 136), (randn(4, 144, 136), randn(4, 136, 72))
+    # PEFT keeps B with its experts last.
+    adapters = [(randn(4, 8, stack.shape[2]), randn(stack.shape[1], 8, 4).permute(2, 0, 1), 2.0) for stack in experts]
+    backward(ot.moe(x, torch.randint(4, (190, 2)), randn(190, 2), *experts, adapters=adapters))
+    for staged in (False, True):
+        program.variants.cache_clear()
+        with mock.patch("octavo.hopper.weights.suit_stages", return_value=staged):
+            backward(ot.grouped_mlp(x, sizes, *experts))
+    program.variants.cache_clear()
+
+
 def hopper_blocks():
     def layers(*rows, columns=136):
         return [blocks.Projection(randn(count, columns), randn(count)) for count in rows]
@@ -102,10 +114,15 @@ def hopper_attention():
             backward(ot.attention(q, k, v, causal=True, layout="thd", cu_seqlens=bounds, sinks=randn(2)))
         x, eight_bits = randn(310, 2, 72), Recipe(attention=True)
         backward(ot.attention(x, x, x, causal=True, layout="thd", cu_seqlens=bounds, recipe=eight_bits))
+        for size, recipe in ((256, None), (128, eight_bits)):
+            x = randn(310, 2, size)
+            ot.attention(x, x, x, layout="thd", cu_seqlens=bounds, recipe=recipe, quantize="fp8_block")
         x = randn(2, 150, 1, 128)
         program.variants.cache_clear()
         with mock.patch.dict(attention.TILINGS, {(128, 128): attention.TILINGS[128, 128]._replace(fused=None)}):
             backward(ot.attention(x, x, x, window=(20, 3), lengths=lengths))
+        with mock.patch.object(attention, "LEAST_DIVIDED", 0):
+            backward(ot.attention(randn(1, 70, 2, 128), x[:1, :9], x[1:, :9]))
         program.variants.cache_clear()
 
 
@@ -145,6 +162,7 @@ def main(device="cuda"):
         default_recipe(sizes)
         if os.environ["OCTAVO_BACKEND"] == "hopper":
             hopper_tiles(sizes)
+            hopper_experts(sizes)
             hopper_blocks()
             hopper_adapters()
             hopper_loss()

@@ -49,7 +49,8 @@ def test_the_script_launches_every_hopper_kernel_scheduler_and_epilogue(monkeypa
     def parts(kernels):
         return {name for kernel in kernels for name in re.findall(r"\b[A-Z]\w+", kernel.type)}
 
-    assert parts(variants()) - parts(launched(monkeypatch, "hopper")) == set()
+    # The benchmarks' `Occupy` only waits, and touches no memory.
+    assert parts(variants()) - parts(launched(monkeypatch, "hopper")) == {"Occupy"}
 
 
 def test_the_script_launches_every_triton_kernel_of_the_layers(monkeypatch):
