@@ -37,6 +37,11 @@ def test_8_bits_are_checked_as_such(bench):
     assert status == 0 and 0.02 < results["packed", "octavo-8bit"]["metrics"]["error"] < 0.07
 
 
+def test_an_fp8_output_is_timed_beside_a_pass_that_makes_it(bench):
+    status, results = bench("--tasks", "forward", "--contenders", "octavo-fp8-out", "octavo-then-fp8")
+    assert status == 0 and [each["metrics"]["error"] < 0.01 for each in results.values()] == [True, True]
+
+
 def test_attention_that_sees_ahead_is_not_timed(bench, monkeypatch):
     right = hopper.attention
     monkeypatch.setattr(hopper, "attention", lambda q, k, v, problem: right(q, k, v, problem._replace(right=1)))

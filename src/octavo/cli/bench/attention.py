@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import itertools
+import math
 import random
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
@@ -15,11 +16,14 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from octavo.cli.bench import accuracy
 from octavo.cli.bench.case import Case, Contender, normal
+from octavo.formats import FP8_BLOCK
 from octavo.hopper import attention as kernels
 from octavo.hopper import program
 from octavo.torch import bridge
 from octavo.torch.ops.attention import causal, flash, hopper, reference, reference8, sdpa
 from octavo.torch.ops.attention.problem import Problem
+from octavo.torch.ops.quantize.api import quantize
+from octavo.torch.quantized import Quantized
 
 _SHORTEST_DOCUMENT, _LONGEST_DOCUMENT = 100, 3000
 
@@ -44,10 +48,17 @@ def case(
         results = step(definition.attention, [x.detach().float().requires_grad_(trains) for x in leaves])
         return dict(zip(("y", "dq", "dk", "dv"), _matrices(results), strict=False))
 
+    def check(got: list[Tensor], definition: Any) -> dict[str, float]:
+        if definition is reference:
+            return accuracy.of_layer(got, want(reference), "bf16")
+        # In 8 bits, a sound row of dq can be as far from fp32 as a lost one. So rows are judged by the definition.
+        accuracy.of_layer(got, want(definition), "e4m3")
+        limit, pairs = accuracy.LAYER_LIMITS["e4m3"][0], zip(got, want(reference).items(), strict=True)
+        return accuracy.worst(accuracy.compare(name, a, b, limit=limit, row_limit=math.inf) for a, (name, b) in pairs)
+
     def contender(attend: Callable[..., Tensor], definition: Any = reference) -> Contender:
         run, forward = partial(step, attend, leaves), partial(attend, q, k, v, problem)
-        element = "bf16" if definition is reference else "e4m3"
-        return Contender(run, lambda: accuracy.of_layer(_matrices(run()), want(definition), element), forward)
+        return Contender(run, lambda: check(_matrices(run()), definition), forward)
 
     def cudnn() -> Contender:
         return replace(contender(sdpa.attention), context=partial(sdpa_kernel, SDPBackend.CUDNN_ATTENTION))
@@ -69,6 +80,14 @@ def case(
         made = contender(lambda q, k, v, _: hopper.attention(q, k, v, problem._replace(quantized=True)), reference8)
         return replace(made, context=partial(_traced, made.run))
 
+    def copying(attend: Callable[..., tuple[Tensor, Quantized]]) -> Contender:
+        octavo()  # It refuses what the kernels do not take.
+        y, copy = attend(q, k, v, problem)
+        rows = y.detach().flatten(2)
+        accuracy.of_quantized(copy.dequantize(), quantize(rows, FP8_BLOCK).dequantize(), rows)
+        made = contender(lambda *operands: attend(*operands)[0])
+        return replace(made, context=partial(_traced, made.run))
+
     contenders: dict[str, Callable[[], Contender]] = {} if packed or not q.is_cuda else {"cudnn": cudnn}
     if q.is_cuda:
         contenders["flash"] = partial(contender, flash.attention)
@@ -76,11 +95,19 @@ def case(
     if trains:
         contenders["octavo-ordered"] = partial(octavo, fused=None)
     contenders["octavo-8bit"] = quantized
+    if not trains and hopper.copies(v, FP8_BLOCK):
+        contenders["octavo-fp8-out"] = partial(copying, hopper.attention_and_copy)
+        contenders["octavo-then-fp8"] = partial(copying, _attend_then_quantize)
     # The mask halves each product.
     product = heads * size * sum(each**2 for each in lengths)
     flops = {"forward": 2 * product} | ({"backward": 5 * product} if trains else {})
     asked = {name: partial(octavo, **changes) for name, changes in tilings.items()}
     return Case(contenders, flops, bytes=(6 if trains else 2) * (q.nbytes + k.nbytes), asked=asked)
+
+
+def _attend_then_quantize(q: Tensor, k: Tensor, v: Tensor, problem: Problem) -> tuple[Tensor, Quantized]:
+    y = hopper.attention(q, k, v, problem)
+    return y, quantize(y.flatten(2), FP8_BLOCK)
 
 
 def _matrices(results: list[Tensor]) -> list[Tensor]:

@@ -200,7 +200,7 @@ SUITES = {
             "forward": "Forward alone",
             "packed": "Forward and backward on the same tokens as documents of 100 to 3,000",
         },
-        contenders=("cudnn", "flash", "octavo", "octavo-ordered", "octavo-8bit"),
+        contenders=("cudnn", "flash", "octavo", "octavo-ordered", "octavo-8bit", "octavo-fp8-out", "octavo-then-fp8"),
         rivals=("cudnn", "flash"),
         beside=("flash",),
         metrics=("host_us", "held_mib", "peak_mib"),
