@@ -2,6 +2,7 @@ import copy
 import io
 import warnings
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -388,3 +389,13 @@ def test_a_bad_gradient_is_refused_before_any_write():
     with pytest.raises(TypeError, match="dense"):
         SGD([{"params": first}, {"params": second}]).step()
     assert first.tolist() == [1, 1]
+
+
+def test_options_may_be_numpys_numbers():
+    def stepped(number):
+        param = torch.nn.Parameter(torch.ones(3))
+        param.grad = torch.arange(3.0)
+        ot.AdamW([param], number(0.5), weight_decay=number(0.25), max_grad_norm=number(1)).step()
+        return param
+
+    assert torch.equal(stepped(np.float32), stepped(float))

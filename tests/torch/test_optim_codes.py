@@ -336,3 +336,15 @@ def test_a_parameter_of_more_than_2_to_the_31_elements():
     optimizer = small([param], 0.25, weight_decay=0, eps=0, max_grad_norm=1.0)
     optimizer.step(), optimizer.step()
     assert (param - 0.5).abs().max() < 0.01 and optimizer.grad_norm.item() == pytest.approx(param.numel() ** 0.5)
+
+
+@pytest.mark.parametrize(("before", "after"), [(BF16, FP16), (FP16, BF16), (FP16, FP32)])
+def test_a_parameter_that_is_cast_keeps_no_old_master_and_its_checkpoint_loads(before, after):
+    layer = nn.Linear(16, 4, bias=False, dtype=before)
+    optimizer = trained([layer.weight])
+    give_gradients([layer.to(after).weight]), optimizer.step()
+    assert (
+        optimizer.state[layer.weight].keys() == trained([copy.deepcopy(layer).weight]).state_dict()["state"][0].keys()
+    )
+    (resumed := small([layer.weight])).load_state_dict(optimizer.state_dict())
+    assert_same(resumed.state_dict()["state"], optimizer.state_dict()["state"])

@@ -184,6 +184,9 @@ class Optimizer(torch.optim.Optimizer):
                     for key in batch.keys:
                         if key and (problem := state.problem(param, key, self.state[param][key])):
                             raise ValueError(problem)
+                    # A cast has left this behind, and no checkpoint may have both.
+                    for key in {"master", "remainder"} - {*batch.keys}:
+                        self.state[param].pop(key, None)
             outputs.claim({"params": [x for batch in batches for x in batch.local[0]]}, {})
             if eager:
                 self._checked = places

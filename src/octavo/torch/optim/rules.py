@@ -1,6 +1,7 @@
 """The optimisers, and the checks of their options."""
 
 import math
+from numbers import Real
 from typing import Any
 
 from torch import Tensor
@@ -9,6 +10,9 @@ from torch.optim.optimizer import ParamsT
 from octavo.torch.ops.multi_tensor.reference import Update
 from octavo.torch.optim import state
 from octavo.torch.optim.base import Group, Optimizer
+
+# A schedule may be a table of NumPy's numbers.
+_NUMBERS = int, float, Real
 
 
 class AdamW(Optimizer):
@@ -110,11 +114,11 @@ def _check_switches(switches: dict[str, bool | None], *more: str) -> None:
 
 
 def _number(name: str, value: object, limit: float = math.inf) -> float:
-    if not isinstance(value, (int, float)):
+    if not isinstance(value, _NUMBERS):
         raise TypeError(f"{name} must be a number, got {type(value).__name__}")
-    if not 0 <= value < limit:
+    if not 0 <= (number := float(value)) < limit:
         raise ValueError(f"{name} must be in [0, {limit}), got {value}")
-    return float(value)
+    return number
 
 
 def _rate(lr: object) -> float:
@@ -130,8 +134,8 @@ def _limit(max_grad_norm: object, norm_group: Any) -> float | None:
         if norm_group is not None:
             raise ValueError("norm_group needs a max_grad_norm")
         return None
-    if not isinstance(max_grad_norm, (int, float)):
+    if not isinstance(max_grad_norm, _NUMBERS):
         raise TypeError(f"max_grad_norm must be a number or None, got {type(max_grad_norm).__name__}")
-    if not max_grad_norm > 0:
+    if not float(max_grad_norm) > 0:
         raise ValueError(f"max_grad_norm must be above 0, or None for no clipping, got {max_grad_norm}")
     return float(max_grad_norm)
