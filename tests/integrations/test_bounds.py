@@ -139,6 +139,22 @@ def test_the_keywords_of_flash_attention_keep_documents_apart(family, built):
     assert not built
 
 
+@pytest.mark.parametrize("part", ["model.layers", "model.layers.0", "model.layers.1.self_attn"])
+def test_a_part_that_is_converted_again_keeps_documents_apart(part):
+    ours, theirs = pair("llama", blocks=True)
+    ot.convert(ours.get_submodule(part), None)
+    ids, bounds = torch.randint(64, (1, LENGTH)), torch.tensor([0, 8, 13])
+    got = ours(ids, cu_seq_lens_q=bounds, cu_seq_lens_k=bounds, **positions((8, 5))).logits
+    assert error(got, torch.cat([theirs(each).logits for each in ids.split(8, 1)], 1)) < 1e-5
+
+
+def test_a_replacement_of_pytorchs_attention_gets_every_batch(monkeypatch):
+    usual, models = torch.nn.functional.scaled_dot_product_attention, pair("llama")
+    monkeypatch.setattr("torch.nn.functional.scaled_dot_product_attention", lambda *a, **k: 2 * usual(*a, **k))
+    for name in ("plain", "left", "packed"):
+        assert_alike(*models, BATCHES[name])
+
+
 def test_what_bounds_cannot_stand_for_keeps_the_models_own_path(served):
     ours, theirs = pair("llama")
     holes = torch.ones(3, LENGTH).index_fill(1, torch.tensor([4]), 0)
@@ -214,6 +230,27 @@ def test_code_that_looks_inside_the_mask_finds_the_dense_one(writes, served):
         model.model.layers[1].register_forward_pre_hook(look, with_kwargs=True)
     assert_alike(*models, BATCHES["right"])
     assert type(seen[0]) is torch.Tensor and torch.equal(*seen) and served == [True] * (2 - writes)
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda mask: torch.tensor(mask.tolist()),
+        lambda mask: torch.tensor(mask.data_ptr() != 0),
+        lambda mask: pickle.loads(pickle.dumps(mask)),
+        lambda mask: torch.from_numpy(mask.numpy()).fill_(True),
+        lambda mask: torch.from_dlpack(mask).fill_(True),
+        copy.deepcopy,
+    ],
+)
+def test_code_that_reaches_for_the_masks_memory_finds_the_dense_one(read):
+    models, seen = pair("mistral"), []
+    for model in models:
+        model.model.layers[1].register_forward_pre_hook(
+            lambda _, args, kwargs: seen.append(read(kwargs["attention_mask"])), with_kwargs=True
+        )
+    assert_alike(*models, BATCHES["right"])
+    assert torch.equal(*seen)
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2"])

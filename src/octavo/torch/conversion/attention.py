@@ -57,9 +57,10 @@ def use_bounds(model: nn.Module, on: bool = True, recipe: AnyRecipe = None) -> l
     defaults = {id(owner.config): "sdpa" if owner._supports_sdpa else "eager" for owner in owners}
     for name, module in model.named_modules():
         own = vars(module)
-        own.pop(_MARK, None)
+        before = own.pop(_MARK, None)
         own.pop(_QUANTIZED, None)
-        default = defaults.get(id(own.get("config")))
+        # A part of a converted model may be converted again, without the model that knows its default.
+        default = defaults.get(id(own.get("config")), before and before.implementation)
         if not on or default is None or default != own["config"]._attn_implementation or not own.get("is_causal"):
             continue
         eager = _eager_function(module)
@@ -136,10 +137,10 @@ def _as_sdpa(theirs: Any, module: nn.Module, inputs: tuple[Any, ...], options: d
     """transformers' SDPA takes a window from the mask alone, and applies no sinks and no soft cap."""
     if not _is_sdpa(theirs) or options.get("position_bias") is not None or options.get("output_attentions"):
         return None
-    # Context parallelism replaces PyTorch's function, and counts on its being called.
-    if inputs[3] is None and not (
-        module.is_causal and options.get("is_causal") in (None, True) and _sdpa_is_pytorchs()
-    ):
+    # Whoever replaces PyTorch's function, as context parallelism does, counts on its being called.
+    if not _sdpa_is_pytorchs():
+        return None
+    if inputs[3] is None and not (module.is_causal and options.get("is_causal") in (None, True)):
         return None
     return _by_bounds(inputs, None, options, module.__dict__.get(_QUANTIZED, False))
 

@@ -11,6 +11,20 @@ from octavo.torch import _private
 from octavo.torch.ops.attention import causal
 
 
+def _of_dense(name: str) -> Any:
+    return lambda self, *args, **kwargs: getattr(self.dense(), name)(*args, **kwargs)
+
+
+def _lending(name: str) -> Any:
+    """Whoever has the memory may write to it unseen, so this counts as a write."""
+
+    def method(self: Tensor, *args: Any, **kwargs: Any) -> Any:
+        torch.autograd.graph.increment_version(self)
+        return _of_dense(name)(self, *args, **kwargs)
+
+    return method
+
+
 class LazyMask(Tensor):
     """A mask [B, 1, S, S] with no memory. Any op on it builds transformers' own, so code that reads it stays right.
 
@@ -25,6 +39,10 @@ class LazyMask(Tensor):
     _build: Callable[[], Tensor]
     # The dense mask, once there is one. Aliases share the list.
     _built: list[Tensor]
+
+    # These reach for memory without running an op. A `__torch_function__` would cost each layer time.
+    tolist, __deepcopy__, __reduce_ex__ = map(_of_dense, ("tolist", "__deepcopy__", "__reduce_ex__"))
+    data_ptr, numpy, __dlpack__, share_memory_ = map(_lending, ("data_ptr", "numpy", "__dlpack__", "share_memory_"))
 
     def intact(self) -> bool:
         """Whether the bounds still stand for it, since nothing has written to it."""
