@@ -64,6 +64,12 @@ def test_a_model_is_freed_at_once():
         gc.enable()
 
 
+def test_a_thread_that_outlives_the_main_one_can_convert(monkeypatch):
+    monkeypatch.setattr("concurrent.futures.thread._shutdown", True)
+    plain, model = twins(rms_norm_eps=0.0123)
+    assert_same_step(step(model), step(plain))
+
+
 def double_output(module):
     return module.register_forward_hook(lambda _, __, y: (2 * y[0], *y[1:]) if isinstance(y, tuple) else 2 * y)
 

@@ -1,9 +1,10 @@
 """Modules that run as a graph with fused parts, and finding them in a model."""
 
 import sys
+import threading
 import weakref
 from collections.abc import Callable, Collection, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future
 from typing import Any, NamedTuple
 
 import torch
@@ -90,11 +91,27 @@ def program(module: nn.Module) -> Program:
     for each in known:
         if each.check(module) is not graph.STALE:
             return each
-    # A thread of its own keeps the proofs' trials from the caller's autocast, dispatch modes and recompute.
-    with ThreadPoolExecutor(1) as thread:
-        made = thread.submit(_make, module).result()
+    made = _make_apart(module)
     known[:] = [made, *known[: _KEPT - 1]]
     return made
+
+
+def _make_apart(module: nn.Module) -> Program:
+    """A thread of its own keeps the proofs' trials from the caller's autocast, dispatch modes and recompute.
+
+    An executor would refuse the job once the main thread has ended, though the caller's may train on.
+    """
+    made = Future[Program]()
+
+    def work() -> None:
+        try:
+            made.set_result(_make(module))
+        except BaseException as error:
+            made.set_exception(error)
+
+    (thread := threading.Thread(target=work)).start()
+    thread.join()
+    return made.result()
 
 
 def _make(module: nn.Module) -> Program:
