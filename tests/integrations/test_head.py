@@ -4,6 +4,7 @@ import copy
 import inspect
 import io
 import pickle
+import weakref
 
 import pytest
 import torch
@@ -217,6 +218,13 @@ def _written_through_a_view(x):
     return second + 1, x.float()
 
 
+def _given_other_data(x):
+    old = torch.empty(0)
+    old.data = x.data
+    x.data = 3 * old
+    return x, old
+
+
 @pytest.mark.parametrize(
     "read",
     [
@@ -229,6 +237,7 @@ def _written_through_a_view(x):
         _saved,
         _written,
         _written_through_a_view,
+        _given_other_data,
     ],
 )
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
@@ -257,6 +266,26 @@ def test_logits_stay_those_of_their_step(counts):
     out[-1][-1].data.zero_()
     assert counts == {"losses": 1, "logits": 0}
     assert_same(out[1], call(theirs).logits)
+
+
+@pytest.mark.parametrize(
+    ("length", "keep", "copies"),
+    [(12, lambda x: x.detach(), 2), (40, lambda x: x[:, -1:].detach().clone(), 2), (40, lambda x: x.detach(), 5)],
+)
+def test_collected_logits_take_the_lesser_of_their_memory_and_the_weights(length, keep, copies, monkeypatch):
+    (ours, theirs), ids, usual, sources = pair(), torch.randint(70, (5, 2, length)), logits.Source.close, []
+    monkeypatch.setattr(logits.Source, "close", lambda self: sources.append(weakref.ref(self)) or usual(self))
+    kept = [keep(ours(each, labels=each).logits) for each in ids]
+    assert sum(source() is not None for source in sources) == copies
+    assert_same(kept, [keep(theirs(each).logits) for each in ids])
+
+
+def test_a_loop_that_holds_its_last_outputs_computes_no_logits(counts):
+    ours = fused(build())
+    for _ in range(4):
+        outputs = call(ours)
+        outputs.loss.backward()
+    assert counts == {"losses": 4, "logits": 0}
 
 
 def _hook(model):

@@ -6,6 +6,8 @@ other op first computes the values, by the very ops that were put off. So what a
 known: the loss is fused just when it is that cross-entropy.
 """
 
+import threading
+import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from types import SimpleNamespace
@@ -31,11 +33,15 @@ _COMPOSITES = aten.to.dtype, aten.contiguous.default, aten.reshape.default
 _READERS = {
     *(Tensor.data_ptr, Tensor.untyped_storage, Tensor.storage, Tensor.numpy, Tensor.tolist, Tensor.share_memory_),
     *(Tensor.__repr__, Tensor.__format__, Tensor.__reduce_ex__, Tensor.__deepcopy__, Tensor.__array__),
-    *(Tensor.__dlpack__, Tensor.__cuda_array_interface__.__get__),  # type: ignore[attr-defined]
+    *(Tensor.__dlpack__, Tensor.__cuda_array_interface__.__get__, Tensor.data.__get__),  # type: ignore[attr-defined]
 }
+_SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
 _WATCHERS = Tensor.retain_grad, Tensor.register_hook, Tensor.backward, torch.autograd.backward, torch.autograd.grad
 # Within these bounds the product of a few factors is one that the loss takes.
 _LEAST, _MOST = 1e-12, 1e12
+# A loop holds its last outputs until it has the next. Logits that outlive this many more calls are being collected.
+_CALLS = 2
+_THREAD = threading.local()
 
 
 class Source:
@@ -46,10 +52,12 @@ class Source:
         shards: the last two again, if ranks share their rows. The inputs then have them gathered, at a fraction of
             what the logits would cost, so that one rank alone may read those.
         watch: whether someone is `waiting` for a gradient of these logits.
+        made: the lazy tensors that come from it.
     """
 
     def __init__(self, x: Tensor, weight: Tensor, bias: Tensor | None, recipe: Recipe | None) -> None:
         self.dtype, self.recipe, self.watch = output_dtype(x), recipe, SimpleNamespace(waiting=False)
+        self.made: list[weakref.ref[LazyLogits]] = []
         self.shards = (weight, bias) if hasattr(weight, "placements") else None
         if self.shards:
             weight, bias = _Whole.apply(weight), None if bias is None else _Whole.apply(bias)  # type: ignore[no-untyped-call]
@@ -65,6 +73,21 @@ class Source:
         """Copy the parameters. Nothing tells of every write to one, and FSDP frees them, so only a copy stays right."""
         self.inputs, copy = None, self.shards is None or self.shards[0].device_mesh.size() == 1  # type: ignore[attr-defined]
         self._values[1:] = [None if each is None else each.to(self.dtype, copy=copy) for each in self._values[1:]]
+        # Only the stream that made an earlier call's values is sure to have them.
+        device = self._values[0].device
+        stream = _private.raw_stream(device.index) if device.type == "cuda" else None
+        recent = vars(_THREAD).setdefault("sources", {}).setdefault((device, stream), [])
+        recent.append(weakref.ref(self))
+        if len(recent) > _CALLS and (kept := recent.pop(0)()) is not None:
+            kept._shrink()
+
+    def _shrink(self) -> None:
+        """Compute the logits that someone keeps, if they take less memory than the copy does."""
+        with _private.without_subclasses():
+            unread = [each for made in self.made if (each := made()) is not None and each._formula is not None]
+            if sum(each.nbytes for each in unread if each._viewed is None) < self._values[1].nbytes:
+                for each in unread:
+                    each._read()
 
     def compute(self, steps: Sequence[Step]) -> Tensor:
         return _compute(self._values, self.dtype, steps)
@@ -104,6 +127,7 @@ class LazyLogits(Tensor):
     def make(formula: _Formula, like: Tensor, device: torch.device, viewed: Any = None) -> "LazyLogits":
         made: LazyLogits = _private.without_memory_like(LazyLogits, like, device)
         made._formula, made._viewed, made._watch = formula, viewed, formula.source.watch
+        formula.source.made.append(weakref.ref(made))
         return made
 
     def _unread(self) -> _Formula | None:
@@ -111,13 +135,13 @@ class LazyLogits(Tensor):
         return self._formula if self._viewed is None or self._viewed._unread() else None
 
     def _read(self) -> None:
-        if self._formula is None:
+        viewed, formula = self._viewed, self._formula
+        if formula is None:
             return
-        if self._viewed is not None:
-            self._viewed._read()
+        if viewed is not None:
+            viewed._read()
         with torch.no_grad(), _private.without_dispatch():
-            steps = self._formula.steps
-            values = self._formula.source.compute(steps) if self._viewed is None else steps[-1](self._viewed)
+            values = formula.source.compute(formula.steps) if viewed is None else formula.steps[-1](viewed)
             _private.give_memory(self, values)
         self._formula = self._viewed = None
 
@@ -130,6 +154,9 @@ class LazyLogits(Tensor):
                 return loss
             if func in _READERS:
                 args = aten.alias(args[0]), *args[1:]
+            elif func == _SET_DATA:
+                for each in _lazy_among(args):
+                    each._read()
             elif func in _WATCHERS and not _is_fsdps(args):
                 for each in _lazy_among(args, kwargs):
                     each._watch.waiting = True
