@@ -383,3 +383,47 @@ def test_ordinary_scales_and_integer_weights_are_not_taken_for_quantised_floats(
     assert {k: bits(v) for k, v in checkpoints.load(tmp_path).items()} == {k: bits(v) for k, v in stored.items()}
     with pytest.raises(CheckpointError, match="'b.weight' is torch.int8, and its scales are .* not supported"):
         checkpoints.load_into(nn.Linear(16, 4, False), tmp_path, rename={"b.weight": "weight"}.get)
+
+
+def published_layer(folder, format, extra=None, metadata=None):
+    """Store a weight as Model Optimizer does, at sizes that swizzling does not pad."""
+    q = ot.quantize(torch.randn(128, 128), format)
+    stored = {"weight": q.data.contiguous(), "weight_scale": q.scales.contiguous()} | (extra or {})
+    if q.tensor_scale is not None:
+        stored["weight_scale_2"] = q.tensor_scale.reshape(())
+    save_file(stored, folder / "model.safetensors", metadata)
+    return q
+
+
+@pytest.mark.parametrize("format", ["fp8_tile", "mxfp4", "nvfp4"])
+@pytest.mark.parametrize("part", ["weight_zero_point", "weight_g_idx", "weight_global_scale"])
+def test_a_part_that_would_change_a_weights_values_is_refused(tmp_path, format, part):
+    published_layer(tmp_path, format, {part: torch.ones(1)})
+    with pytest.raises(CheckpointError, match=f"'{part}' changes the values of 'weight'"):
+        checkpoints.load(tmp_path)
+
+
+def test_zeros_and_what_was_calibrated_for_activations_are_passed_over(tmp_path):
+    names = ["input_scale", "input_zero_point", "output_scale", "attn.q_scale", "attn.kv_scale", "attn.k_global_scale"]
+    extra = {name: torch.ones(1) for name in names} | {"weight_zero_point": torch.zeros(1).to(torch.float8_e4m3fn)}
+    q = published_layer(tmp_path, "fp8_tile", extra)
+    layer = checkpoints.load_into(nn.Linear(128, 128, bias=False), tmp_path, recipe=None)
+    assert_same(layer(torch.eye(128)).T, q.dequantize())
+
+
+@pytest.mark.parametrize("mark", ["_quantization_metadata", "quantization_config", "comfy_quant"])
+def test_scales_that_may_be_swizzled_are_refused(tmp_path, mark):
+    marked = {"extra": {mark: torch.zeros(1, dtype=torch.uint8)}} if mark == "comfy_quant" else {"metadata": {mark: ""}}
+    for format in ("nvfp4", "mxfp8"):
+        published_layer(tmp_path, format, **marked)
+        with pytest.raises(CheckpointError, match=f"'weight_scale' may be swizzled, since '{mark}'"):
+            checkpoints.load(tmp_path)
+    q = published_layer(tmp_path, "fp8_tensor", **marked)
+    assert_same(checkpoints.load(tmp_path)["weight"].dequantize(torch.float32), q.dequantize())
+
+
+@pytest.mark.parametrize("name", ["qweight", "weight_packed"])
+def test_packed_integers_are_named_as_another_format(tmp_path, name):
+    save_file({name: torch.zeros(4, 4, dtype=torch.int32)}, tmp_path / "model.safetensors")
+    with pytest.raises(CheckpointError, match="'weight' is not stored; of quantised formats, Octavo reads FP8"):
+        checkpoints.load_into(nn.Linear(32, 4, bias=False), tmp_path)

@@ -1,5 +1,6 @@
 """Loading a checkpoint into a model, with its quantised weights left packed."""
 
+import re
 from collections.abc import Callable, Container, Iterable
 from typing import Any
 
@@ -19,8 +20,8 @@ from octavo.torch.conversion.experts import is_experts
 from octavo.torch.ops.linear.delayed import DelayedState
 from octavo.torch.quantized import Quantized
 
-# Calibrated scales of activations and of the KV cache. Recipes find their own.
-_UNUSED = (".input_scale", ".input_global_scale", ".activation_scale", ".k_scale", ".v_scale")
+# What was calibrated for activations and the KV cache. Recipes find their own scales.
+_CALIBRATED = re.compile(r"(input|output|activation|q|k|v|kv)_(scale|global_scale|zero_point)")
 _EXTRA = "_extra_state"
 
 Rename = Callable[[str], str | None]
@@ -109,13 +110,16 @@ def _renamed(
     """Return the values by their names in the model, and the name that each has in the checkpoint."""
     values: dict[str, Value] = {}
     stored: dict[str, str] = {}
-    for key, value in decode(contents).items():
+    decoded = decode(contents)
+    for key, value in decoded.items():
         name = key if rename is None else rename(key)
         if name is None or (name.endswith(_EXTRA) and not value.shape.numel()):
             continue
         if name in values:
             raise contents.error(key, f"and {stored[name]!r} both have the name {name!r} in the model")
-        if name in targets or not name.endswith(_UNUSED):
+        # `decode` has refused a quantised weight's zero point unless it is all zeros.
+        zeros = key.endswith("_zero_point") and isinstance(decoded.get(key.removesuffix("_zero_point")), Quantized)
+        if name in targets or not (zeros or _CALIBRATED.fullmatch(name.rpartition(".")[2])):
             values[name], stored[name] = value, key
     return values, stored
 
@@ -145,7 +149,9 @@ def _check(
         if name in pieces:
             continue
         if name not in targets:
-            raise error(name, "has no place in the model")
+            weight = name.removesuffix(name.rpartition(".")[2]) + "weight"
+            hint = f", and {weight!r} is not stored; of quantised formats, Octavo reads FP8, MXFP8, MXFP4 and NVFP4"
+            raise error(name, "has no place in the model" + hint * (weight in targets and weight not in values))
         problem = _misfit(model, name, targets[name], value, tuple(value.shape), False, name in own)
         if problem := problem or _out_of_range(value, targets[name].dtype):
             raise error(name, problem)

@@ -26,12 +26,32 @@ _MX = FORMATS["mxfp8"].block
 # What FP8 may have without a word in the configuration. Two blocks that fit one shape of scales mean the same.
 _USUAL: list[Block] = [(BLOCK, BLOCK), (None, None), (1, None), _MX]
 
+# Model Optimizer puts these in the header only of a file that it has reworked for ComfyUI, whose own tools do too.
+_REWORKED = {"_quantization_metadata", "quantization_config"}
+
 
 def gather(contents: Contents, keys: Collection[str]) -> Iterator[tuple[str, Quantized]]:
     """Take out of `contents` each quantised weight that `keys` show, and yield it under the plain weight's name."""
     blocks = functools.cache(lambda: _declared(contents.path.parent) + _USUAL)
     for name, spelling in find(contents.tensors, keys).items():
+        _check_meaning(contents, name, spelling)
         yield name, _read(contents, name, spelling, blocks)
+
+
+def _check_meaning(contents: Contents, name: str, spelling: Spelling) -> None:
+    """Refuse a weight whose parts have the usual names and shapes, but may stand for other values."""
+    keys = spelling.keys(name)
+    for key in (name + ending for ending in ("_zero_point", "_g_idx", "_global_scale")):
+        extra = None if key in keys else contents.tensors.get(key)
+        # compressed-tensors may store the zeros of a symmetric format.
+        if extra is not None and (not key.endswith("_zero_point") or extra.float().any()):
+            raise contents.error(key, f"changes the values of {name!r}, and Octavo does not apply it")
+    if (scales := contents.tensors.get(keys[1])) is not None and scales.element_size() == 1:
+        marks = _REWORKED & contents.metadata[contents.files[keys[1]]].keys()
+        marks |= {name.removesuffix("weight") + "comfy_quant"} & contents.tensors.keys()
+        if marks:
+            cause = f"since {min(marks)!r} marks a file for ComfyUI; export it with no options for that runtime"
+            raise contents.error(keys[1], f"may be swizzled, {cause}")
 
 
 def find(tensors: Mapping[str, Tensor], keys: Collection[str]) -> dict[str, Spelling]:
@@ -168,4 +188,5 @@ def _fit(
         forms = [(rows, columns), (rows, 1, columns, 1), (rows,), ()][: 2 + block.count(None)]
         if scales.shape in [(*stack, *form) for form in forms]:
             return block, scales.reshape(*stack, rows, columns)
-    raise contents.error(key, f"must have shape {[*stack, *grids[0]]}, got {list(scales.shape)}")
+    fault = f"must have shape {[*stack, *grids[0]]}, got {list(scales.shape)}"
+    raise contents.error(key, f"{fault}, so a weight of {list(shape)} is damaged or in a format that is not supported")
