@@ -82,3 +82,29 @@ layer = pickle.loads(pickle.dumps(ours.TransformerLayer(16, 16, 2, device="cpu")
 print(*{type(module).__module__ for module in layer.modules()})
 """
     assert all(name.startswith("transformer_engine.pytorch.") for name in output("-c", program).split())
+
+
+@pytest.mark.slow
+def test_internal_names_import_but_promise_no_feature():
+    program = """
+import copy, importlib.util, pytest, torch, transformer_engine.pytorch as te
+from transformer_engine.pytorch.attention.dot_product_attention import _attention_backends, utils
+from transformer_engine.pytorch.attention.dot_product_attention.context_parallel import pad_thd_sequences_for_cp
+from transformer_engine.pytorch.cpp_extensions.fused_attn import FusedAttnBackend
+from transformer_engine.pytorch.module.grouped_linear import _GroupedLinear, is_module_grouped_tensor_path_supported
+from transformer_engine.common.recipe import DelayedScaling, NVFP4BlockScaling
+for use in (
+    "utils.get_attention_backend(None)", "FusedAttnBackend['FP8']", "_attention_backends['a'] = 1",
+    "isinstance(1, _GroupedLinear)", "class Own(_GroupedLinear): pass", "_GroupedLinear.apply", "[*FusedAttnBackend]",
+):
+    with pytest.raises((ValueError, AttributeError), match="layer: .*octavo.torch"):
+        exec(use)
+assert not hasattr(copy.deepcopy(_GroupedLinear), "forward")
+assert utils.check_set_window_size("causal", (5, 7)) == (5, 0) and utils.check_set_window_size("padding") == (-1, -1)
+recipes = None, DelayedScaling(), NVFP4BlockScaling(nvfp4_4over6="all")
+assert [is_module_grouped_tensor_path_supported(each, torch.bfloat16) for each in recipes] == [True, True, False]
+# Megatron and Model Optimizer would capture graphs, or patch functions that are never called.
+for name in ("graph", "module.layernorm", "module.layernorm_linear"):
+    assert importlib.util.find_spec(f"transformer_engine.pytorch.{name}") is None
+"""
+    assert output("-c", "import octavo.compat; octavo.compat.install()" + program) == ""

@@ -220,6 +220,13 @@ def test_drop_path_drops_whole_samples():
     torch.testing.assert_close(added, 2 * whole * kept[:, None])
 
 
+def test_drop_path_spares_cross_attention():
+    layer = te.TransformerLayer(16, 8, 2, drop_path_rate=1.0, layer_type="decoder", **QUIET)
+    x, context = torch.randn(2, 3, 4, 16)
+    want = x + layer.inter_attention(x, encoder_output=context)
+    torch.testing.assert_close(layer(x, encoder_output=context), want)
+
+
 @pytest.mark.parametrize("on", [False, True])
 def test_fp8_dpa_quantises_attention_and_its_recomputation(on):
     layer, x = te.DotProductAttention(2, 8, qkv_format="bshd"), torch.randn(1, 9, 2, 8).bfloat16().requires_grad_()

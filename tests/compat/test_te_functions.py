@@ -15,6 +15,7 @@ from octavo.compat.transformer_engine.pytorch.cpp_extensions import (
     general_grouped_gemm_for_grouped_tensor,
 )
 from octavo.compat.transformer_engine.pytorch.custom_recipes.gemm import GEMMType, MMParams, custom_gemm
+from octavo.compat.transformer_engine.pytorch.padding import pad_thd_sequences_for_cp
 from octavo.torch import groups
 
 SPLITS = [3, 0, 4]
@@ -239,3 +240,13 @@ def test_permutation_compiles_whole(fresh_compiler, device, kind):
     assert_close(torch.autograd.grad(y.sum(), x)[0], factors.expand_as(x))
     rows, order = torch.compile(te.moe_permute, fullgraph=True, backend=backend)(x, routing, 2 * size, map_type=kind)
     assert_close(te.moe_unpermute(rows, order, map_type=kind), 2 * x)
+
+
+def test_packed_sequences_are_padded_each_to_a_multiple():
+    ids, bounds = torch.arange(1, 9)[None], torch.tensor([0, 3, 3, 7, 8], dtype=torch.int32)
+    tokens, labels, padded = pad_thd_sequences_for_cp(ids, -ids, bounds, 2, padding_token_id=9)
+    assert tokens.tolist() == [1, 2, 3, 9, 4, 5, 6, 7, 8, 9]
+    assert labels.tolist() == [-1, -2, -3, -100, -4, -5, -6, -7, -8, -100]
+    assert padded.tolist() == [0, 4, 4, 8, 10]
+    with pytest.raises(ValueError, match="cu_seqlens must rise within labels"):
+        pad_thd_sequences_for_cp(ids, ids[:, 1:], bounds, 2)

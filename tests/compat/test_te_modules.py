@@ -128,6 +128,9 @@ def test_what_is_unsupported_names_the_octavo_way(call, way):
     ("kind", "name", "value"),
     [
         (recipes.NVFP4BlockScaling, "fp4_quant_fwd_inp", object()),
+        (recipes.NVFP4BlockScaling, "fp4_quant_fwd_inp", recipes.QParams()),
+        (recipes.NVFP4BlockScaling, "fp4_quant_bwd_grad", recipes.QParams()),
+        (recipes.NVFP4BlockScaling, "fp4_quant_fwd_weight", recipes.QParams(stochastic_rounding=True)),
         (recipes.Float8CurrentScaling, "fp8_quant_bwd_grad", object()),
         (recipes.MXFP8BlockScaling, "fp8_gemm_fprop", recipes.MMParams()),
         (DelayedScaling, "amax_history_length", 4),
@@ -139,6 +142,13 @@ def test_an_attribute_that_would_be_ignored_is_refused(kind, name, value):
     with pytest.raises(ValueError, match=name):
         setattr(recipe, name, value)
     assert vars(recipe) == vars(kind())
+
+
+def test_qparams_set_the_fields_that_they_stand_for():
+    recipe, mixed = recipes.NVFP4BlockScaling(), recipes.QParams(random_hadamard_transform=True)
+    assert recipe.fp4_quant_bwd_grad == recipes.QParams(random_hadamard_transform=True, stochastic_rounding=True)
+    recipe.fp4_quant_fwd_inp, recipe.fp4_quant_fwd_weight, recipe.fp4_quant_bwd_grad = mixed, recipes.QParams(), mixed
+    assert vars(recipe) == vars(recipes.NVFP4BlockScaling(False, True, True))
 
 
 def test_a_subclass_keeps_its_own_attributes_but_no_quantisers():

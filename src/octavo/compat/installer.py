@@ -58,6 +58,7 @@ class _Finder(importlib.metadata.DistributionFinder, importlib.abc.Loader):
             for found in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
                 _adopt(importlib.import_module(found.name))
             _adopt(package)
+            importlib.import_module(f"{_OURS}internals").add()
         _adopt(importlib.import_module(_OURS + module.__name__))
 
     def find_distributions(self, context: Any = None) -> Iterator[importlib.metadata.Distribution]:

@@ -43,6 +43,21 @@ def absent(name: str, way: str) -> NoReturn:
     raise AttributeError(f"{name} is not in Octavo's TransformerEngine layer: {way}")
 
 
+class Refused:
+    """Stands for a name that must import, and raises at any use."""
+
+    def __init__(self, name: str, way: str) -> None:
+        self._why = name, way
+
+    def __call__(self, *_: Any, **__: Any) -> NoReturn:
+        refuse(*self._why)
+
+    __getitem__ = __setitem__ = __instancecheck__ = __subclasscheck__ = __mro_entries__ = __call__
+
+    def __getattr__(self, name: str) -> NoReturn:
+        absent(*object.__getattribute__(self, "_why"))
+
+
 def check(arguments: Mapping[str, Any]) -> None:
     """Refuse any of a call's arguments that asks for what this layer lacks. Other names pass."""
     for name, value in arguments.items():

@@ -21,6 +21,7 @@ __all__ = [
     "MMParams",
     "MXFP8BlockScaling",
     "NVFP4BlockScaling",
+    "QParams",
     "Recipe",
 ]
 
@@ -48,6 +49,17 @@ class MMParams:
     """Whether a GEMM must promote its partial sums to fp32."""
 
     use_split_accumulator: bool = True
+
+
+@dataclass(frozen=True)
+class QParams:
+    """How one of a layer's tensors is quantised, for the `fp4_quant_*` of `NVFP4BlockScaling`."""
+
+    power_2_scale: bool = False
+    amax_epsilon: float = 0.0
+    random_hadamard_transform: bool = False
+    stochastic_rounding: bool = False
+    fp4_2d_quantization: bool = False
 
 
 class FourOverSix(NamedTuple):
@@ -309,6 +321,28 @@ class NVFP4BlockScaling(Recipe):
     fp8_dpa: bool = False
     fp8_mha: bool = False
     backward_override: str | None = None
+
+    def __getattr__(self, name: str) -> QParams:
+        if name == "fp4_quant_fwd_weight":
+            return QParams(fp4_2d_quantization=not self.disable_2d_quantization)
+        if name not in ("fp4_quant_fwd_inp", "fp4_quant_bwd_grad"):
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+        stochastic = name == "fp4_quant_bwd_grad" and not self.disable_stochastic_rounding
+        return QParams(random_hadamard_transform=not self.disable_rht, stochastic_rounding=stochastic)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """`QParams` set the fields that they stand for. Two tensors share `disable_rht`, so neither may change it."""
+        if not isinstance(value, QParams):
+            super().__setattr__(name, value)
+            return
+        trial = copy.copy(self)
+        if name == "fp4_quant_fwd_weight":
+            trial.disable_2d_quantization = not value.fp4_2d_quantization
+        if name == "fp4_quant_bwd_grad":
+            trial.disable_stochastic_rounding = not value.stochastic_rounding
+        if getattr(trial, name, None) != value:
+            self._refuse(name)
+        vars(self).update(vars(trial))
 
     def _recipe(self) -> octavo.Recipe:
         one_of("fp4_format", self.fp4_format, Format.E2M1)

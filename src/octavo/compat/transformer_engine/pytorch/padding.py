@@ -1,7 +1,8 @@
-"""Padding each expert's rows. Octavo's GEMMs need none, so this is for callers that count on the sizes."""
+"""Padding each expert's rows, or each sequence. Octavo's GEMMs need none, but callers count on the sizes."""
 
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor, nn
 
 import octavo
@@ -54,3 +55,27 @@ class Fp8Unpadding(_Aligned):
     def forward(self, inp: Tensor, m_splits: Sequence[int]) -> Tensor:
         """Undo `Fp8Padding`, given the sizes from before it."""
         return self._moved(inp, m_splits, False)[0]
+
+
+def pad_thd_sequences_for_cp(
+    input_ids: Tensor,
+    labels: Tensor,
+    cu_seqlens: Tensor,
+    divisibility_factor: int,
+    padding_token_id: int = 0,
+    padding_label_id: int = -100,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Fill each packed sequence up to a multiple. Return the flat tokens and labels, and the new bounds."""
+    factor, bounds = checks.count("divisibility_factor", divisibility_factor, 1), cu_seqlens.long()
+    for name, x in (("input_ids", input_ids), ("labels", labels)):
+        if x.shape[:-1] not in ((), (1,)) or bounds[0] < 0 or bounds[-1] > x.numel() or (bounds.diff() < 0).any():
+            raise ValueError(f"cu_seqlens must rise within {name}, [T] or [1, T], got {bounds} and {list(x.shape)}")
+    sizes = bounds.diff()
+    padded = torch.cat([bounds.new_zeros(1), sizes + -sizes % factor]).cumsum(0)
+    sources = torch.arange(int(bounds[0]), int(bounds[-1]), device=bounds.device)
+    places = sources + (padded - bounds)[:-1].repeat_interleave(sizes)
+    tokens, targets = (
+        x.new_full((int(padded[-1]),), filler).index_put((places,), x.flatten()[sources])
+        for x, filler in ((input_ids, padding_token_id), (labels, padding_label_id))
+    )
+    return tokens, targets, padded

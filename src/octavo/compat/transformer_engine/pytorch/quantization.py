@@ -13,9 +13,11 @@ from octavo.compat.transformer_engine._unsupported import check
 from octavo.compat.transformer_engine.common.recipe import CustomRecipe, DelayedScaling, Recipe, Variant
 from octavo.compat.transformer_engine.pytorch import held
 from octavo.compat.transformer_engine.pytorch.held import fp8_model_init, quantized_model_init
+from octavo.compat.transformer_engine.pytorch.quantized_tensor import DelayedScalingRequest
 from octavo.torch import checks, recompute
 
 __all__ = [
+    "DelayedScalingRequest",
     "FP8GlobalStateManager",
     "QuantizerRole",
     "autocast",

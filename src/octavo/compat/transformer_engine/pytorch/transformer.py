@@ -226,15 +226,15 @@ class TransformerLayer(Parallel):
                 bottom_right_diagonal=enc_dec_bottom_right_diagonal,
                 **shared | queries | keys,
             )
-            x = self._added(x, step)
+            x = self._added(x, step, droppable=False)
         x = self._added(x, self.layernorm_mlp(x, first))
         return x if self.layernorm is None else self.layernorm(x)
 
-    def _added(self, x: Tensor, step: Any) -> Tensor:
+    def _added(self, x: Tensor, step: Any, droppable: bool = True) -> Tensor:
         """Add a step's output to its input, or to its norm's output if it has returned that too."""
         y, residual = step if isinstance(step, tuple) else (step, x)
         y = ot.dropout(y, self.hidden_dropout, self.training)
-        if self.drop_path_rate and self.training:
+        if droppable and self.drop_path_rate and self.training:
             samples = [size if axis == self.attn_input_format.index("b") else 1 for axis, size in enumerate(y.shape)]
             y = y * ot.dropout(y.new_ones(samples), self.drop_path_rate)
         total: Tensor = residual + y

@@ -99,13 +99,17 @@ def _hides_more(mask: Tensor, kind: str, split: tuple[int, int] | None = None) -
     return bool(answer)
 
 
+def window_of(attn_mask_type: str, window_size: Window = None) -> tuple[int, int]:
+    """As in TransformerEngine, the type decides whether the future is hidden, even if the window says otherwise."""
+    left, right = window_size or (-1, -1)
+    return left, 0 if "causal" in attn_mask_type else -1 if (left, right) == (-1, 0) else right
+
+
 def aligned(
     options: dict[str, Any], kind: str, window: Window, bottom_right: bool | None, q: Tensor, k: Tensor
 ) -> dict[str, Any]:
     """Return `options` with the causal mask and the window, which Octavo itself aligns only bottom right."""
-    causal, (left, right) = "causal" in kind, window or (-1, -1)
-    # As in TransformerEngine, the type decides this even if the window says otherwise.
-    right = 0 if causal else -1 if (left, right) == (-1, 0) else right
+    causal, (left, right) = "causal" in kind, window_of(kind, window)
     banded = left >= 0 or right >= 0
     top_left = not kind.endswith("bottom_right") if causal else bottom_right is False
     axis, alibi = options["layout"].replace("t", "s").index("s"), options["alibi"] is not False

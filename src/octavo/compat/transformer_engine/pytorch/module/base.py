@@ -33,7 +33,7 @@ class Gemm(NamedTuple):
     suffix: str = ""
 
 
-def _place(device: Device) -> torch.device:
+def place(device: Device) -> torch.device:
     device = torch.device("cuda" if device is None else device)
     return torch.device("cpu") if device.type == "cuda" and not torch.cuda.is_available() else device
 
@@ -47,7 +47,7 @@ class Module(nn.Module):
 
     def __init__(self, device: Device, dtype: torch.dtype | None, name: str | None = None) -> None:
         super().__init__()
-        self._made: dict[str, Any] = {"device": _place(device), "dtype": dtype}
+        self._made: dict[str, Any] = {"device": place(device), "dtype": dtype}
         self.name = name
         self._inits: dict[str, Init] = {}
         self._marks: dict[str, dict[str, Any]] = {}
@@ -87,7 +87,7 @@ class Module(nn.Module):
         if defer_init:
             return
         if any(parameter.is_meta for parameter in self.parameters(recurse=False)):
-            self.to_empty(device=_place(None), recurse=False)
+            self.to_empty(device=place(None), recurse=False)
         for name in self._inits:
             self._reset(name)
 
@@ -157,7 +157,7 @@ class GemmModule(Module):
     def _bias(self, name: str, shape: tuple[int, ...], wanted: bool, mode: str | None) -> None:
         if not wanted:
             # Never on the meta device, since no checkpoint would bring it off.
-            device = _place(None) if self._made["device"].type == "meta" else self._made["device"]
+            device = place(None) if self._made["device"].type == "meta" else self._made["device"]
             self.register_buffer(name, torch.empty(0, dtype=self._made["dtype"], device=device), persistent=False)
             return
         marks = _split(0) if mode == "column" else {"sequence_parallel": self.sequence_parallel} if mode else {}
@@ -290,7 +290,7 @@ def _split(dim: int) -> dict[str, Any]:
 
 def get_dummy_wgrad(shape: Sequence[int], dtype: torch.dtype, zero: bool = False) -> Tensor:
     """Return a tensor to give autograd in place of a gradient that went to `main_grad`."""
-    return (torch.zeros if zero else torch.empty)(tuple(shape), dtype=dtype, device=_place(None))
+    return (torch.zeros if zero else torch.empty)(tuple(shape), dtype=dtype, device=place(None))
 
 
 def results(y: Tensor, bias: Tensor | None, normed: Tensor | None = None) -> Any:

@@ -38,9 +38,7 @@ class FormatTensor(QuantizedTensorStorage, QuantizedTensor):
     rowwise: ot.Quantized | None
     columnwise: ot.Quantized | None
 
-    def __new__(
-        cls, shape: Sequence[int], dtype: torch.dtype, quantizer: Any = None, *copies: Any, **others: Any
-    ) -> Self:
+    def __new__(cls, shape: Any = None, dtype: Any = None, quantizer: Any = None, *copies: Any, **others: Any) -> Self:
         if others or len(copies) != 2:
             refuse(
                 f"building a {cls.__name__} from its buffers", "call a quantiser, or build an octavo.torch.Quantized"
