@@ -7,6 +7,7 @@ import contextvars
 import dataclasses
 import functools
 import hashlib
+import itertools
 import re
 import uuid
 import weakref
@@ -17,7 +18,7 @@ from typing import Any
 import jax
 import numpy as np
 from jax import Array, lax
-from jax.interpreters import mlir
+from jax.interpreters import mlir, partial_eval
 from jax.sharding import AbstractMesh, AxisType, NamedSharding, PartitionSpec
 
 from octavo.jax import _private, backends, bridge, spelling
@@ -40,7 +41,7 @@ def made(make: Callable[..., Op]) -> Callable[..., Op]:
 
 
 def _remade(origin: Any, mesh: AbstractMesh) -> Op:
-    (function, options, types), arguments, batches = origin
+    (function, options, types), arguments, changes = origin
     sought: list[Any] = []
 
     def seek(*arrays: Any) -> None:
@@ -51,7 +52,13 @@ def _remade(origin: Any, mesh: AbstractMesh) -> Op:
     with jax.sharding.use_abstract_mesh(mesh), backends.lenient():
         contextvars.copy_context().run(jax.eval_shape, seek, *types)
     (make,) = sought
-    return functools.reduce(lambda op, batch: _batched(op, *batch), batches, make(*arguments))
+    return functools.reduce(_changed, changes, dataclasses.replace(make(*arguments), origin=(*origin[:2], ())))
+
+
+def _changed(op: Op, change: tuple[Any, ...]) -> Op:
+    """Return the op after `_batched` or `_narrowed`, whose other arguments are the change."""
+    new, (*origin, changes) = _batched(op, *change) if len(change) == 2 else _narrowed(op, *change), op.origin
+    return dataclasses.replace(new, origin=(*origin, (*changes, change)))
 
 
 def run(op: Op, operands: Sequence[Array], mesh: AbstractMesh) -> list[Array]:
@@ -82,9 +89,7 @@ def _avals(*_: Any, op: Op, mesh: AbstractMesh) -> list[Any]:
 
 def _batch(operands: Sequence[Array], places: Sequence[int | None], *, op: Op, mesh: AbstractMesh) -> Any:
     size = next(x.shape[place] for x, place in zip(operands, places, strict=True) if place is not None)
-    batched, (*origin, batches) = _batched(op, size, places), op.origin
-    batched = dataclasses.replace(batched, origin=(*origin, (*batches, (size, tuple(places)))))
-    return _sharded.bind(*operands, op=batched, mesh=mesh), [0] * len(op.results)
+    return _sharded.bind(*operands, op=_changed(op, (size, tuple(places))), mesh=mesh), [0] * len(op.results)
 
 
 def _batched(op: Op, size: int, places: Sequence[int | None]) -> Op:
@@ -99,6 +104,23 @@ def _batched(op: Op, size: int, places: Sequence[int | None]) -> Op:
         [result._replace(shape=(size, *result.shape), dims=(dim, *result.dims)) for result in op.results],
         op.labels._replace(sizes={**op.labels.sizes, dim.label: size}),
     )
+
+
+def _prune(used: list[bool], equation: Any) -> tuple[list[bool], Any]:
+    """XLA cannot drop a part of a launch, such as the last GEMM of a forward that `checkpoint` runs again."""
+    if any(used) and not all(used):
+        parameters = equation.params | {"op": _changed(equation.params["op"], (tuple(used),))}
+        equation = equation.replace(outvars=[*itertools.compress(equation.outvars, used)], params=parameters)
+    return [any(used)] * len(equation.invars), equation if any(used) else None
+
+
+def _narrowed(op: Op, used: Sequence[bool]) -> Op:
+    def body(shard: Shard, *local: Array) -> Sequence[Array]:
+        whole = jax.make_jaxpr(functools.partial(op.body, shard))(*local)
+        part, _ = partial_eval.dce_jaxpr(whole.jaxpr, used, instantiate=True)
+        return jax.core.eval_jaxpr(part, whole.consts, *local)
+
+    return dataclasses.replace(op, body=body, results=[*itertools.compress(op.results, used)])
 
 
 def _lower(ctx: mlir.LoweringRuleContext, *operands: Any, op: Op, mesh: AbstractMesh) -> Any:
@@ -187,4 +209,5 @@ def _spec(sharding: Any, ndim: int, mesh: AbstractMesh) -> Spec:
 
 _sharded = backends.primitive("octavo_sharded", _avals, _batch)
 mlir.register_lowering(_sharded, _lower, cacheable=False)
+partial_eval.dce_rules[_sharded] = _prune
 _private.register_partitioner(TARGET, _partition)

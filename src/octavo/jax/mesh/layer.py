@@ -14,7 +14,6 @@ from octavo.jax import backends, gradients, partitioning, remat, spelling
 from octavo.jax.gradients import Grads
 from octavo.jax.mesh import auto, plan, run
 from octavo.jax.mesh.plan import Dim, Dims, Labels, Op, Result, Shard
-from octavo.jax.mesh.stash import Stash
 
 F32 = np.dtype(np.float32)
 
@@ -59,17 +58,29 @@ def factors(value: Array | None, dims: Dims | None = None) -> Argument:
     return array(value, dims)._replace(amaxes=True)
 
 
+class Carry(NamedTuple):
+    """What takes a layer's products from forward to backward on Auto axes, in arrays whose shapes no plan changes.
+
+    Attributes:
+        forward: (shard, *arguments) -> its part of the layer's result, and then of each of these `results`.
+        resume: (shard, grads, those parts, *arguments) -> what backward needs.
+    """
+
+    results: Sequence[Result]
+    forward: Callable[..., Sequence[Array]]
+    resume: Callable[..., Any]
+
+
 @dataclass(frozen=True, eq=False)
 class Layer:
     """The bodies of an op with one result. `grads` has the dtype to return for each argument's gradient, or None.
 
     Attributes:
         forward: (shard, grads or None, *arguments) -> (its part of the result, what backward needs).
-        backward: (shard, grads, what it needs, dy, *arguments) -> its part of each gradient. With `recompute`, it
-            must not read the first argument.
+        backward: (shard, grads, what it needs, dy, *arguments) -> its part of each gradient. With `recompute` or a
+            `carry`, it must not read the first argument.
         recompute: as `forward`, but returns only what backward needs. None if that is nothing.
-        repeats: whether `recompute` is all of `forward`. XLA merges the two, if they are alike and in one loop's body.
-        stash: for a layer that `repeats`, what spares that elsewhere too.
+        carry: takes the place of `recompute` where that would need a product.
     """
 
     labels: Labels
@@ -77,15 +88,14 @@ class Layer:
     forward: Callable[..., tuple[Array, Any]]
     backward: Callable[..., Sequence[Array | None]]
     recompute: Callable[..., Any] | None = None
-    repeats: bool = False
-    stash: Stash | None = None
+    carry: Carry | None = None
 
 
 def apply(layer: Layer, *arguments: Argument) -> Array:
     """Return the layer's result.
 
     What a shard keeps for backward has a shape that depends on the plan. So it can be kept only if types tell the
-    plan; on Auto axes, backward makes it again from the arguments.
+    plan; on Auto axes, backward makes it again from the arguments and any `carry`.
     """
     leaves = jax.tree.leaves([argument.value for argument in arguments])
     mesh = partitioning.mesh_of(leaves)
@@ -102,8 +112,8 @@ def apply(layer: Layer, *arguments: Argument) -> Array:
     values, described = tuple(a.value for a in arguments), [a._replace(value=None) for a in arguments]
     dims, tree = [each for argument in arguments for each in argument.leaves], jax.tree.structure(values)
     types = [(v.shape, plan.spec_of(v)) if isinstance(v, Array) else ((), ()) for v in values]
-    shapes, stash = spelling.types(values), None if early else layer.stash
-    stowed = stash.results if stash else []
+    shapes, carry = spelling.types(values), None if early else layer.carry
+    stowed = carry.results if carry else []
 
     def unpacked(shard: Shard, local: Sequence[Any]) -> list[Any]:
         given = list(local[:count])
@@ -118,9 +128,11 @@ def apply(layer: Layer, *arguments: Argument) -> Array:
     def forward_op(grads: Grads | None) -> Op:
         @backends.lenient()
         def body(shard: Shard, *local: Array) -> Sequence[Any]:
-            wanted = widened(shard, grads) if grads and (early or layer.repeats) else None
-            y, saved = layer.forward(shard, wanted, *unpacked(shard, jax.tree.unflatten(tree, local)))
-            return (y, saved) if early and grads else (y, *(stash.stow(shard, saved) if stash and grads else ()))
+            given = unpacked(shard, jax.tree.unflatten(tree, local))
+            if carry and grads:
+                return carry.forward(shard, *given)
+            y, saved = layer.forward(shard, widened(shard, grads) if early and grads else None, *given)
+            return (y, saved) if early and grads else (y,)
 
         return Op(body, dims, [layer.result, *(stowed if grads else ())], layer.labels)
 
@@ -132,7 +144,7 @@ def apply(layer: Layer, *arguments: Argument) -> Array:
             wide, given = widened(shard, grads), unpacked(shard, jax.tree.unflatten(structure, local[: len(flat)]))
             recompute = functools.partial(layer.recompute or (lambda *_: None), shard, wide, *given)
             kept = local[len(flat) :]
-            saved = stash.fetch(shard, kept, recompute, wide, given) if stash else kept[0] if early else recompute()
+            saved = carry.resume(shard, wide, kept, *given) if carry else kept[0] if early else recompute()
             parts = layer.backward(shard, wide, saved, dy, *given)
             return [parts[i] for i in needed]
 
@@ -142,7 +154,7 @@ def apply(layer: Layer, *arguments: Argument) -> Array:
         return Op(body, [layer.result.dims, *operands, *(each.dims for each in stowed)], results, layer.labels)
 
     def held_for_backward(values: Any) -> Any:
-        return (None, *values[1:]) if early and layer.recompute else values
+        return (None, *values[1:]) if early and (layer.recompute or layer.carry) else values
 
     make = auto.made(lambda backward, grads: backward_op(grads) if backward else forward_op(grads))
 

@@ -87,6 +87,7 @@ class Shard:
         sums: that of `Labels`.
         gathered: the dimensions of each operand that is split more than the plan takes it.
         late: whether the compiler asked for the plan, as it does on Auto axes.
+        ceded: (axis, label) for each axis that two labels share. It splits that label in an array that has both.
     """
 
     splits: tuple[tuple[str, Axes, int], ...] = ()
@@ -97,6 +98,7 @@ class Shard:
     sums: Any = "float32"
     gathered: tuple[Dims, ...] = ()
     late: bool = False
+    ceded: tuple[tuple[str, str], ...] = ()
 
     def axes(self, *dims: Dim | str) -> Axes:
         """Return the mesh axes that split any of these dimensions or labels."""
@@ -135,7 +137,11 @@ class Shard:
         return lax.axis_index(axes) * length if (axes := self.spec((dim,))[0]) else 0
 
     def spec(self, dims: Dims) -> Spec:
-        return tuple(self._named(dim._replace(ring=False) if self.manual else dim) for dim in dims)
+        named = [self._named(dim._replace(ring=False) if self.manual else dim) for dim in dims]
+        return tuple(
+            tuple(axis for axis in axes if sum(named, ()).count(axis) == 1 or (axis, dim.label) in self.ceded)
+            for dim, axes in zip(dims, named, strict=True)
+        )
 
 
 def choose(op: Op, mesh: AnyMesh, operands: Sequence[Spec], results: Sequence[Spec] = ()) -> Shard:
@@ -156,7 +162,8 @@ def choose(op: Op, mesh: AnyMesh, operands: Sequence[Spec], results: Sequence[Sp
             taken.update(axes)
     lengths = tuple((label, axes, sizes[label] // count(mesh, axes)) for label, axes in splits.items())
     idle = tuple(axis for axis, size in mesh.shape.items() if size == 1)
-    shard = Shard(lengths, ring, ring_size, ring in mesh.manual_axes, idle, sums)
+    ceded = tuple(_ceded(op, splits, [*operands, *results]))
+    shard = Shard(lengths, ring, ring_size, ring in mesh.manual_axes, idle, sums, ceded=ceded)
     pairs = zip(op.operands, operands, strict=True)
     gathered = [dims for dims, spec in pairs if set(sum(spec, ())) - {*sum(shard.spec(dims), ()), *idle}]
     return replace(shard, gathered=tuple(gathered))
@@ -164,6 +171,15 @@ def choose(op: Op, mesh: AnyMesh, operands: Sequence[Spec], results: Sequence[Sp
 
 def count(mesh: AnyMesh, axes: Axes) -> int:
     return math.prod(mesh.shape[axis] for axis in axes)
+
+
+def _ceded(op: Op, splits: Mapping[str, Axes], specs: Sequence[Spec]) -> Iterator[tuple[str, str]]:
+    """Leave each shared axis where it is, so that an array with both its labels need not move."""
+    shared, arrays = op.labels.shared, [*op.operands, *(result.dims for result in op.results)]
+    held = [{dim.label: axes for dim, axes in zip(*pair, strict=True)} for pair in zip(arrays, specs, strict=False)]
+    for label, axes in splits.items():
+        for axis in (axis for axis in axes if label != shared and axis in splits.get(shared, ())):
+            yield axis, shared if any(label in each and axis in each.get(shared, ()) for each in held) else label
 
 
 def _claims(op: Op, operands: Sequence[Spec], results: Sequence[Spec]) -> Iterator[tuple[str, Axes]]:

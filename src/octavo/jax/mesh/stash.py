@@ -6,62 +6,58 @@ others. Backward may get another plan, under which the array means nothing, so a
 
 import math
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from octavo.jax.mesh.plan import Result, Shard
+from octavo.formats import cdiv
+from octavo.jax.mesh.plan import Dim, Result, Shard
+
+
+def room(size: int, dtype: Any, lengths: Mapping[str, int], devices: int) -> Result:
+    """Describe an array of `size` elements or a few more, which every split of these labels divides."""
+    shape = [math.gcd(length, devices) for length in lengths.values()]
+    return Result((*shape, cdiv(size, math.prod(shape))), dtype, (*map(Dim, lengths), Dim()))
 
 
 class Stash(NamedTuple):
-    """How a layer avoids recomputing its products.
-
-    Attributes:
-        rooms: arrays of its dtype. Shards that hold the same part of a room must have the same array.
-        pick: (shard, what backward needs) -> the array, or None to recompute.
-        resume: (shard, grads, the array, *arguments) -> what backward needs.
-    """
+    """Rooms for an array, the smallest first. It differs between the shards of any label that a room has."""
 
     rooms: Sequence[Result]
-    pick: Callable[[Shard, Any], Array | None]
-    resume: Callable[..., Any]
 
     @property
     def results(self) -> list[Result]:
         return [*self.rooms, Result((), jnp.uint32, ())]
 
-    def stow(self, shard: Shard, saved: Any) -> list[Array]:
+    def stow(self, shard: Shard, array: Array) -> list[Array]:
         """Return this shard's part of each of the `results`."""
-        array, shapes = self.pick(shard, saved), self._shapes(shard)
-        rooms = [jnp.zeros(shape, room.dtype) for shape, room in zip(shapes, self.rooms, strict=True)]
-        if array is not None and (i := self._fitting(shard, array)) is not None:
-            rooms[i] = jnp.pad(array.ravel(), (0, rooms[i].size - array.size)).reshape(shapes[i])
+        rooms = [jnp.zeros(_shape(shard, room), room.dtype) for room in self.rooms]
+        if (i := self._fitting(shard, array)) is not None:
+            rooms[i] = jnp.pad(array.ravel(), (0, rooms[i].size - array.size)).reshape(rooms[i].shape)
         return [*rooms, _mark(shard)]
 
-    def fetch(self, shard: Shard, stowed: Sequence[Array], recompute: Callable[[], Any], grads: Any, given: Any) -> Any:
-        """Return what backward needs."""
-
-        def again() -> Any:
-            return self.pick(shard, recompute())
-
+    def fetch(self, shard: Shard, stowed: Sequence[Array], again: Callable[[], Array]) -> Array:
+        """Return the array, from `again` if it was not stowed under this plan."""
         like = jax.eval_shape(again)
-        if like is None or (i := self._fitting(shard, like)) is None:
-            return recompute()
-        array = lax.cond(stowed[-1] == _mark(shard), lambda: stowed[i].ravel()[: like.size].reshape(like.shape), again)
-        return self.resume(shard, grads, array, *given)
-
-    def _shapes(self, shard: Shard) -> list[list[int]]:
-        return [
-            [size // math.prod(map(lax.axis_size, shard.axes(dim))) for size, dim in zip(shape, dims, strict=True)]
-            for shape, _, dims, _ in self.rooms
-        ]
+        if (i := self._fitting(shard, like)) is None:
+            return again()
+        return lax.cond(stowed[-1] == _mark(shard), lambda: stowed[i].ravel()[: like.size].reshape(like.shape), again)
 
     def _fitting(self, shard: Shard, array: Any) -> int | None:
-        return next((i for i, shape in enumerate(self._shapes(shard)) if array.size <= math.prod(shape)), None)
+        differing = {axis for room in self.rooms for axis in shard.axes(*room.dims)}
+        for i, room in enumerate(self.rooms):
+            if differing == set(shard.axes(*room.dims)) and array.size <= math.prod(_shape(shard, room)):
+                return i
+        return None
+
+
+def _shape(shard: Shard, room: Result) -> list[int]:
+    pairs = zip(room.shape, shard.spec(room.dims), strict=True)
+    return [size // math.prod(map(lax.axis_size, axes)) for size, axes in pairs]
 
 
 def _mark(shard: Shard) -> Array:
-    return jnp.uint32(zlib.crc32(repr(shard.splits).encode()))
+    return jnp.uint32(zlib.crc32(repr((shard.splits, shard.ceded)).encode()))

@@ -91,7 +91,7 @@ def _for_cudnn(problem: Problem, q: Array, k: Array, v: Array, bounds: Array | N
 
 
 def _pays(problem: Problem, q: Array, k: Array) -> bool:
-    """On Auto axes the size of a shard is unknown, and a `scan` would run the kernels' forward twice."""
+    """On Auto axes the size of a shard is unknown."""
     mesh, size = partitioning.mesh_of(q), q.shape[3]
     scores = math.prod(q.shape[:3]) * k.shape[1] // plan.count(mesh, sum(plan.spec_of(q), ()))
     known = isinstance(scores, int) and run.planned_early(mesh)
@@ -132,9 +132,20 @@ def _attention(problem: Problem, q: Array, k: Array, v: Array, bounds: Array | N
         given, functions = (saved[0], *others), (reference.backward, hopper.backward)
         return backends.either(*functions, problem, *given, *saved[1:], dy, refusal=hopper.refusal(problem, *given))
 
+    def by_query(shard: Shard, q: Array, k: Array, v: Array, bounds: Array | None) -> list[Array]:
+        """The kernels' own layout of the log-sum-exp depends on which rows a shard has."""
+        y, (_, _, lse) = forward(shard, None, q, k, v, bounds)
+        return [y, y, lse[:, reference.places(q, bounds)]]
+
+    def resume(shard: Shard, grads: Grads, carried: Any, q: Array, k: Array, v: Array, bounds: Array | None) -> Any:
+        # Infinity marks a query that sees nothing.
+        (y, lse), blank = carried, jnp.full(reference.kept(q, bounds).shape, jnp.inf, jnp.float32)
+        return q, y, blank.at[:, reference.places(q, bounds)].set(lse, unique_indices=True)
+
     labels = Labels({"b": q.shape[0], "h": q.shape[2]}, {"h": group})
     result = Result((*q.shape[:3], v.shape[3]), q.dtype, of_q)
+    sums = Result((q.shape[2], *q.shape[:2]), jnp.float32, (Dim("h"), Dim("b"), Dim()))
     return layer.apply(
-        layer.Layer(labels, result, forward, backward, lambda *arguments: forward(*arguments)[1], repeats=True),
+        layer.Layer(labels, result, forward, backward, carry=layer.Carry([result, sums], by_query, resume)),
         *map(layer.array, (q, k, v, bounds), (of_q, of_k, of_k, of_q[:2])),
     )

@@ -8,7 +8,7 @@ from jax import Array, lax
 
 from octavo.formats import BLOCK
 from octavo.hopper import attention as kernels
-from octavo.jax import spelling
+from octavo.jax import groups, spelling
 
 
 @spelling.known
@@ -57,10 +57,22 @@ def kept(q: Array, bounds: Array | None) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct((heads, count * BLOCK), jnp.float32)
 
 
+def places(q: Array, bounds: Array | None) -> Array:
+    """Return where in `kept` each query lies, [B, S]. A sequence's last query ends one of its tiles."""
+    batch, length = q.shape[:2]
+    tokens = groups.count_up(batch * length).reshape(batch, length)
+    if bounds is None:
+        return tokens + (groups.count_up(batch)[:, None] + 1) * (-length % BLOCK)
+    cuts = joined(bounds, length)[0]
+    index = groups.owners(cuts, tokens.size).reshape(tokens.shape)
+    start, end = groups.take(cuts, index), groups.take(cuts, index + 1)
+    return (start // BLOCK + index + (end - start + BLOCK - 1) // BLOCK) * BLOCK - end + tokens
+
+
 def forward(problem: Problem, q: Array, k: Array, v: Array, bounds: Array | None) -> list[Array]:
     """Return y, and what `backward` needs beside it, which here is nothing."""
-    (batch, queries, heads, size), (keys, groups) = q.shape, k.shape[1:3]
-    grouped = q.reshape(batch, queries, groups, heads // max(groups, 1), size).astype(jnp.float32)
+    (batch, queries, heads, size), (keys, shared) = q.shape, k.shape[1:3]
+    grouped = q.reshape(batch, queries, shared, heads // max(shared, 1), size).astype(jnp.float32)
     scores = jnp.einsum("bqgmd,bkgd->bgmqk", grouped, k.astype(jnp.float32), precision=lax.Precision.HIGHEST)
     scores = problem.cap * jnp.tanh(scores * (problem.scale / problem.cap)) if problem.cap else scores * problem.scale
     weights = jax.nn.softmax(scores, where=visible(problem, queries, keys, bounds)[:, None])

@@ -2,20 +2,20 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.sharding import AbstractMesh
 
 from octavo.jax import backends, partitioning
 from octavo.jax.activations import AnyActivation
 from octavo.jax.gradients import Grads
-from octavo.jax.mesh import layer, plan
-from octavo.jax.mesh.layer import Layer
+from octavo.jax.mesh import layer, plan, run, stash
+from octavo.jax.mesh.layer import Carry, Layer
 from octavo.jax.mesh.plan import Dim, Labels, Result, Shard
-from octavo.jax.mesh.stash import Stash
 from octavo.jax.ops.moe import exchange
 from octavo.jax.ops.plans import executor
 from octavo.jax.ops.plans.layers import Experts
@@ -52,23 +52,21 @@ def moe(options: tuple[Recipe, AnyActivation, Any], whole: Experts) -> Array:
         found = part(shard, Experts(*given)).backward(grads, saved, dy)
         return layer.shaped(found, [dy, *given[1:]])
 
-    def pick(shard: Shard, kept: Any) -> Array | None:
-        return executor.product(kept[0]) if set(shard.axes(_E)) <= set(shard.axes(*names)) else None
+    def stow(shard: Shard, *given: Any) -> list[Array]:
+        y, h = part(shard, Experts(*given)).forward_with_product()
+        return [y, *rooms.stow(shard, h)]
 
-    def resume(shard: Shard, grads: Grads, h: Array, *given: Any) -> Any:
-        return part(shard, Experts(*given)).resume(grads, h)
+    def resume(shard: Shard, grads: Grads, stowed: Sequence[Array], *given: Any) -> Any:
+        return part(shard, Experts(*given)).resume(grads, functools.partial(rooms.fetch, shard, stowed))
 
     hidden = {dim.label: max(x.shape[-1], 1) for dim in _HIDDEN}
     sizes = dict(zip((*names, "e", "i"), (*x.shape[:-1], *down.shape[:2]), strict=True))
     labels = Labels(sizes | hidden, hidden, first=("e", *names), shared="e", sums=sums)
     result = Result(x.shape, x.dtype, (*tokens, _H), ("e", "i"))
-    # For h: a row for each slot, or those that an all-to-all brings.
-    slots = ids.shape[-1], math.ceil(exchange.ROOM * ids.shape[-1])
-    rooms = [Result((*x.shape[:-1], k, *gate_up.shape[2:]), x.dtype, (*tokens, _WHOLE, *columns)) for k in slots]
-    fused = recipe.fused and not callable(activation) and activation.sigmoid_gate
-    stash = Stash(rooms, pick, resume) if fused else None
+    split = {label: size for label, size in sizes.items() if label != "i" or width == _I}
+    rooms = _rooms(ids.size * math.prod(gate_up.shape[2:]), x.dtype, split, partitioning.mesh_of(whole))
     y = layer.apply(
-        Layer(labels, result, forward, backward, lambda *arguments: forward(*arguments)[1], repeats=True, stash=stash),
+        Layer(labels, result, forward, backward, carry=Carry(rooms.results, stow, resume)),
         layer.array(x, (*tokens, _H), ("e", "i")),
         layer.array(weights, (*tokens, _WHOLE), ("e", "i")),
         layer.array(gate_up, (_E, _UP, *columns), names, wire.compact(gate_up, recipe, x.dtype, 1, (_I,))),
@@ -80,6 +78,21 @@ def moe(options: tuple[Recipe, AnyActivation, Any], whole: Experts) -> Array:
         layer.array(ids, (*tokens, _WHOLE)),
     )
     return y if plan.spec_of(y) == plan.spec_of(x) else jax.sharding.reshard(y, jax.typeof(x).sharding)
+
+
+def _rooms(size: Any, dtype: Any, lengths: Mapping[str, int], mesh: AbstractMesh) -> stash.Stash:
+    """Return room for h, which on one device has `size` elements, under any split of the labels.
+
+    All shards together have a row for each slot, or those that an all-to-all brings. Without that exchange, every
+    shard of the experts has rows for the same slots.
+    """
+    if run.planned_early(mesh) or not size:
+        return stash.Stash([])
+    counts = functools.reduce(lambda found, axis: found | {n * axis for n in found}, mesh.axis_sizes, {1})
+    others = {label: length for label, length in lengths.items() if label != "e"}
+    rooms = [stash.room(math.ceil(size * n), dtype, others, mesh.size) for n in (1, exchange.ROOM)]
+    counts = {n for n in counts if n > 1 and lengths["e"] % n == 0}
+    return stash.Stash(rooms + [stash.room(size * n, dtype, lengths, mesh.size) for n in sorted(counts)])
 
 
 class _Part:
@@ -108,9 +121,21 @@ class _Part:
         y = self.exchange.later(y, lambda round, y: y + part(round, None)[0], self.others)
         return y.reshape(*self.shape, y.shape[1]), self._kept(saved, x)
 
-    def resume(self, grads: Grads, h: Array) -> Any:
+    def forward_with_product(self) -> tuple[Array, Array]:
+        """Return y, and the first round's h."""
+        y, (saved, _) = self.forward(self._of_x)
+        return y, self.own.product(saved)
+
+    def resume(self, grads: Grads, fetch: Callable[[Callable[[], Array]], Array]) -> Any:
+        """Return what `forward` keeps. `fetch` returns h, given a function that works it out again."""
         x = self._packed(self.own.x, X)
-        return self._kept(executor.resume(*self._call(x, 0, grads), h), x)
+        call, arguments = self._call(x, 0, None)
+        h = fetch(lambda: arguments.product(executor.recompute(call.wanting(self._of_x), arguments, None)))
+        return self._kept(arguments.resume(call.wanting(grads), h), x)
+
+    @property
+    def _of_x(self) -> Grads:
+        return self.own.x.dtype, *[None] * (len(self.own) - 1)
 
     def _kept(self, saved: Any, x: Any) -> Any:
         return saved, x if isinstance(self.exchange, exchange.AllToAll) else None
@@ -148,13 +173,13 @@ class _Part:
         """Return an exchange's result. On Auto axes it comes from a loop of one turn, which XLA then unrolls.
 
         The partitioner gives new channels to the collectives outside loops. XLA would then not merge backward's
-        exchange with forward's, nor the products that follow it.
+        exchange with forward's.
         """
-        run = functools.partial(function, *arguments)
+        bring = functools.partial(function, *arguments)
         if not (self.late and self.exchange.axes):
-            return run()
-        start = 0, jax.tree.map(jnp.zeros_like, jax.eval_shape(run))
-        return lax.while_loop(lambda turn: turn[0] < 1, lambda turn: (turn[0] + 1, run()), start)[1]
+            return bring()
+        start = 0, jax.tree.map(jnp.zeros_like, jax.eval_shape(bring))
+        return lax.while_loop(lambda turn: turn[0] < 1, lambda turn: (turn[0] + 1, bring()), start)[1]
 
     def _arguments(self, x: Array | None, round: Any) -> Experts:
         own, exchange = self.own, self.exchange

@@ -75,21 +75,22 @@ def recompute(call: Call, arguments: Any, functions: Any = steps) -> Saved:
     return _saved(call, arguments, _run(call, plan, arguments.inputs(), functions))
 
 
-def product(saved: Saved) -> Array | None:
-    """Return h, if fused experts kept it. All else that they keep follows from it with no product."""
-    return None if (h := _gated(saved.call)) is None else saved.kept[saved.call.layer.kept.index(h)]
+def product(saved: Saved) -> Array:
+    """Return the h that experts kept for dx. All else that they may keep follows from it with no product."""
+    h: Array = saved.kept[saved.call.layer.kept.index(_gated(saved.call))]
+    return h
 
 
-def resume(call: Call, arguments: Any, h: Array) -> Saved:
+def resume(call: Call, arguments: Any, h: Array, functions: Any) -> Saved:
     """Return what `forward` saves, given its `product`."""
     whole = call.layer.forward
     plan = Plan(whole.sizes, [*whole.inputs, _gated(call)], whole.results[1:])
-    return _saved(call, arguments, _interpreted((call, plan), [*arguments.inputs(), h]))
+    return _saved(call, arguments, _interpreted((call, plan), [*arguments.inputs(), h], functions))
 
 
-def _gated(call: Call) -> Buffer | None:
-    layer = call.layer
-    return next((each for each in layer.kept if call.signature.fused and layer.forward.readers(each, "gate")), None)
+def _gated(call: Call) -> Buffer:
+    h: Buffer = next(each for each in call.layer.forward.steps if each.kind == "gate").arguments[0]
+    return h
 
 
 @functools.lru_cache(maxsize=1024)

@@ -6,6 +6,7 @@ import jax
 from jax import lax
 
 from octavo.activations import Activation
+from octavo.formats import BLOCK
 from octavo.hopper import lowering
 from octavo.jax import spelling
 from octavo.jax.activations import AnyActivation
@@ -70,6 +71,16 @@ class Experts(NamedTuple):
         signature = signature._replace(activation=form, fused=fused, nested=not hopper and lowering.takes(recipe))
         return Call(experts.plan, signature, sizes, hopper, _STEPS)
 
+    def product(self, saved: executor.Saved) -> Any:
+        """Return the first GEMM's result, [T * k, 2I], from a forward that was for the gradient of x."""
+        h, width = executor.product(saved), self.down.shape[1]
+        return steps.unpad_halves(h, -1, width) if saved.call.signature.fused and width % BLOCK else h
+
+    def resume(self, call: Call, h: Any) -> executor.Saved:
+        """Return what the call's forward saves, given its `product`."""
+        h = steps.pad_halves(h) if call.signature.fused and self.down.shape[1] % BLOCK else h
+        return executor.resume(call, self, h, _Steps(h))
+
 
 @spelling.known
 class FeedForward(NamedTuple):
@@ -93,7 +104,10 @@ class FeedForward(NamedTuple):
 
 
 class _Steps:
-    """The steps, with the two that run a linear layer's plans."""
+    """The steps, with the two that run a linear layer's plans. Given the first one's result, neither multiplies."""
+
+    def __init__(self, h: Any = None) -> None:
+        self.h = h
 
     def __getattr__(self, name: str) -> Any:
         return getattr(steps, name)
@@ -102,7 +116,8 @@ class _Steps:
         self, x: Any, kernel: Any, bias: Any, factors: Any, seed: Any, sizes: Any, layer: int, recipe: Any, grads: Any
     ) -> tuple[Any, ...]:
         own = Linear(x, kernel, bias, None if factors is None else factors[layer, None], seed, sizes)
-        y, saved = executor.forward(own.call(recipe).wanting(grads and tuple(map(DTYPES.get, grads))), own)
+        call = own.call(recipe).wanting(grads and tuple(map(DTYPES.get, grads)))
+        y, saved = executor.forward(call, own) if self.h is None else (self.h, executor.recompute(call, own, None))
         return y, saved, *(saved.kept[-1][0] if saved.call.layer.scales else [None] * 5)
 
     def project_gradient(self, saved: Any, dy: Any, kernel: Any, seed: Any, sizes: Any, grads: Any) -> tuple[Any, ...]:
