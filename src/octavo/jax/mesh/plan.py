@@ -23,11 +23,13 @@ class Dim(NamedTuple):
         label: a key of `Labels.sizes`, or "" for a dimension that is never split.
         block: how many of the label's elements one entry stands for. If shards would cut blocks, it is not split.
         ring: whether it is also split, last of all, over the op's ring.
+        loose: whether it is only room for shards' own data, so that it may be split in any way.
     """
 
     label: str = ""
     block: int = 1
     ring: bool = False
+    loose: bool = False
 
 
 Dims = tuple[Dim, ...]
@@ -87,7 +89,7 @@ class Shard:
         sums: that of `Labels`.
         gathered: the dimensions of each operand that is split more than the plan takes it.
         late: whether the compiler asked for the plan, as it does on Auto axes.
-        ceded: (axis, label) for each axis that two labels share. It splits that label in an array that has both.
+        rooms: the axes that the compiler gave the loose dimensions of each array.
     """
 
     splits: tuple[tuple[str, Axes, int], ...] = ()
@@ -98,7 +100,7 @@ class Shard:
     sums: Any = "float32"
     gathered: tuple[Dims, ...] = ()
     late: bool = False
-    ceded: tuple[tuple[str, str], ...] = ()
+    rooms: tuple[tuple[Dims, Spec], ...] = ()
 
     def axes(self, *dims: Dim | str) -> Axes:
         """Return the mesh axes that split any of these dimensions or labels."""
@@ -137,11 +139,12 @@ class Shard:
         return lax.axis_index(axes) * length if (axes := self.spec((dim,))[0]) else 0
 
     def spec(self, dims: Dims) -> Spec:
-        named = [self._named(dim._replace(ring=False) if self.manual else dim) for dim in dims]
-        return tuple(
-            tuple(axis for axis in axes if sum(named, ()).count(axis) == 1 or (axis, dim.label) in self.ceded)
-            for dim, axes in zip(dims, named, strict=True)
-        )
+        loose, spec = tuple(dim for dim in dims if dim.loose), list[Axes]()
+        chosen = dict(zip(loose, dict(self.rooms).get(loose, ()), strict=False))
+        for dim in dims:
+            axes = chosen.get(dim, self._named(dim._replace(ring=False) if self.manual else dim))
+            spec.append(tuple(axis for axis in axes if not dim.loose or axis not in sum(spec, ())))
+        return tuple(spec)
 
 
 def choose(op: Op, mesh: AnyMesh, operands: Sequence[Spec], results: Sequence[Spec] = ()) -> Shard:
@@ -162,30 +165,32 @@ def choose(op: Op, mesh: AnyMesh, operands: Sequence[Spec], results: Sequence[Sp
             taken.update(axes)
     lengths = tuple((label, axes, sizes[label] // count(mesh, axes)) for label, axes in splits.items())
     idle = tuple(axis for axis, size in mesh.shape.items() if size == 1)
-    ceded = tuple(_ceded(op, splits, [*operands, *results]))
-    shard = Shard(lengths, ring, ring_size, ring in mesh.manual_axes, idle, sums, ceded=ceded)
+    shard = Shard(lengths, ring, ring_size, ring in mesh.manual_axes, idle, sums)
     pairs = zip(op.operands, operands, strict=True)
     gathered = [dims for dims, spec in pairs if set(sum(spec, ())) - {*sum(shard.spec(dims), ()), *idle}]
-    return replace(shard, gathered=tuple(gathered))
+    return replace(shard, gathered=tuple(gathered), rooms=tuple(_rooms(op, shard, mesh, [*operands, *results]).items()))
 
 
 def count(mesh: AnyMesh, axes: Axes) -> int:
     return math.prod(mesh.shape[axis] for axis in axes)
 
 
-def _ceded(op: Op, splits: Mapping[str, Axes], specs: Sequence[Spec]) -> Iterator[tuple[str, str]]:
-    """Leave each shared axis where it is, so that an array with both its labels need not move."""
-    shared, arrays = op.labels.shared, [*op.operands, *(result.dims for result in op.results)]
-    held = [{dim.label: axes for dim, axes in zip(*pair, strict=True)} for pair in zip(arrays, specs, strict=False)]
-    for label, axes in splits.items():
-        for axis in (axis for axis in axes if label != shared and axis in splits.get(shared, ())):
-            yield axis, shared if any(label in each and axis in each.get(shared, ()) for each in held) else label
+def _rooms(op: Op, shard: Shard, mesh: AnyMesh, specs: Sequence[Spec]) -> dict[Dims, Spec]:
+    """Leave loose dimensions as they are split, so that their arrays need not move."""
+    found: dict[Dims, Spec] = {}
+    for dims, spec in zip([*op.operands, *(result.dims for result in op.results)], specs, strict=False):
+        loose = {dim: axes for dim, axes in zip(dims, spec, strict=True) if dim.loose}
+        even = all(op.labels.sizes[dim.label] % count(mesh, axes) == 0 for dim, axes in loose.items())
+        taken = shard.axes(*(dim for dim in dims if not dim.loose))
+        if loose and even and not set(taken) & set(sum(loose.values(), ())):
+            found.setdefault(tuple(loose), tuple(loose.values()))
+    return found
 
 
 def _claims(op: Op, operands: Sequence[Spec], results: Sequence[Spec]) -> Iterator[tuple[str, Axes]]:
     def of(arrays: Sequence[Dims], specs: Sequence[Spec]) -> list[tuple[str, Axes]]:
         pairs = [pair for dims, spec in zip(arrays, specs, strict=False) for pair in zip(dims, spec, strict=True)]
-        return [(dim.label, axes) for dim, axes in pairs if dim.label and (axes or dim.block == 1)]
+        return [(dim.label, axes) for dim, axes in pairs if dim.label and not dim.loose and (axes or dim.block == 1)]
 
     held = of(op.operands, operands)
     yield from (claim for label in op.labels.first for claim in held if claim[0] == label)
@@ -213,8 +218,8 @@ def reduced(shard: Shard, result: Result, spec: Spec, part: Array) -> Array:
     """Return this shard of a result that `placed` gave `spec`, from its part of the sum."""
     rest = shard.summed(result.dims, result.summed)
     part = part.astype(shard.sums) if rest else part
-    for place, (dim, axes) in enumerate(zip(result.dims, spec, strict=True)):
-        if more := axes[len(shard.spec((dim,))[0]) :]:
+    for place, (own, axes) in enumerate(zip(shard.spec(result.dims), spec, strict=True)):
+        if more := axes[len(own) :]:
             part = lax.psum_scatter(part, more, scatter_dimension=place, tiled=True)
             rest = tuple(axis for axis in rest if axis not in more)
     return (lax.psum(part, rest) if rest else part).astype(result.dtype)

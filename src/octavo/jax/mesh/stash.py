@@ -1,6 +1,6 @@
 """Carries one array of each shard from forward to backward on Auto axes, where its shape is not known in advance.
 
-Forward returns a few rooms of different sizes, and puts the array in the first that its shard fits. XLA drops the
+Forward returns a few rooms of different sizes, and puts the array in the smallest that serves. XLA drops the
 others. Backward may get another plan, under which the array means nothing, so a mark of forward's plan comes along.
 """
 
@@ -20,11 +20,13 @@ from octavo.jax.mesh.plan import Dim, Result, Shard
 def room(size: int, dtype: Any, lengths: Mapping[str, int], devices: int) -> Result:
     """Describe an array of `size` elements or a few more, which every split of these labels divides."""
     shape = [math.gcd(length, devices) for length in lengths.values()]
-    return Result((*shape, cdiv(size, math.prod(shape))), dtype, (*map(Dim, lengths), Dim()))
+    return Result(
+        (*shape, cdiv(size, math.prod(shape))), dtype, (*(Dim(label, loose=True) for label in lengths), Dim())
+    )
 
 
 class Stash(NamedTuple):
-    """Rooms for an array, the smallest first. It differs between the shards of any label that a room has."""
+    """Rooms for an array that differs between the shards of any label that a room has."""
 
     rooms: Sequence[Result]
 
@@ -48,10 +50,12 @@ class Stash(NamedTuple):
 
     def _fitting(self, shard: Shard, array: Any) -> int | None:
         differing = {axis for room in self.rooms for axis in shard.axes(*room.dims)}
-        for i, room in enumerate(self.rooms):
-            if differing == set(shard.axes(*room.dims)) and array.size <= math.prod(_shape(shard, room)):
-                return i
-        return None
+        sizes = {
+            i: math.prod(_shape(shard, room))
+            for i, room in enumerate(self.rooms)
+            if differing <= set(sum(shard.spec(room.dims), ()))
+        }
+        return min((i for i in sizes if array.size <= sizes[i]), key=sizes.__getitem__, default=None)
 
 
 def _shape(shard: Shard, room: Result) -> list[int]:
@@ -60,4 +64,4 @@ def _shape(shard: Shard, room: Result) -> list[int]:
 
 
 def _mark(shard: Shard) -> Array:
-    return jnp.uint32(zlib.crc32(repr((shard.splits, shard.ceded)).encode()))
+    return jnp.uint32(zlib.crc32(repr((shard.splits, shard.rooms)).encode()))

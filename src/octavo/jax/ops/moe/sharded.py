@@ -64,7 +64,7 @@ def moe(options: tuple[Recipe, AnyActivation, Any], whole: Experts) -> Array:
     labels = Labels(sizes | hidden, hidden, first=("e", *names), shared="e", sums=sums)
     result = Result(x.shape, x.dtype, (*tokens, _H), ("e", "i"))
     split = {label: size for label, size in sizes.items() if label != "i" or width == _I}
-    rooms = _rooms(ids.size * math.prod(gate_up.shape[2:]), x.dtype, split, partitioning.mesh_of(whole))
+    rooms = _rooms(ids.size * math.prod(gate_up.shape[2:]), ids.shape[-1], x.dtype, split, partitioning.mesh_of(whole))
     y = layer.apply(
         Layer(labels, result, forward, backward, carry=Carry(rooms.results, stow, resume)),
         layer.array(x, (*tokens, _H), ("e", "i")),
@@ -80,19 +80,26 @@ def moe(options: tuple[Recipe, AnyActivation, Any], whole: Experts) -> Array:
     return y if plan.spec_of(y) == plan.spec_of(x) else jax.sharding.reshard(y, jax.typeof(x).sharding)
 
 
-def _rooms(size: Any, dtype: Any, lengths: Mapping[str, int], mesh: AbstractMesh) -> stash.Stash:
+def _rooms(size: Any, top_k: int, dtype: Any, lengths: Mapping[str, int], mesh: AbstractMesh) -> stash.Stash:
     """Return room for h, which on one device has `size` elements, under any split of the labels.
 
     All shards together have a row for each slot, or those that an all-to-all brings. Without that exchange, every
     shard of the experts has rows for the same slots.
     """
-    if run.planned_early(mesh) or not size:
+    if run.planned_early(mesh) or jax.export.is_symbolic_dim(size) or not size:
         return stash.Stash([])
-    counts = functools.reduce(lambda found, axis: found | {n * axis for n in found}, mesh.axis_sizes, {1})
-    others = {label: length for label, length in lengths.items() if label != "e"}
-    rooms = [stash.room(math.ceil(size * n), dtype, others, mesh.size) for n in (1, exchange.ROOM)]
-    counts = {n for n in counts if n > 1 and lengths["e"] % n == 0}
-    return stash.Stash(rooms + [stash.room(size * n, dtype, lengths, mesh.size) for n in sorted(counts)])
+    products = functools.reduce(lambda found, axis: found | {n * axis for n in found}, mesh.axis_sizes, {1})
+    counts = sorted(n for n in products if n > 1 and lengths["e"] % n == 0)
+    exchanged = [1, exchange.ROOM, *(n for n in counts if n <= exchange.ROOM * top_k)]
+    # Where an axis splits both the tokens and a kernel, a room with both labels may lose the tokens' other axes.
+    kinds = (("e", "i"), exchanged), (("e",), exchanged), ((), counts)
+    return stash.Stash(
+        [
+            stash.room(math.ceil(size * n), dtype, {k: v for k, v in lengths.items() if k not in without}, mesh.size)
+            for without, factors in kinds
+            for n in factors
+        ]
+    )
 
 
 class _Part:
