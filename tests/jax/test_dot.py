@@ -97,6 +97,26 @@ def test_einsum_takes_what_jaxs_takes():
     assert_close(actual, np.einsum(equation, *arrays))
 
 
+def test_labels_may_be_lists_and_dimensions_arrays():
+    numbers = (np.array([1]), np.array([0])), (np.zeros(0, int),) * 2
+    assert_close(oj.dot_general(X, KERNEL, numbers), oj.dense(X, KERNEL), 0)
+    assert_close(oj.einsum(KERNEL, [1, 2], X, [0, 1], [0, 2], out=None, kernel=0), oj.dense(X, KERNEL), 0)
+
+
+def test_integers_take_the_dtype_of_the_result():
+    """FP16 would overflow, and BF16 would round."""
+    counts, kernel = np.full((8, 16), 100_001, np.int32), KERNEL.astype(jnp.float16)
+    dot = jax.jit(functools.partial(oj.einsum, "tk,kn->tn", recipe=None, preferred_element_type=FP32))
+    assert_close(dot(counts, kernel), counts.astype(FP32) @ kernel.astype(FP32))
+    assert_close(dot(X > 0, KERNEL > 0), (X > 0).astype(FP32) @ (KERNEL > 0).astype(FP32))
+
+
+def test_a_batch_dimension_may_be_symbolic():
+    product, x = jax.jit(lambda x: oj.einsum("bqd,bkd->bqk", x, x, recipe=None)), values(3, 2, 4)
+    exported = jax.export.export(product)(jax.ShapeDtypeStruct(jax.export.symbolic_shape("b, 2, 4"), FP32))
+    assert_close(exported.call(x), x @ x.transpose(0, 2, 1))
+
+
 def test_without_a_key_the_noise_follows_the_operands():
     recipe = Recipe(None, ("fp8_block", "fp8_tile"), None, stochastic_rounding=True)
 

@@ -169,7 +169,7 @@ def _in_turn(function: Function, mapped: Sequence[bool], *leaves: Array) -> Any:
 def _batch(leaves: Sequence[Array], axes: Sequence[int | None], *, call: _Call) -> tuple[list[Array], list[int]]:
     mapped = tuple(axis is not None for axis in axes)
     leaves = [leaf if axis is None else jnp.moveaxis(leaf, axis, 0) for leaf, axis in zip(leaves, axes, strict=True)]
-    size = len(leaves[mapped.index(True)])
+    size = leaves[mapped.index(True)].shape[0]
     results = tuple(((size, *shape), dtype) for shape, dtype in call.results)
     call = call._replace(results=results, mapped=(*call.mapped, mapped))
     return _either_p.bind(*leaves, call=call), [0] * len(results)

@@ -57,9 +57,10 @@ def dot_general(
 
 
 def einsum(
-    subscripts: str,
+    subscripts: Any,
     /,
-    *arrays: Array,
+    *others: Any,
+    out: None = None,
     optimize: Any = "auto",
     precision: Any = None,
     preferred_element_type: Any = None,
@@ -72,21 +73,24 @@ def einsum(
     Args:
         kernel: which of two operands is the kernel, 0 or 1. Only a kernel is quantised in tiles, which are faster.
     """
+    # With no string, each operand comes before a list of its labels.
+    arrays = others if isinstance(subscripts, str) else (subscripts, *others)[:-1:2]
     if _checked(kernel) is not None and len(arrays) != 2:
         raise ValueError(f"kernel needs two operands, got {len(arrays)}")
-    arrays = tuple(map(jnp.asarray, arrays))
+    arrays, recipe = tuple(map(jnp.asarray, arrays)), resolve(options.get("recipe", "fp8_block"))
     # `einsum` orders its operands to suit its result, and drops dimensions of one, so only their sizes tell them apart.
     sizes = [] if kernel is None else [_sizes(arrays[1 - kernel]), _sizes(arrays[kernel])]
 
     def product(lhs: Array, rhs: Array, numbers: Any, _: Any, **keywords: Any) -> Array:
         found = [_sizes(lhs), _sizes(rhs)]
         place = None if found[0] == found[1] else 1 if found == sizes else 0 if found[::-1] == sizes else None
-        recipe = resolve(options.get("recipe", "fp8_block"))
         own: dict[str, Any] = {"kernel": place, "recipe": _by_lines(recipe) if place is None else recipe}
         return dot_general(lhs, rhs, numbers, **keywords, **options | own)
 
     settings = {"optimize": optimize, "preferred_element_type": preferred_element_type, "out_sharding": out_sharding}
-    return _private.einsum(product, subscripts, *arrays, **settings)
+    return _private.einsum(
+        product, subscripts, *(arrays if isinstance(subscripts, str) else others), out=out, **settings
+    )
 
 
 def ragged_dot(
@@ -110,12 +114,15 @@ def ragged_dot(
 
 @backends.lenient()
 def _operands(lhs: Any, rhs: Any, preferred: Any) -> tuple[Array, Array, Any]:
-    """Return both in floating point, and the result's dtype. A mask or a one-hot matrix takes the other's."""
+    """Return both in floating point, and the result's dtype, which integers and masks take."""
     kinds = (*checks.FLOATS, *checks.INTEGERS, "bool")
     lhs, rhs = checks.array("lhs", lhs, kinds), checks.array("rhs", rhs, kinds)
-    common = checks.dtype("the operands' common dtype", jnp.result_type(lhs, rhs))
-    lhs, rhs = (x if x.dtype.name in checks.FLOATS else x.astype(common) for x in (lhs, rhs))
-    return lhs, rhs, common if preferred is None else checks.dtype("preferred_element_type", preferred)
+    if preferred is None:
+        dtype = checks.dtype("the operands' common dtype", jnp.result_type(lhs, rhs))
+    else:
+        dtype = checks.dtype("preferred_element_type", preferred)
+    lhs, rhs = (x if x.dtype.name in checks.FLOATS else x.astype(dtype) for x in (lhs, rhs))
+    return lhs, rhs, dtype
 
 
 @backends.lenient()
@@ -146,7 +153,8 @@ def _product(
     kernel = kernel.transpose(right.batch + right.contracted + right.free)
     rank, depth = len(left.batch), len(left.contracted)
     batch, rows, columns = x.shape[:rank], x.shape[rank : x.ndim - depth], kernel.shape[rank + depth :]
-    if rank and state is None and math.prod(batch) <= MAX_GROUPS and not partitioning.needed(x, kernel):
+    few = not jax.export.is_symbolic_dim(math.prod(batch)) and math.prod(batch) <= MAX_GROUPS
+    if rank and state is None and few and not partitioning.needed(x, kernel):
         # One grouped product, where a map would launch a kernel for each member.
         count, tokens, inputs = map(math.prod, (batch, rows, x.shape[x.ndim - depth :]))
         stacks = x.reshape(count * tokens, inputs), kernel.reshape(count, inputs, math.prod(columns))

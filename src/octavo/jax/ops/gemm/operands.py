@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from octavo.jax import checks, groups, spelling
@@ -33,7 +34,7 @@ def roles(lhs: Operand, rhs: Operand, dimension_numbers: Any) -> tuple[Axes, Axe
     """Read `lax.dot_general`'s dimension numbers, or just their contracting pair."""
     try:
         first, second = dimension_numbers
-        whole = any(isinstance(side, Sequence) for side in first)
+        whole = any(isinstance(side, Sequence) or np.ndim(side) for side in first)
         (lhs_contracted, rhs_contracted), (lhs_batch, rhs_batch) = (
             (first, second) if whole else ((first, second), ((), ()))
         )
