@@ -139,6 +139,14 @@ def test_linens_layers_are_found_however_they_are_reached(lift):
 def test_a_linen_module_inside_another_is_refused():
     with pytest.raises(ValueError, match="as 'final': convert the outermost"):
         LinenModel().apply({}, method=lambda model: oj.convert(model.final))
+    with pytest.raises(ValueError, match="convert it first, and then bind it"):
+        oj.convert(LinenModel().bind({}))
+
+
+def test_a_converted_linen_model_can_go_to_another_process():
+    cloudpickle = pytest.importorskip("cloudpickle")
+    model = cloudpickle.loads(cloudpickle.dumps(oj.convert(LinenModel())))
+    assert products(functools.partial(model.apply, variables_of(model, TOKENS)), TOKENS) == 2
 
 
 @pytest.mark.parametrize("kind", ["nnx", "linen"])
@@ -178,6 +186,45 @@ def test_scanned_nnx_layers_each_get_a_state_and_lose_it_again():
     oj.convert(model, "nvfp4")
     assert jax.tree.structure(nnx.state(model)) == before
     jax.eval_shape(jax.grad(lambda model: model(X).sum()), model)
+
+
+def _along_axis_one(count):
+    def build(rngs):
+        keys = jax.random.split(rngs(), count)
+        return nnx.vmap(lambda key: nnx.Linear(16, 16, rngs=nnx.Rngs(key)), out_axes=1)(keys)
+
+    return oj.convert(made(build), "fp8_delayed")
+
+
+@slow
+@pytest.mark.parametrize(("count", "axis"), [(2, 0), (3, 1)])
+def test_kernels_may_be_stacked_along_another_axis(count, axis):
+    """As MaxText's are. A stack of three states has the same shape along either axis."""
+    axes = nnx.Carry, nnx.StateAxes({nnx.Param: 1, ...: axis})
+    run = functools.partial(nnx.scan(lambda x, layer: layer(x), in_axes=axes, out_axes=nnx.Carry), X)
+
+    @nnx.jit
+    def train(model):
+        loss, grads = nnx.value_and_grad(lambda m: (run(m) ** 2).sum(), argnums=nnx.DiffState(0, nn.TRAINED))(model)
+        nn.update_scaling(model, grads)
+        return loss
+
+    model = _along_axis_one(count)
+    assert float(train(model)) == pytest.approx(float(train(model)), rel=0.05)
+    assert model.dot_general.scaling.history[...][..., :2].all()
+
+
+def test_states_that_are_stacked_along_another_axis_are_refused():
+    state = jax.tree.map(lambda x: np.stack([x] * 4, 1), oj.DelayedState.create())
+    with pytest.raises(ValueError, match="must be stacked along axis 0"):
+        state.update(state)
+
+
+@slow
+def test_nnx_can_tabulate_a_converted_model():
+    assert "kernel: float32[16,2,8]" in nnx.tabulate(
+        oj.convert(made(Block), "fp8_delayed"), X, console_kwargs={"width": 400, "force_terminal": False}
+    )
 
 
 @slow

@@ -91,6 +91,22 @@ def test_delayed_scaling_is_updated_or_refused():
         nn.update_scaling(layer, nnx.state(layer, nnx.Param))
 
 
+@pytest.mark.parametrize(
+    ("kind", "sizes", "groups"),
+    [
+        ("Linear", (16, 4), 1),
+        ("GroupedLinear", (2, 16, 4), 2),
+        ("LayerNormMLP", (16, 4), 1),
+        ("Experts", (2, 16, 4), 2),
+    ],
+)
+def test_a_stack_along_any_axis_gets_a_state_for_each_layer(kind, sizes, groups):
+    build = nnx.vmap(lambda key: getattr(nn, kind)(*sizes, rngs=nnx.Rngs(key)), out_axes=1)
+    layers = nnx.eval_shape(lambda: build(jax.random.split(jax.random.key(0), 5)))
+    layers.recipe = "fp8_delayed"
+    assert {x.shape[:3] for x in jax.tree.leaves(nnx.state(layers, nnx.Not(nnx.Param)))} == {(5, 3, groups)}
+
+
 @pytest.mark.slow
 def test_a_trained_modules_state_fits_a_fresh_one():
     layer, fresh = (nn.Linear(16, 4, recipe="fp8_delayed", rngs=nnx.Rngs(seed)) for seed in (0, 1))

@@ -29,6 +29,8 @@ _ACTIVE = jax.make_user_context()
 def convert(model: Any, judge: Judge, recipe: Recipe, sum_dtype: Any) -> Any:
     if model.scope is not None and isinstance(model.parent, linen.Module):
         raise ValueError(f"model has its place in another, as {model.name!r}: convert the outermost, with a filter")
+    if model.scope is not None:
+        raise ValueError("model is bound to its variables: convert it first, and then bind it")
     base, interceptor = vars(type(model)).get("unconverted", type(model)), _Interceptor(judge, recipe, sum_dtype)
     converted: Any = type(base.__name__, (base,), {"__module__": base.__module__})
     own = {name for kind in base.__mro__ if kind not in linen.Module.__mro__ for name in vars(kind)}
@@ -48,15 +50,19 @@ class _Interceptor:
     def around(self, method: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(method)
         def intercepted(*arguments: Any, **keywords: Any) -> Any:
-            if _ACTIVE.value is self:
-                return method(*arguments, **keywords)
-            with _ACTIVE(self), linen.intercept_methods(self):
-                result = method(*arguments, **keywords)
-            if self.parameters and not self.judge.finished:
-                self.judge.finish([*self.parameters.values()])
-            return result
+            # cloudpickle copies this function with the globals that it names, and `_ACTIVE` cannot be copied.
+            return self._during(functools.partial(method, *arguments, **keywords))
 
         return intercepted
+
+    def _during(self, run: Callable[[], Any]) -> Any:
+        if _ACTIVE.value is self:
+            return run()
+        with _ACTIVE(self), linen.intercept_methods(self):
+            result = run()
+        if self.parameters and not self.judge.finished:
+            self.judge.finish([*self.parameters.values()])
+        return result
 
     def __call__(self, call: Callable[..., Any], arguments: Any, keywords: Any, context: Any) -> Any:
         module, run = context.module, functools.partial(call, *arguments, **keywords)

@@ -9,7 +9,7 @@ from jax import Array
 
 from octavo.jax.conversion import rules
 from octavo.jax.conversion.rules import Features, Judge, Parameter
-from octavo.jax.nn.state import Layer
+from octavo.jax.nn.state import Layer, stack
 from octavo.jax.ops.dot.api import dot_general, einsum
 from octavo.recipes import Recipe
 
@@ -19,18 +19,18 @@ _FLAX = nnx.Linear, nnx.LinearGeneral, nnx.Einsum
 class Product(Layer):
     """A converted layer's `dot_general` or `einsum_op`. It has variables only under delayed scaling."""
 
-    def __init__(self, stack: tuple[int, ...]) -> None:
-        """`stack` is the dimensions that a `vmap` has put before the layer's own."""
-        self.stack = stack
+    def __init__(self, layers: tuple[int, ...]) -> None:
+        """`layers` is the dimensions that a `vmap` has added to the kernel."""
+        self.layers = layers
 
-    def states(self) -> dict[str, tuple[int, ...]]:
-        return {"scaling": (*self.stack, 1)}
+    def _states(self) -> dict[str, tuple[int, ...]]:
+        return {"scaling": (*self.layers, 1)}
 
     def __call__(self, *arguments: Any, preferred_element_type: Any = None, **options: Any) -> Array:
         function: Any = einsum if isinstance(arguments[0], str) else dot_general
         x, kernel = arguments[1:] if function is einsum else arguments[:2]
         options["preferred_element_type"] = x.dtype if preferred_element_type is None else preferred_element_type
-        return function(*arguments, kernel=1, **self.options(x, kernel), **options)
+        return function(*arguments, kernel=1, **self._options(x, kernel), **options)
 
 
 def convert(model: nnx.Module, judge: Judge, recipe: Recipe, sum_dtype: Any) -> None:
@@ -64,9 +64,9 @@ def _hooked(layer: Any) -> Product:
         own = (
             layer.kernel_shape
             if isinstance(layer, nnx.Einsum)
-            else [*getattr(layer, "batch_axis", ()), *sum(_sides(layer), ())]
+            else [*getattr(layer, "batch_axis", {}).values(), *sum(_sides(layer), ())]
         )
-        setattr(layer, _hook(layer), nnx.data(Product(layer.kernel.shape[: -len(own)])))
+        setattr(layer, _hook(layer), nnx.data(Product(stack(layer.kernel.shape, own))))
         if layer.promote_dtype is dtypes.promote_dtype:
             layer.promote_dtype = _promote_all_but_the_kernel
     return getattr(layer, _hook(layer))

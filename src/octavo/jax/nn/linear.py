@@ -10,7 +10,7 @@ from octavo.jax import checks
 from octavo.jax.mesh.collective import CollectiveOpSet
 from octavo.jax.nn import parameters
 from octavo.jax.nn.parameters import Metadata
-from octavo.jax.nn.state import Layer
+from octavo.jax.nn.state import Layer, stack
 from octavo.jax.ops.dense.api import dense, grouped_dense
 from octavo.limits import MAX_GROUPS
 from octavo.recipes import Recipe
@@ -34,14 +34,14 @@ class Linear(Layer, nnx.Linear):
             raise TypeError(f"the recipe decides how Linear multiplies, so it does not take {unused}")
         super().__init__(in_features, out_features, rngs=rngs, **options)
         self.collective_op_set = collective_op_set
-        self.follow(recipe, rngs)
+        self._follow(recipe, rngs)
 
-    def states(self) -> dict[str, tuple[int, ...]]:
-        return {"scaling": (*self.kernel.shape[:-2], 1)}
+    def _states(self) -> dict[str, tuple[int, ...]]:
+        return {"scaling": (*stack(self.kernel.shape, (self.in_features, self.out_features)), 1)}
 
     def __call__(self, inputs: Array, out_sharding: Any = None) -> Array:
         x, kernel, bias = parameters.cast(inputs, self.dtype), self.kernel[...], parameters.value(self.bias)
-        y = dense(x, kernel, bias, collective_op_set=self.collective_op_set, **self.options(x, kernel))
+        y = dense(x, kernel, bias, collective_op_set=self.collective_op_set, **self._options(x, kernel))
         return y if out_sharding is None else sharding.reshard(y, out_sharding)
 
 
@@ -65,14 +65,14 @@ class GroupedLinear(Layer):
     ) -> None:
         parameters.check_sizes(num_groups=num_groups, in_features=in_features, out_features=out_features)
         checks.at_most("num_groups", num_groups, MAX_GROUPS)
-        self.dtype, shape = dtype, (in_features, out_features)
-        self.kernel = parameters.kernel(rngs, kernel_init, (num_groups,), shape, param_dtype, kernel_metadata)
+        self.dtype, self.shape = dtype, (num_groups, in_features, out_features)
+        self.kernel = parameters.kernel(rngs, kernel_init, (num_groups,), self.shape[1:], param_dtype, kernel_metadata)
         self.bias = parameters.bias(use_bias, (num_groups, out_features), param_dtype, bias_metadata)
-        self.follow(recipe, rngs)
+        self._follow(recipe, rngs)
 
-    def states(self) -> dict[str, tuple[int, ...]]:
-        return {"scaling": self.kernel.shape[:-2]}
+    def _states(self) -> dict[str, tuple[int, ...]]:
+        return {"scaling": (*stack(self.kernel.shape, self.shape), self.shape[0])}
 
     def __call__(self, x: Array, group_sizes: Array, group_offset: Array | int | None = None) -> Array:
         x, kernel, bias = parameters.cast(x, self.dtype), self.kernel[...], parameters.value(self.bias)
-        return grouped_dense(x, kernel, group_sizes, bias, group_offset=group_offset, **self.options(x, kernel))
+        return grouped_dense(x, kernel, group_sizes, bias, group_offset=group_offset, **self._options(x, kernel))

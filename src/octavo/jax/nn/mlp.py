@@ -10,7 +10,7 @@ from octavo.activations import Activation
 from octavo.jax.mesh.collective import CollectiveOpSet
 from octavo.jax.nn import parameters
 from octavo.jax.nn.parameters import Metadata
-from octavo.jax.nn.state import Layer
+from octavo.jax.nn.state import Layer, stack
 from octavo.jax.ops.layernorm.api import NORMS, layernorm_mlp
 from octavo.recipes import Recipe
 
@@ -55,10 +55,11 @@ class LayerNormMLP(Layer):
         self.up_bias = parameters.bias(use_bias, columns, param_dtype)
         self.down_bias = parameters.bias(use_bias, (hidden_size,), param_dtype)
         self.in_features, self.out_features = hidden_size, columns
-        self.follow(recipe, rngs)
+        self._follow(recipe, rngs)
 
-    def states(self) -> dict[str, tuple[int, ...]]:
-        return dict.fromkeys(("up_scaling", "down_scaling"), (*self.down.shape[:-2], 1))
+    def _states(self) -> dict[str, tuple[int, ...]]:
+        layers = stack(self.down.shape, (self.out_features[-1], self.in_features))
+        return dict.fromkeys(("up_scaling", "down_scaling"), (*layers, 1))
 
     def __call__(self, x: Array) -> Array:
         x, up, down = parameters.cast(x, self.dtype), self.up[...], self.down[...]
@@ -71,5 +72,5 @@ class LayerNormMLP(Layer):
             *self.norm,
             activation=self.activation,
             collective_op_set=self.collective_op_set,
-            **self.options(x, up, down),
+            **self._options(x, up, down),
         )

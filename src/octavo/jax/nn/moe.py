@@ -13,7 +13,7 @@ from octavo.jax import backends, checks
 from octavo.jax.mesh import plan
 from octavo.jax.nn import parameters
 from octavo.jax.nn.parameters import Metadata
-from octavo.jax.nn.state import Layer
+from octavo.jax.nn.state import Layer, stack
 from octavo.jax.ops.moe.api import moe
 from octavo.limits import MAX_GROUPS, MAX_TOP_K
 from octavo.recipes import Recipe
@@ -52,16 +52,17 @@ class Experts(Layer):
         parameters.check_sizes(num_experts=num_experts, hidden_size=hidden_size, intermediate_size=intermediate_size)
         checks.at_most("num_experts", num_experts, MAX_GROUPS)
         self.activation, self.dtype = Activation.named(activation), dtype
-        stack, columns = (num_experts,), (2, intermediate_size) if self.activation.gated else (intermediate_size,)
+        self.shape = num_experts, intermediate_size, hidden_size
+        count, columns = (num_experts,), (2, intermediate_size) if self.activation.gated else (intermediate_size,)
         first, second = (hidden_size, *columns), (intermediate_size, hidden_size)
-        self.gate_up = parameters.kernel(rngs, kernel_init, stack, first, param_dtype, gate_up_metadata)
-        self.down = parameters.kernel(rngs, kernel_init, stack, second, param_dtype, down_metadata)
+        self.gate_up = parameters.kernel(rngs, kernel_init, count, first, param_dtype, gate_up_metadata)
+        self.down = parameters.kernel(rngs, kernel_init, count, second, param_dtype, down_metadata)
         self.gate_up_bias = parameters.bias(use_bias, (num_experts, *columns), param_dtype)
         self.down_bias = parameters.bias(use_bias, (num_experts, hidden_size), param_dtype)
-        self.follow(recipe, rngs)
+        self._follow(recipe, rngs)
 
-    def states(self) -> dict[str, tuple[int, ...]]:
-        return dict.fromkeys(("gate_up_scaling", "down_scaling"), self.down.shape[:-2])
+    def _states(self) -> dict[str, tuple[int, ...]]:
+        return dict.fromkeys(("gate_up_scaling", "down_scaling"), (*stack(self.down.shape, self.shape), self.shape[0]))
 
     def __call__(
         self, x: Array, expert_ids: Array, expert_weights: Array, group_offset: Array | int | None = None
@@ -78,7 +79,7 @@ class Experts(Layer):
             gate_up_bias=parameters.value(self.gate_up_bias),
             down_bias=parameters.value(self.down_bias),
             group_offset=group_offset,
-            **self.options(x, gate_up, down),
+            **self._options(x, gate_up, down),
         )
 
 

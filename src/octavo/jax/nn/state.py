@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -12,7 +12,7 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 from jax import Array, lax
 
 from octavo.jax.ops.dense.api import resolve
-from octavo.jax.ops.dense.delayed import DelayedState
+from octavo.jax.ops.dense.delayed import DelayedState, factors_from
 from octavo.jax.ops.quantize import stochastic
 from octavo.recipes import Recipe
 
@@ -38,39 +38,45 @@ class Scaling(nnx.Module):
         state = jax.tree.map(lambda x: lax.broadcast(x, shape[:-1]), DelayedState.create(recipe, shape[-1]))
         self.factors, self.history, self.recipe = Factors(state.factors, recipe=recipe), History(state.history), recipe
 
-    def read(self, kernel: Array) -> DelayedState:
+    def _read(self, kernel: Array) -> DelayedState:
         """Return the state for a call with `kernel`."""
-        return DelayedState(_watched(self.factors[...], kernel), self.history[...], self.recipe)
+        factors, history = self.factors[...], self.history[...]
+        # In a stack of three layers, an update cannot tell their axis from that of x, the kernel and dy. A call can.
+        own = jnp.where(history[..., 0] > 0, factors_from(lax.stop_gradient(history), self.recipe), factors)
+        return DelayedState(_watched(factors, kernel, lax.stop_gradient(own)), history, self.recipe)
 
 
 class Layer(nnx.Module):
-    """A module with a `recipe`. Assigning one makes any state that it needs, and drops any other."""
+    """A module with a `recipe`. Assigning one makes any state that it needs, and drops any other.
+
+    It has no public methods, since `nnx.tabulate` compiles each of those on its own.
+    """
 
     recipe: Any
     rngs: Any = None
     sum_dtype: Any = jnp.float32
 
-    def states(self) -> dict[str, tuple[int, ...]]:
+    def _states(self) -> dict[str, tuple[int, ...]]:
         """Return the attribute that holds each kernel's `Scaling`, and its shape."""
         raise NotImplementedError
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "recipe":
             value = resolve(value)
-            for attribute, shape in self.states().items():
+            for attribute, shape in self._states().items():
                 old = getattr(self, attribute, None)
                 if old is None or old.recipe.formats_key != value.formats_key:
                     setattr(self, attribute, nnx.data(value.delayed and Scaling(value, shape)))
         super().__setattr__(name, value)
 
-    def follow(self, recipe: str | Recipe | None, rngs: nnx.Rngs) -> None:
+    def _follow(self, recipe: str | Recipe | None, rngs: nnx.Rngs) -> None:
         self.recipe = recipe
         self.rngs = nnx.data(rngs["rounding"].fork() if self.recipe.stochastic_rounding else None)
 
-    def options(self, x: Array, *kernels: Array) -> dict[str, Any]:
+    def _options(self, x: Array, *kernels: Array) -> dict[str, Any]:
         """Return the keywords of a call. Without a stream, as when the recipe came later, the operands give the key."""
-        scalings = [getattr(self, name) for name in self.states()]
-        states = tuple(each and each.read(kernel) for each, kernel in zip(scalings, kernels, strict=True))
+        scalings = [getattr(self, name) for name in self._states()]
+        states = tuple(each and each._read(kernel) for each, kernel in zip(scalings, kernels, strict=True))
         key = self.rngs() if self.rngs is not None and self.recipe.stochastic_rounding else None
         return {
             "recipe": self.recipe,
@@ -78,6 +84,18 @@ class Layer(nnx.Module):
             "key": stochastic.key_for(self.recipe, key, x, *kernels),
             "sum_dtype": self.sum_dtype,
         }
+
+
+def stack(shape: Sequence[int], own: Sequence[int]) -> tuple[int, ...]:
+    """Return the dimensions that any `vmap` has added to a kernel's `own`. They need not be its first."""
+    rest, added = list(own), list[int]()
+    for size in reversed(shape):
+        if rest[-1:] == [size]:
+            rest.pop()
+        else:
+            added.insert(0, size)
+    # A kernel of other sizes has taken the place of the layer's.
+    return tuple(shape[: -len(own)] if rest else added)
 
 
 def update_scaling(model: Any, grads: Any) -> None:
@@ -136,16 +154,17 @@ def _step(recipe: Recipe, factors: Array, history: Array, amaxes: Array, tally: 
 
 
 @jax.custom_jvp
-def _watched(factors: Array, kernel: Array) -> Array:
-    return factors
+def _watched(factors: Array, kernel: Array, values: Array) -> Array:
+    """Return `values`, whose gradient goes to the factors."""
+    return values
 
 
 @functools.partial(_watched.defjvp, symbolic_zeros=True)
-def _refuse_stale(primals: tuple[Array, Array], tangents: tuple[Any, Any]) -> tuple[Array, Array]:
+def _refuse_stale(primals: tuple[Array, ...], tangents: tuple[Any, ...]) -> tuple[Array, Array]:
     # Training would go on with the first step's scales, and nothing would say so.
     if isinstance(tangents[0], jax.custom_derivatives.SymbolicZero):
         raise ValueError(
             "delayed scaling needs the gradient of its factors: differentiate with "
             "argnums=nnx.DiffState(0, octavo.jax.nn.TRAINED), and give the result to update_scaling"
         )
-    return primals[0], tangents[0]
+    return primals[2], tangents[0]

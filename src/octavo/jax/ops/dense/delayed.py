@@ -55,15 +55,24 @@ class DelayedState:
         if not isinstance(gradient, DelayedState):
             raise TypeError(f"gradient must be the state's own, a DelayedState, got {type(gradient).__name__}")
         checks.like("gradient.factors", gradient.factors, self.factors.shape)
-        amax, delayed = tally.largest(gradient.factors, gradient.history, self.history), self.recipe.delayed
-        assert delayed is not None
+        if self.factors.shape[-2] != 3:
+            raise ValueError(
+                f"the states of a stack of layers must be stacked along axis 0, as [layers, 3, groups], "
+                f"got factors of shape {list(self.factors.shape)}"
+            )
+        amax = tally.largest(gradient.factors, gradient.history, self.history)
         # An idle group or an overflow says nothing of the scale, and an infinity would freeze it for a whole history.
         seen = jnp.isfinite(amax) & (amax > 0)
         pushed = jnp.concatenate([amax[..., None], self.history[..., :-1]], -1)
         history = jnp.where(seen[..., None], pushed, self.history)
-        largest = history.max(-1) if delayed.amax == "max" else amax
-        factors = [delayed_factor(limit, largest[..., i, :]) for i, limit in enumerate(self.recipe.limits)]
-        return DelayedState(jnp.where(seen, jnp.stack(factors, -2), self.factors), history, self.recipe)
+        return DelayedState(jnp.where(seen, factors_from(history, self.recipe), self.factors), history, self.recipe)
+
+
+def factors_from(history: Array, recipe: Recipe) -> Array:
+    """Return the factors [..., 3, groups] that a history calls for, wherever it has an amax."""
+    assert recipe.delayed is not None
+    largest = history.max(-1) if recipe.delayed.amax == "max" else history[..., 0]
+    return jnp.stack([delayed_factor(limit, largest[..., i, :]) for i, limit in enumerate(recipe.limits)], -2)
 
 
 jax.export.register_pytree_node_serialization(
