@@ -62,7 +62,8 @@ def for_plan(up: Adapter | None, down: Adapter | None, dtype: torch.dtype | None
         return (), (), (), ()
     factors: list[Tensor | None] = [None] * 4
     scales: list[Tensor | None] = [None, None]
-    ranks, experts_last = [1, 1], list[int]()
+    ranks = [1, 1]
+    experts_last: list[int] = []
     for index, adapter in enumerate((up, down)):
         if adapter is not None:
             a, b, scale = adapter
