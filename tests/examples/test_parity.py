@@ -48,7 +48,7 @@ def test_every_variant_trains(run, tmp_path):
     others = [name for name in parity.VARIANTS if name not in ("bf16", "fp8_block", *parity.ADAM8)]
     run("--steps", "3", "--models", "moe", "--variants", *others)
     curves = [json.loads(path.read_text())["held_out_loss"] for path in (tmp_path / "runs").glob("*.json")]
-    assert len(curves) == 9
+    assert len(curves) == 12
     assert all(curve["3"] < curve["1"] for curve in curves)
 
 
