@@ -44,6 +44,13 @@ def as_block(mlp, x):
     return blocks.feed_forward(x, None, blocks.Norm(mlp.norm.weight, mlp.norm.eps), layers, add=False)[0]
 
 
+def expert_step(experts, x, ids, weights, dy):
+    x, weights = x.clone().requires_grad_(), weights.clone().requires_grad_()
+    y = experts(x, ids, weights)
+    y.backward(dy)
+    return y, x.grad, weights.grad
+
+
 def mine(x, dim):
     """This rank's block along `dim`, or with None, all."""
     if dim is None:

@@ -23,8 +23,8 @@ def exchange(group: "dist.ProcessGroup", message: Any, timeout: float | None = N
     mine = torch.frombuffer(bytearray(json.dumps(message).ljust(_MESSAGE_BYTES), "ascii"), dtype=torch.uint8)
     everyone = mine.repeat(group.size(), 1)
     carrier = group if torch.device("cpu") in _private.group_devices(group) else twin(group)
-    # To PyTorch, zero means no further limit.
-    carrier.allgather([list(everyone)], [mine]).wait(datetime.timedelta(seconds=timeout or 0))
+    # Gloo's gather would go round a ring, a rank at a time. To PyTorch, a timeout of zero means no further limit.
+    carrier.alltoall_base(everyone, everyone.clone(), [], []).wait(datetime.timedelta(seconds=timeout or 0))
     return [json.loads(row.tobytes()) for row in everyone.numpy()]
 
 

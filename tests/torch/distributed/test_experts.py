@@ -16,7 +16,7 @@ import octavo.torch as ot
 from octavo.torch.distributed.parallel import ExpertParallel, Replicated
 from octavo.torch.ops.moe.layer import Sparse
 from octavo.torch.ops.plans import gradient
-from tests.support.parallel import close, compare, mesh, mine, same_gradients, shaken, styled
+from tests.support.parallel import close, compare, expert_step, mesh, mine, same_gradients, shaken, styled
 from tests.support.ranks import World
 from tests.support.shared_memory import emulated_gpu
 
@@ -42,19 +42,14 @@ def test_moe_matches_one_process(world):
     world.run(each_recipe)
 
 
-def run(experts, x, ids, weights, dy):
-    x, weights = x.clone().requires_grad_(), weights.clone().requires_grad_()
-    y = experts(x, ids, weights)
-    y.backward(dy)
-    return y, x.grad, weights.grad
-
-
 def routed(ids, capacity):
     ids, plain = torch.tensor(ids, dtype=torch.int64).view(-1, 2), shaken(ot.Experts(4, 64, 32, dtype=torch.bfloat16))
     model = styled(plain, ExpertParallel(capacity=capacity, average=False))
     x, dy = torch.randn(2, len(ids), 64).bfloat16()
     inputs = x, ids, torch.rand(ids.shape), dy
-    for got, expected in zip(run(model, *[mine(t, 0) for t in inputs]), run(plain, *inputs), strict=True):
+    for got, expected in zip(
+        expert_step(model, *[mine(t, 0) for t in inputs]), expert_step(plain, *inputs), strict=True
+    ):
         assert torch.equal(got, mine(expected, 0))
     same_gradients(model, plain, 0)
     assert not model.overflow
@@ -74,7 +69,9 @@ def in_chunks():
         inputs = x, torch.randint(-1, 6, (tokens, 3)), torch.rand(tokens, 3), dy
         model = styled(plain, ExpertParallel(chunks=2 + rank, average=False))
         call = functools.partial(checkpoint, model, use_reentrant=False) if recompute else model
-        for got, expected in zip(run(call, *[mine(t, 0) for t in inputs]), run(plain, *inputs), strict=True):
+        for got, expected in zip(
+            expert_step(call, *[mine(t, 0) for t in inputs]), expert_step(plain, *inputs), strict=True
+        ):
             close(got, mine(expected, 0), 1e-6)
         # Chunks move the blocks of the weights' gradients, and so what underflows in them.
         same_gradients(model, plain, 1e-5)
@@ -92,19 +89,49 @@ def in_chunks():
         events.append("GEMMs")
         return usual(*arguments)
 
+    def read(sizes, usual=torch.Tensor.tolist):
+        events.append("read")
+        return usual(sizes)
+
     model, saved = styled(plain, ExpertParallel(chunks=2)), []
     with (
+        mock.patch("octavo.torch.groups.readable", lambda _: False),
+        mock.patch.object(torch.Tensor, "tolist", read),
         mock.patch.object(dist, "all_to_all_single", started),
         mock.patch.object(gradient, "execute", execute),
         torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t),
     ):
-        run(model, *inputs)
+        expert_step(model, *inputs)
     assert not any(t.itemsize == 1 and t.ndim > 2 for t in saved), "a quantised weight is kept"
     return " ".join(events)
 
 
-def test_chunks_travel_while_the_experts_work_on_others(worlds):
-    assert worlds(2).run(in_chunks) == [" ".join(["send send wait GEMMs send wait GEMMs send wait wait"] * 2)] * 2
+def test_the_experts_work_on_one_chunk_while_sizes_are_read_and_others_travel(worlds):
+    forward = "send wait GEMMs read send send wait GEMMs send wait wait"
+    assert worlds(2).run(in_chunks) == [forward + " send send wait GEMMs send wait GEMMs send wait wait"] * 2
+
+
+def any_routing_in_chunks():
+    """The first chunk's room may go unused, or run out of rows or of slots. Ranks differ in their tokens and k."""
+    rank, ranks = dist.get_rank(), dist.get_world_size()
+    for seed, recipe in enumerate(["fp8_block", None] * 6):
+        torch.manual_seed(seed)
+        plain, counts = ot.Experts(7, 128, 32, recipe=recipe), torch.randint(30, (ranks,))
+        counts[seed % ranks] *= seed % 4
+        own, tokens = slice(int(counts[:rank].sum()), int(counts[: rank + 1].sum())), int(counts.sum())
+        (x, dy), weights = torch.randn(2, tokens, 128), torch.rand(tokens, 4)
+        ids, width = torch.randint(-1, [8, 2, 5][seed // 4], (tokens, 4)), 3 if rank else 4
+        ids[counts[0] :, 3] = -1
+        model = styled(plain, ExpertParallel(chunks=2 + seed % 3 if rank == 1 else None, average=False))
+        y, dx, dweights = expert_step(plain, x, ids, weights, dy)
+        got = expert_step(model, x[own], ids[own, :width], weights[own, :width], dy[own])
+        for ours, theirs in zip(got, (y, dx, dweights[:, :width]), strict=True):
+            close(ours, theirs[own], 1e-6)
+        same_gradients(model, plain, 1e-5)
+
+
+def test_any_routing_fits_a_first_chunk_of_fixed_size_and_the_others(worlds):
+    worlds(3).run(any_routing_in_chunks)
 
 
 def on_the_kernels():
@@ -113,8 +140,8 @@ def on_the_kernels():
         inputs = x, torch.randint(-1, 5, (40, 3)), torch.rand(40, 3), dy
         model = styled(plain, ExpertParallel(chunks=2, average=False))
         with mock.patch.object(Sparse, "of", wraps=Sparse.of) as sparse:
-            results = run(model, *[mine(t, 0) for t in inputs])
-        for got, expected in zip(results, run(plain, *inputs), strict=True):
+            results = expert_step(model, *[mine(t, 0) for t in inputs])
+        for got, expected in zip(results, expert_step(plain, *inputs), strict=True):
             close(got, mine(expected, 0), 2**-7)
         same_gradients(model, plain, 2**-7)
     return sparse.call_count
@@ -153,14 +180,14 @@ def test_tokens_and_gradients_go_in_fp8_and_return_in_bf16_with_at_most_one_read
     assert worlds(2).run(traffic, capacity) == [(reads, [torch.uint8, torch.bfloat16] * 2)] * 2
 
 
-def bytes_sent():
+def bytes_sent(chunks):
     """Return the bytes of a step for other ranks, and those of a BF16 exchange of every slot. I has no part in them."""
     experts, hidden, top_k, tokens, rank = 128, 2048, 8, 128, dist.get_rank()
-    model = styled(ot.Experts(experts, hidden, 1, dtype=torch.bfloat16), ExpertParallel(average=True))
+    model = styled(ot.Experts(experts, hidden, 1, dtype=torch.bfloat16), ExpertParallel(chunks=chunks, average=True))
     torch.manual_seed(rank)
     ids, (x, dy) = torch.rand(tokens, experts).argsort()[:, :top_k], torch.randn(2, tokens, hidden).bfloat16()
     with mock.patch.object(dist, "all_to_all_single", wraps=dist.all_to_all_single) as exchange:
-        run(model, x, ids, torch.rand(ids.shape), dy)
+        expert_step(model, x, ids, torch.rand(ids.shape), dy)
     sent = 0
     for _, rows, *splits in (call.args for call in exchange.call_args_list):
         sent += rows.nbytes - (splits[1][rank] if splits else 1) * rows[0].nbytes
@@ -173,8 +200,9 @@ def bytes_sent():
 
 def test_qwen3_30b_a3b_on_eight_ranks_sends_about_half_the_bytes():
     with World(8) as world:
-        ours, plain = map(sum, zip(*world.run(bytes_sent), strict=True))
-    assert ours <= 0.55 * plain
+        for chunks in (None, 2):
+            ours, plain = map(sum, zip(*world.run(bytes_sent, chunks), strict=True))
+            assert ours <= 0.55 * plain
 
 
 def wide_routing():
@@ -182,10 +210,10 @@ def wide_routing():
     plain, rank = ot.Experts(7, 128, 32), dist.get_rank()
     x, dy, weights, ids = *torch.randn(2, 18, 128), torch.rand(18, 5), torch.randint(-1, 8, (18, 5))
     ids[6:, 4] = -1
-    width, expected = 4 if rank else 5, run(plain, x, ids, weights, dy)
+    width, expected = 4 if rank else 5, expert_step(plain, x, ids, weights, dy)
     for capacity in (None, 20):
         model = styled(plain, ExpertParallel(capacity=capacity, average=False))
-        got = run(model, mine(x, 0), mine(ids, 0)[:, :width], mine(weights, 0)[:, :width], mine(dy, 0))
+        got = expert_step(model, mine(x, 0), mine(ids, 0)[:, :width], mine(weights, 0)[:, :width], mine(dy, 0))
         for ours, theirs in zip(got, (*expected[:2], expected[2][:, :width]), strict=True):
             close(ours, mine(theirs, 0), 1e-6)
         same_gradients(model, plain, 1e-6)
@@ -265,6 +293,8 @@ def disagreements():
         with pytest.raises(ValueError, match="must agree.*gradients off"), torch.set_grad_enabled(odd):
             model(x)
         assert not model.requires_grad_(False)(x).requires_grad
+    with pytest.raises(ValueError, match="must agree.*no capacity"):
+        styled(ot.MoE(4, 32, 16, 2), ExpertParallel(capacity=8 if odd else None))(x)
 
 
 def test_ranks_that_disagree_all_raise(worlds):

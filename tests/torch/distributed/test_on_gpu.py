@@ -1,5 +1,6 @@
 """Two processes share one card, over gloo and symmetric memory. They take turns, so this tests no overlap."""
 
+import copy
 import datetime
 import itertools
 import os
@@ -11,6 +12,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor.parallel import parallelize_module
 
 import octavo.torch as ot
 import octavo.torch.distributed as od
@@ -19,6 +21,7 @@ from octavo.torch.distributed import atomic, chunks
 from octavo.torch.distributed.parallel.streams import Streams
 from octavo.torch.distributed.schedules import Product
 from octavo.torch.ops.gemm.reference import Options
+from tests.support.parallel import close, expert_step, mine
 from tests.support.ranks import RankError, World
 from tests.support.sharded_gemms import OPS, check, check_kept_rows
 
@@ -144,6 +147,28 @@ def test_ranks_compare_and_reseed_with_no_wait_for_the_gpu(pair):
     assert torch.equal(first[:2], second[:2])
     for one, other in (first[:2], first[2:], (first[2], second[2])):
         assert abs((one == other).float().mean() - 0.5) < 0.05
+
+
+def experts_in_chunks():
+    mesh, made = DeviceMesh.from_group(dist.group.WORLD, "cuda"), {"device": "cuda", "dtype": torch.bfloat16}
+    torch.manual_seed(0)
+    plain = ot.Experts(8, 512, 256, **made)
+    for count, reach in itertools.product((None, 2, 3), (8, 5)):
+        style = od.ExpertParallel(chunks=count)
+        model, (x, dy) = (
+            parallelize_module(copy.deepcopy(plain), mesh, style, src_data_rank=None),
+            torch.randn(2, 5000, 512, **made),
+        )
+        inputs = x, torch.randint(-1, reach, (5000, 3), device="cuda"), torch.rand(5000, 3, device="cuda"), dy
+        ours, theirs = expert_step(model, *[mine(each, 0) for each in inputs]), expert_step(plain, *inputs)
+        for got, expected in zip(ours, theirs, strict=True):
+            close(got, mine(expected, 0), 2**-6)
+        close(2 * model.down_proj.grad.to_local(), mine(plain.down_proj.grad, 0), 2**-5)
+        plain.zero_grad()
+
+
+def test_experts_exchange_chunks_on_their_streams(pair):
+    pair.run(experts_in_chunks)
 
 
 def lose_a_rank():

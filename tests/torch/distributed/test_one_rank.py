@@ -19,7 +19,8 @@ from octavo.torch.distributed.parallel import (
     TensorParallel,
     fp8_all_gather,
 )
-from tests.support.parallel import as_block, close, same_gradients
+from octavo.torch.ops.plans import gradient
+from tests.support.parallel import as_block, close, expert_step, same_gradients
 
 
 @pytest.fixture
@@ -51,6 +52,26 @@ def test_styles_match_the_plain_modules(mesh):
         for got, expected in zip(*results, strict=True):
             close(got, expected, 2**-7)
         same_gradients(model, plain, 2**-7)
+
+
+def test_the_first_chunk_is_queued_before_the_device_has_the_sizes(mesh, monkeypatch):
+    if mesh.device_type != "cuda":
+        pytest.skip("only a GPU lags behind its host")
+    made = {"device": "cuda", "dtype": torch.bfloat16}
+    plain, (x, dy) = ot.Experts(4, 512, 256, **made), torch.randn(2, 9000, 512, **made)
+    inputs = x, torch.randint(-1, 4, (9000, 3), device="cuda"), torch.rand(9000, 3, device="cuda"), dy
+    model, expected = (
+        parallelize_module(copy.deepcopy(plain), mesh, ExpertParallel(chunks=2)),
+        expert_step(plain, *inputs),
+    )
+    expert_step(model, *inputs)
+    reached, seen, usual = torch.cuda.Event(), [], gradient.execute
+    monkeypatch.setattr(gradient, "execute", lambda *given: (usual(*given), seen.append(reached.query()))[0])
+    _private.spin(2**31)
+    reached.record()
+    for ours, theirs in zip(expert_step(model, *inputs), expected, strict=True):
+        close(ours, theirs, 2**-7)
+    assert seen[:2] == [False, True]
 
 
 def test_unused_slots_take_no_memory(mesh, dirty):

@@ -46,6 +46,13 @@ class Lane:
     def current(self) -> contextlib.AbstractContextManager[object]:
         return contextlib.nullcontext() if self.stream is None else torch.cuda.stream(self.stream)
 
+    def share(self, *tensors: Tensor) -> None:
+        """Keep the memory of tensors that both streams use from being handed out again before both are done."""
+        if self.stream is not None:
+            for tensor in tensors:
+                tensor.record_stream(self.stream)
+                tensor.record_stream(torch.cuda.current_stream(self.device))
+
     def mark(self) -> Wait:
         """Return a wait for what the lane has been given so far."""
         return no_wait if self.stream is None else self.stream.record_event().wait

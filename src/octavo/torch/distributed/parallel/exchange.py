@@ -8,6 +8,7 @@ that back. Chunks travel while the experts work on others, so in each pass one n
 The nodes pass empty tickets, and find what travels in their `_Traffic`.
 """
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -20,8 +21,9 @@ from torch import Tensor
 from octavo.formats import Format, cdiv
 from octavo.torch import autograd
 from octavo.torch.distributed import chunks
+from octavo.torch.distributed.lane import Lane
 from octavo.torch.distributed.parallel import travel
-from octavo.torch.distributed.parallel.routes import Order, Route, Sorted, by_copy, numbered
+from octavo.torch.distributed.parallel.routes import Chunk, Order, Route, Terms, by_copy, numbered
 from octavo.torch.ops.moe.layer import Sparse
 from octavo.torch.ops.permute.reference import take
 from octavo.torch.ops.quantize.api import quantize
@@ -41,14 +43,22 @@ class Cargo(NamedTuple):
     layout: tuple[Format, torch.dtype, torch.dtype, int] | None
 
     @classmethod
-    def of(cls, x: Tensor, format: Format | None, order: Order, *notes: Tensor) -> "Cargo":
+    def of(cls, x: Tensor, format: Format | None, *notes: Tensor) -> "Cargo":
         data, layout = x, None
         if format is not None:
             q = quantize(x, format)
             data, layout = chunks.raw(q.data), (format, q.data.dtype, q.scales.dtype, q.scales.shape[1])
             notes = _words(q.scales), *notes
-        joined = torch.cat(notes, 1).index_select(0, order.lines) if notes else None
-        return cls(data.index_select(0, order.lines), joined, x.dtype, layout)
+        return cls(data, torch.cat(notes, 1) if notes else None, x.dtype, layout)
+
+    def parts(self) -> list[Tensor]:
+        return [self.data] if self.notes is None else [self.data, self.notes]
+
+    def holding(self, parts: list[Tensor]) -> "Cargo":
+        return self._replace(data=parts[0], notes=parts[1] if parts[1:] else None)
+
+    def take(self, lines: Tensor) -> "Cargo":
+        return self.holding([part.index_select(0, lines) for part in self.parts()])
 
     def rows(self, width: int) -> Any:
         if self.layout is None or self.notes is None:
@@ -56,19 +66,6 @@ class Cargo(NamedTuple):
         format, of_data, of_scales, count = self.layout
         scales, odd = self.notes.view(of_scales)[:, :count], is_odd(format, width)
         return assemble(self.data.view(of_data), scales, None, None, format, -1, self.dtype, odd=odd)
-
-
-def load(x: Tensor, weights: Tensor, rows: Sorted, format: Format | None, top_k: int) -> Cargo:
-    """Return the rows of x, with `top_k` ids and fp32 weights."""
-    ids, bits = rows.ids.int(), weights.detach().view(torch.int32)
-    if more := top_k - ids.shape[1]:
-        ids, bits = F.pad(ids, (0, more), value=-1), F.pad(bits, (0, more))
-    cargo = Cargo.of(x.detach(), format, rows.order, ids, bits)
-    if rows.lost is not None and cargo.notes is not None:
-        # Under a capacity, padding travels too.
-        padding = by_copy(rows.order.places, len(cargo.data), ids.new_zeros(()), 1).bool()
-        cargo.notes[:, cargo.notes.shape[1] - 2 * top_k :][:, :top_k].masked_fill_(padding[:, None], -1)
-    return cargo
 
 
 def _words(scales: Tensor) -> Tensor:
@@ -79,36 +76,43 @@ def _words(scales: Tensor) -> Tensor:
     return words
 
 
+# A stream has a pool of memory to itself, so there is one lane for each device.
+_lane = functools.cache(Lane)
+
+
 class _Traffic:
     """What is on its way, in one pass of one call."""
 
-    def __init__(self, route: Route) -> None:
-        self.route, self.spans = route, chunks.spans([*map(sum, route.sent)])
-        self._coming: dict[int, tuple[Cargo, list[Any]]] = {}
+    def __init__(self, terms: Terms) -> None:
+        self.group, self.needs = terms.group, terms.needs
+        self.chunks: list[Chunk] = []
+        self.coming: dict[int, tuple[Cargo, list[Any]]] = {}
         self._back: dict[str, Tensor] = {}
         self._works: list[Any] = []
 
+    def span(self, chunk: int) -> slice:
+        return chunks.spans([sum(each.sent) for each in self.chunks])[chunk]
+
     def send(self, cargo: Cargo, chunk: int) -> None:
-        group, sent, received = self.route.group, self.route.sent[chunk], self.route.received[chunk]
-        parts = [part for part in cargo[:2] if isinstance(part, Tensor)]
-        outs = [part.new_empty(sum(received), part.shape[1]) for part in parts]
+        sent, received, _ = self.chunks[chunk]
+        outs = [part.new_empty(sum(received), part.shape[1]) for part in cargo.parts()]
         works = [
-            dist.all_to_all_single(out, part[self.spans[chunk]], received, sent, group, async_op=True)
-            for out, part in zip(outs, parts, strict=True)
+            dist.all_to_all_single(out, part, received, sent, self.group, async_op=True)
+            for out, part in zip(outs, cargo.parts(), strict=True)
         ]
-        self._coming[chunk] = cargo._replace(data=outs[0], notes=outs[1] if outs[1:] else None), works
+        self.coming[chunk] = cargo.holding(outs), works
 
     def receive(self, chunk: int) -> Cargo:
-        cargo, works = self._coming.pop(chunk)
+        cargo, works = self.coming.pop(chunk)
         for work in works:
             work.wait()
         return cargo
 
     def send_back(self, name: str, rows: Tensor, chunk: int) -> None:
         if name not in self._back:
-            self._back[name] = rows.new_empty(self.spans[-1].stop, rows.shape[1])
-        out, sizes = self._back[name][self.spans[chunk]], (self.route.sent[chunk], self.route.received[chunk])
-        self._works.append(dist.all_to_all_single(out, rows.contiguous(), *sizes, self.route.group, async_op=True))
+            self._back[name] = rows.new_empty(self.span(-1).stop, rows.shape[1])
+        out, (sent, received, _) = self._back[name][self.span(chunk)], self.chunks[chunk]
+        self._works.append(dist.all_to_all_single(out, rows.contiguous(), sent, received, self.group, async_op=True))
 
     def collect(self, order: Order) -> dict[str, Tensor]:
         """Wait for all that was sent back, and return each token's sum of it."""
@@ -125,38 +129,71 @@ class Journey(NamedTuple):
         first, share: this rank's block of the experts.
         unread: whether the experts read only the quantised rows, if those come.
         sparse: whether they then take no memory for unused slots. If not, each used slot gets a copy of its row.
-        for_dy: the format in which the results' gradient travels.
+        formats: those in which the tokens and the results' gradient travel.
     """
 
+    terms: Terms
     route: Route
-    order: Order
     first: int
     share: int
     unread: bool
     sparse: bool
-    for_dy: Format | None
+    formats: tuple[Format | None, Format | None]
 
-    def make(self, x: Tensor, weights: Tensor, anchor: Tensor, cargo: list[Cargo], experts: Experts) -> Tensor:
-        """Return each token's result. The one `cargo` is taken out of its list, to be freed once it has gone."""
-        traffic, tickets = _Traffic(self.route), []
-        order = self.order._replace(lines=self.order.lines[: traffic.spans[-1].stop])
-        for chunk in range(len(traffic.spans)):
-            traffic.send(cargo[0], chunk)
-        cargo.clear()
-        ticket = _Depart.apply(x, weights, anchor, traffic, order)
-        for chunk in range(len(traffic.spans)):
-            rows, ids, row_weights, slots = self._unload(traffic.receive(chunk), x.shape[1], self.route.slots[chunk])
+    def make(self, x: Tensor, weights: Tensor, anchor: Tensor, prepare: Callable[[], Experts]) -> Tensor:
+        """Return each token's result. What `prepare` queues needs no sizes, so it keeps the device busy too."""
+        traffic, route, lines = _Traffic(self.terms), self.route, self.route.order.lines
+        cargo, lane = self._load(x, weights), _lane(x.device)
+        if route.first is not None:
+            traffic.chunks.append(route.first)
+            traffic.send(self._padded(cargo, sum(route.first.sent)), 0)
+        if route.lost is None:
+            lane.fork()
+        experts, ticket = prepare(), _Depart.apply(x, weights, anchor, traffic, route.order)
+
+        def work(chunk: int) -> tuple[Tensor, Order | None]:
+            rows, ids, its_weights, slots = self._unload(
+                traffic.receive(chunk), x.shape[1], traffic.chunks[chunk].slots
+            )
             q = rows if isinstance(rows, Quantized) else None
             if q is not None:
                 rows = x.new_full((), math.nan).expand(q.shape) if self.unread else travel.values(q, q.dtype)
-            rows, row_weights = _Arrive.apply(ticket, [rows, row_weights], traffic, chunk, slots)
-            tickets.append(_Leave.apply(experts(rows, ids, row_weights, q), traffic, chunk, slots))
-        y: Tensor = _Return.apply(traffic, order, self.for_dy, *tickets)
+            rows, its_weights = _Arrive.apply(ticket, [rows, its_weights], traffic, chunk, slots)
+            return experts(rows, ids, its_weights, q), slots
+
+        done = [work(0)] if traffic.chunks else []
+        traffic.chunks += route.others()
+        # A collective waits for all that its stream has been given, so these leave from another.
+        for chunk in range(len(done), len(traffic.chunks)):
+            with lane.current():
+                traffic.send(cargo.take(lines[traffic.span(chunk)]), chunk)
+            lane.share(*cargo.parts(), lines, *traffic.coming[chunk][0].parts())
+        del cargo
+        tickets = [
+            _Leave.apply(*done.pop() if done else work(chunk), traffic, chunk) for chunk in range(len(traffic.chunks))
+        ]
+        y: Tensor = _Return.apply(traffic, route.order, self.formats[1], *tickets)
         return y
+
+    def _load(self, x: Tensor, weights: Tensor) -> Cargo:
+        """Return the tokens, with as many ids and fp32 weights as any rank has."""
+        ids, bits = self.route.ids.int(), weights.detach().view(torch.int32)
+        if more := self.terms.top_k - ids.shape[1]:
+            ids, bits = F.pad(ids, (0, more), value=-1), F.pad(bits, (0, more))
+        return Cargo.of(x.detach(), self.formats[0], ids, bits)
+
+    def _padded(self, tokens: Cargo, rows: int) -> Cargo:
+        """Return the first chunk, whose padding is for no expert."""
+        (places, lines), top_k = self.route.order, self.terms.top_k
+        cargo = tokens.take(lines[:rows])
+        padding = by_copy(places, len(lines), places.new_zeros((), dtype=torch.bool), True)[:rows]
+        assert cargo.notes is not None
+        cargo.notes[:, cargo.notes.shape[1] - 2 * top_k :][:, :top_k].masked_fill_(padding[:, None], -1)
+        return cargo
 
     def _unload(self, cargo: Cargo, width: int, count: int) -> tuple[Any, Tensor, Tensor, Order | None]:
         """Return the copies, their ids by this rank's own numbers, their weights, and any order of the copies."""
-        rows, top_k, notes = cargo.rows(width), self.route.top_k, cargo.notes
+        rows, top_k, notes = cargo.rows(width), self.terms.top_k, cargo.notes
         assert notes is not None
         ids, bits = notes[:, notes.shape[1] - 2 * top_k :].tensor_split(2, 1)
         ids, weights = ids - self.first, bits.view(torch.float32)
@@ -192,7 +229,7 @@ class _Depart(autograd.Function):
 class _Arrive(autograd.Function):
     @staticmethod
     def forward(ctx: Any, ticket: Tensor, came: list[Tensor], traffic: _Traffic, chunk: int, slots: Any) -> Any:
-        ctx.traffic, ctx.chunk, needs = traffic, chunk, traffic.route.needs
+        ctx.traffic, ctx.chunk, needs = traffic, chunk, traffic.needs
         ctx.save_for_backward(*slots or ())
         rows, weights = [each.detach() for each in came]
         ctx.mark_non_differentiable(*[each for each, need in ((rows, needs.x), (weights, needs.weights)) if not need])
@@ -202,16 +239,16 @@ class _Arrive(autograd.Function):
     @autograd.first_order
     def backward(ctx: Any, dcopies: Tensor, dweights: Tensor) -> tuple[Tensor | None, ...]:
         traffic, slots = ctx.traffic, _saved(ctx)
-        if traffic.route.needs.x:
+        if traffic.needs.x:
             traffic.send_back("dx", dcopies if slots is None else slots.sum(dcopies), ctx.chunk)
-        if traffic.route.needs.weights:
+        if traffic.needs.weights:
             traffic.send_back("ds", dweights if slots is None else take(dweights[:, 0], slots.places), ctx.chunk)
         return dcopies.new_empty(0), *[None] * 4
 
 
 class _Leave(autograd.Function):
     @staticmethod
-    def forward(ctx: Any, copies: Tensor, traffic: _Traffic, chunk: int, slots: Order | None) -> Tensor:
+    def forward(ctx: Any, copies: Tensor, slots: Order | None, traffic: _Traffic, chunk: int) -> Tensor:
         ctx.traffic, ctx.chunk, ctx.width = traffic, chunk, copies.shape[1]
         ctx.save_for_backward(*slots or ())
         traffic.send_back("y", copies if slots is None else slots.sum(copies), chunk)
@@ -235,8 +272,9 @@ class _Return(autograd.Function):
     @staticmethod
     @autograd.first_order
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        cargo, count = Cargo.of(dy, ctx.format, _saved(ctx)), len(ctx.traffic.spans)
+        traffic, lines = ctx.traffic, _saved(ctx).lines
+        cargo, count = Cargo.of(dy, ctx.format), len(traffic.chunks)
         # Autograd takes the last chunk first.
         for chunk in reversed(range(count)):
-            ctx.traffic.send(cargo, chunk)
+            traffic.send(cargo.take(lines[traffic.span(chunk)]), chunk)
         return None, None, None, *[dy.new_empty(0)] * count

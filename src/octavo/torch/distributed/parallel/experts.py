@@ -26,8 +26,10 @@ from octavo.torch.ops.moe.api import moe
 from octavo.torch.ops.moe.layer import ForwardCopy
 from octavo.torch.quantized import Quantized
 
-# The bytes a second of an H100's links and of its memory.
-_LINK, _MEMORY = 360e9, 2.5e12
+# On an H100: the bytes a second of its links and of its memory, and the FLOP/s of the experts' whole forward.
+_LINK, _MEMORY, _FLOPS = 360e9, 2.5e12, 7e14
+# From when the sizes reach the host until it has launched a chunk's GEMMs.
+_READ_SECONDS = 5e-4
 # What a further chunk costs: its launches, and for each weight, the passes over it and over its gradient.
 _CHUNK_SECONDS, _CHUNK_BYTES = 2e-4, 13
 
@@ -72,27 +74,17 @@ class Spread(QuantizedModule):
         trained = any(each.requires_grad for each in (*self.parameters(), *factors))
         own, share = routes.Needs.of(x, weights, trained, decoding.applies(self, x)), cdiv(experts, group.size()) or 1
         first, (by_moe, fused) = self.mesh.get_local_rank() * share, self._form()
-        if self.capacity is None:
-            rows = routes.sort(group, ids, share, self.chunks or (self._chunks(*ids.shape) if fused else 1), own)
-        else:
-            rows = routes.sort_within(group, ids, share, self.capacity, own)
-            overflow = rows.lost.any().int()  # type: ignore[union-attr]
+        chunks = self.chunks or (self._chunks(*ids.shape) if fused else 1)
+        terms = routes.Terms.of(group, ids, self.capacity, chunks, own)
+        route = (routes.sort if self.capacity is None else routes.sort_within)(terms, ids, share)
+        if route.lost is not None:
+            overflow = route.lost.any().int()
             dist.all_reduce(overflow, dist.ReduceOp.MAX, group)
             self.overflow |= overflow.bool()
-
-        def formats(needs: routes.Needs) -> tuple[Format | None, Format | None]:
-            # Adapters read both unquantised.
-            return self._formats(bool(needs.experts)) if by_moe and not (needs.decoding or adapters) else (None, None)
-
-        # None of this needs the sizes, so it keeps the device busy while the host waits for them.
-        cargo = [exchange.load(x, weights, rows, formats(own)[0], ids.shape[1])]
-        if fused and not own.decoding:
-            local._copy_of = self._ready(local).get
-        route = rows.route()
-        needs, dtype = route.needs, checks.FLOATS[route.needs.dtype]
         # A rank with no tokens takes the dtype of the others'.
-        if (x.dtype, formats(own)[0], ids.shape[1]) != (dtype, formats(needs)[0], route.top_k):
-            cargo = [exchange.load(x := x.to(dtype), weights, rows, formats(needs)[0], route.top_k)]
+        needs, x = terms.needs, x.to(checks.FLOATS[terms.needs.dtype])
+        # Adapters read both unquantised.
+        formats = self._formats(needs.experts) if by_moe and not (needs.decoding or adapters) else (None, None)
 
         options: dict[str, Any] = {"recipe": None} if needs.decoding else {}
         if adapters:
@@ -103,21 +95,32 @@ class Spread(QuantizedModule):
             y = local._run(copies, ids, weights, **options, **({} if q is None else {"quantized_x": q}))
             return y.to(arguments.output_dtype(x))
 
+        def prepare() -> exchange.Experts:
+            if fused and not needs.decoding:
+                local._copy_of = self._ready(local).get
+            return run
+
         # Through this, a rank whose own inputs need no gradient still joins in the exchange of the others'.
         down = local.down_proj
         anchor = down if down.requires_grad else x.new_empty(0, requires_grad=needs.x or needs.weights)
         sparse = fused and not self.main_grad and self.defer is None
         sparse = sparse and backends.choose(x.device, not down.numel(), plain=True) == "hopper"
-        journey = exchange.Journey(route, rows.order, first, share, fused, sparse, formats(needs)[1])
-        y = journey.make(x, weights, anchor, cargo, run)
-        return y if rows.lost is None else y + torch.where(rows.lost, math.nan, 0.0).to(y.dtype)[:, None]
+        y = exchange.Journey(terms, route, first, share, fused, sparse, formats).make(x, weights, anchor, prepare)
+        return y if route.lost is None else y + torch.where(route.lost, math.nan, 0.0).to(y.dtype)[:, None]
 
     def _chunks(self, tokens: int, top_k: int) -> int:
-        """Return the c that minimises exchange / c + c * cost: what is not hidden, and what the chunks add."""
+        """Return the number of chunks that should lose the least time."""
         ranks, weights = self.mesh.size(), sum(each.numel() for each in self.parameters())
-        rows = tokens * (ranks - 1) * (1 - (1 - 1 / ranks) ** top_k)
-        seconds, cost = 6 * rows * self._sizes()[1] / _LINK, _CHUNK_SECONDS + _CHUNK_BYTES * weights / ranks / _MEMORY
-        return min(max(round(math.sqrt(seconds / cost)), 1), routes.MAX_CHUNKS)
+        experts, hidden = self._sizes()
+        travelling = 6 * (ranks - 1) * routes.even_rows(tokens, top_k, ranks) * hidden / _LINK
+        forward = 2 * tokens * top_k * weights / max(experts, 1) / _FLOPS
+        cost = _CHUNK_SECONDS + _CHUNK_BYTES * weights / ranks / _MEMORY
+
+        def lost(chunks: int) -> float:
+            idle = max(_READ_SECONDS - (forward / chunks if chunks > 1 else 0), 0)
+            return travelling / chunks + idle + chunks * cost
+
+        return min(range(1, routes.MAX_CHUNKS + 1), key=lost)
 
     def _ready(self, local: Any) -> dict[str, Quantized]:
         """Return the weights quantised for all chunks' forward, unless they have copies already."""
