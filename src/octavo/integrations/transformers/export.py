@@ -37,9 +37,17 @@ def export_fp8(
 
     Every rank of a sharded model calls this, and the first writes.
 
+    transformers 5.17 misreads these experts, mostly with only a warning:
+
+    - quantised ones of a family that stores them stacked, such as GraniteMoE and Gemma 4;
+    - quantised ones in FP8_BLOCK;
+    - in NVFP4A16, any that their family stores one by one;
+    - Llama 4's, in any format of compressed-tensors.
+
     Args:
         filter: chooses the layers to quantise by (name, module); by default all but routers and the output head.
         servers_only: writes experts for vLLM, SGLang and Octavo, even if transformers would misread them.
+        shard_bytes: the size at which a new file starts, 5 GiB by default.
     """
     return _export(model, folder, layouts.BLOCK_FP8, filter, servers_only, shard_bytes)
 
