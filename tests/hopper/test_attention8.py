@@ -92,6 +92,17 @@ def test_gradients_of_any_size_beside_a_tile_of_zeros(where, size):
     assert not any(step(function, inputs, 0 * dy)[name].any() for name in inputs)
 
 
+def test_neighbours_rounding_errors_partly_cancel_in_dv_and_a_zero_gradient_stays_zero(where):
+    inputs = operands(where, 128, 128, heads=1)
+    dy = upstream(inputs)
+    # With equal weights, dv is the mean of dy as it was rounded.
+    got = step(attend, inputs | {"q": 0 * inputs["q"]}, dy)["v"][0, 0, 0].float()
+    mean, plain = (each[0, :, 0].float().mean(0) for each in (dy, (dy * 64).to(torch.float8_e4m3fn).float() / 64))
+    assert (got - mean).norm() < 0.8 * (plain - mean).norm()
+    dy[:, 62:] = 0
+    assert not step(partial(attend, causal=True), inputs, dy)["v"][:, 62:].any()
+
+
 @pytest.mark.broad
 def test_long_sums_of_one_sign_do_not_shrink(where):
     """Left in the tensor cores, these would lose a tenth."""

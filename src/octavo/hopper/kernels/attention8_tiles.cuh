@@ -78,9 +78,12 @@ template <class T> struct AttentionTiles {
         const float amax = largest(v, turn);
         const Scale scale = scale_for(amax);
         UNROLL for (int i = 0; i < 64; i++) v[i / 8][i % 8] *= scale.inverse;
-        UNROLL for (int c = 0; c < 8; c++)
-            slabs[(BLOCK + 8 * vector() + c) * 16 + octet()] = {pack_e4m3(v[0][c], v[1][c], v[2][c], v[3][c]),
-                                                                pack_e4m3(v[4][c], v[5][c], v[6][c], v[7][c])};
+        UNROLL for (int c = 0; c < 8; c++) {
+            float w[8];
+            UNROLL for (int i = 0; i < 8; i++) w[i] = v[i][c];
+            if (x.means) carry_error(w, w + 1), carry_error(w + 1, w + 4), carry_error(w + 4, w + 5);
+            slabs[(BLOCK + 8 * vector() + c) * 16 + octet()] = {pack_fp8<e4m3>(w), pack_fp8<e4m3>(w + 4)};
+        }
         // A tile of zeros must not count as large where scales are compared.
         float2 scales = {amax == 0 ? 0 : scale.value, amax == 0 ? 0 : scale.value};
         if (operand.rotated) {
@@ -115,6 +118,13 @@ template <class T> struct AttentionTiles {
             UNROLL for (int bit = 8; bit < 32; bit *= 2) sums[c] += __shfl_xor_sync(ALL_LANES, sums[c], bit);
             UNROLL for (int i = 0; i < 8; i++) v[i][c] -= job.row + token(i) >= 0 ? sums[c] / 32 : 0;
         }
+    }
+
+    // A gradient that is not zero takes on half the rounding error of the token before. A thread has two runs of 4.
+    static INLINE void carry_error(const float* from, float* to) {
+        const float2 rounded = unpack_e4m3(pack_e4m3(from[0], from[2]));
+        UNROLL for (int i = 0; i < 4; i += 2)
+            if (to[i] != 0) to[i] = fmaf(from[i] - pick(rounded, i / 2), 0.5f, to[i]);
     }
 
     // The tile's largest magnitude, or NaN.

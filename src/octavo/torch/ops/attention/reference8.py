@@ -8,6 +8,8 @@ A sequence is cut into tiles of 128 tokens, counted back from its last, and an o
 - For y and dq, the weights and the scores' gradients go to E4M3 with the largest of each query in each tile at 448.
 - For dv and dk, they keep E4M3's four significant bits. A kernel also loses what is 2^18 below the largest that meets
   a tile of keys.
+- For dv, in each run of 4 tokens, a value of dy that is not zero takes on half the rounding error of the one before.
+  Neighbours weigh a key much alike, so their errors then partly cancel.
 """
 
 import itertools
@@ -25,7 +27,7 @@ from octavo.torch.library import opaque
 from octavo.torch.ops.attention.problem import Problem
 
 NO_SECOND_DERIVATIVE = "use a recipe without attention=True"
-_LARGEST, _SAMPLES, _MIXED = 448, 32, 32
+_LARGEST, _SAMPLES, _MIXED, _RUN = 448, 32, 32, 4
 
 
 class _Sequences(NamedTuple):
@@ -100,11 +102,12 @@ def _backward(q: Tensor, k: Tensor, v: Tensor, y: Tensor, dy: Tensor, sequences:
                 _e4m3(_tiled(values)).flatten(2, 3),
             )
             means, dq_tiles, dk_sums, dv_sums = (dy8 * out).sum(4, keepdim=True), [], 0 * k8, 0 * v8
+            carried = _e4m3_carrying(upstream)
             for tile, weights in enumerate(_weights(own, centred, len(dq), len(dk), sequences)):
                 slopes = weights * (dy8[:, :, tile] @ v8.mT - means[:, :, tile])
                 dq_tiles.append(_by_lines(slopes) @ k8)
                 dk_sums += (_four_bits(slopes).mT @ q8[:, :, tile]).sum(1, keepdim=True)
-                dv_sums += (_four_bits(weights).mT @ dy8[:, :, tile]).sum(1, keepdim=True)
+                dv_sums += (_four_bits(weights).mT @ carried[:, :, tile]).sum(1, keepdim=True)
             _put(dq, torch.stack(dq_tiles, 2) * sequences.scale)
             _put(dk, dk_sums[:, :, None] * sequences.scale)
             _put(dv, dv_sums[:, :, None])
@@ -165,10 +168,23 @@ def _int8(x: Tensor) -> Tensor:
     return (x / unit).round() * (unit / _MIXED**0.5)
 
 
-def _e4m3(x: Tensor) -> Tensor:
+def _unit(x: Tensor) -> Tensor:
     least = (x.abs().amax((3, 4), keepdim=True) / _LARGEST).clamp(min=2.0**-126)
     share = least.frexp().mantissa
-    return _rounded(x, torch.where(share == 0.5, least, least / share))
+    return torch.where(share == 0.5, least, least / share)
+
+
+def _e4m3(x: Tensor) -> Tensor:
+    return _rounded(x, _unit(x))
+
+
+def _e4m3_carrying(x: Tensor) -> Tensor:
+    unit = _unit(x)
+    runs, error = (x / unit).unflatten(3, (-1, _RUN)), x.new_zeros(())
+    for own in runs.unbind(4):
+        exact = torch.where(own == 0, 0, own + error / 2)
+        error = exact - own.copy_(exact.to(torch.float8_e4m3fn))
+    return runs.flatten(3, 4) * unit
 
 
 def _by_lines(x: Tensor) -> Tensor:
