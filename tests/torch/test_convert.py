@@ -115,6 +115,12 @@ def test_layers_that_cannot_gain_are_left(gpu, capability, want):
     assert converted(ot.convert(net, report=lambda _: None)) == want
 
 
+def test_the_report_says_that_a_refused_layer_is_still_quantised():
+    model = ot.convert(nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8)), filter=lambda *_: True)
+    model[1].recipe = None
+    assert ["stays quantised" in each.reason for each in ot.conversion_plan(model, lambda *_: False)] == [True, False]
+
+
 def test_converting_again_changes_the_recipe_and_its_state():
     layer = ot.convert(nn.Linear(8, 8), "fp8_delayed", everything)
     assert "scaling.factors" in layer.state_dict()

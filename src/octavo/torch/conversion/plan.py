@@ -71,6 +71,13 @@ def make(model: nn.Module, filter: Filter | None, blocks: bool) -> Plan:
             reason = roles.get(name) or _no_gain(module, joined.get(module))
         elif not filter(name, module):
             reason = REFUSED
+        if (
+            reason
+            and isinstance(module, QuantizedModule)
+            and module.recipe is not None
+            and not patches.bypassed(module)
+        ):
+            reason += ", but it stays quantised by the recipe that it has"
         decisions.append(Decision(name, reason is None, reason or _kind(module)))
     chosen = {name: modules[name] for name, converted, _ in decisions if converted}
     decisions += [Note(name, False, _describe(block, parts, {*chosen.values()})) for name, block, parts in found]
