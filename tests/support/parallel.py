@@ -2,6 +2,7 @@
 
 import copy
 import functools
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -11,6 +12,7 @@ from torch.distributed.tensor.parallel import parallelize_module
 
 from octavo.torch import LayerNormMLP
 from octavo.torch.distributed.parallel import shards
+from octavo.torch.distributed.parallel.linear import ShardedLinear
 from octavo.torch.ops.blocks import api as blocks
 
 
@@ -102,3 +104,29 @@ def compare(model, plain, x, dims, tolerance, call=lambda module, x: module(x), 
     close(y, mine(expected, dims[1]), tolerance, "y")
     close(part.grad, mine(whole.grad, dims[0]), tolerance, "dx")
     same_gradients(model, plain, tolerance, scale)
+
+
+def only_fused():
+    return mock.patch.object(ShardedLinear, "_product", side_effect=AssertionError("a split layer ran by itself"))
+
+
+def unfused(attention):
+    """A context in which a split `Attention` runs layer by layer."""
+    return attention.out.register_forward_hook(lambda *_: None)
+
+
+def same_as_unfused(model, x, tolerance, **options):
+    """Compare a split module's results with and without fused attention, each by the norm of its error."""
+    dy, results = torch.randn_like(x), []
+    for context in (only_fused, lambda: unfused(getattr(model, "attention", model))):
+        model.zero_grad()
+        with context():
+            y = model(leaf := x.clone().requires_grad_(), **options)
+            y.backward(dy)
+        results.append({"y": y.detach(), "dx": leaf.grad} | gradients(model))
+    got, expected = results
+    assert got.keys() == expected.keys()
+    for name, value in expected.items():
+        assert got[name].shape == value.shape and got[name].dtype == value.dtype, name
+        error = (got[name].float() - value.float()).norm() / value.float().norm()
+        assert error <= tolerance, f"{name}: off by {error:.3g}"

@@ -175,7 +175,7 @@ class _BlockLowering(Lowering):
         if after is None:
             super().multiply(step, rows, weight, axis, table, bias, *rest)
         elif after.kind == "split":
-            self._multiply_apart(after, rows, self._operand(weight, axis), bias)
+            self._multiply_apart(after, self._operand(rows, -1), self._operand(weight, axis), bias)
         elif gate := self._take(after.results[0], "gate_gradient"):
             self._add_to_gate_gradient(gate, rows, self._operand(weight, axis), self.arguments(after)[1])
         else:

@@ -22,7 +22,8 @@ SIZES: list[Any] = [Symbol() for _ in range(10)]
 BATCH, LENGTH, TABLES, HIDDEN, WIDTH, HEADS, KV_HEADS, HEAD, ROTARY, TABLE_WIDTH = SIZES
 TOKENS, STREAM = BATCH * LENGTH, (BATCH, LENGTH, HIDDEN)
 _Q, _KV = (BATCH, LENGTH, HEADS, HEAD), (BATCH, LENGTH, KV_HEADS, HEAD)
-_TURNING = (HEAD,), (HEAD,), (TABLES, LENGTH, TABLE_WIDTH), (TABLES, LENGTH, TABLE_WIDTH)
+HEAD_WIDTHS = HEADS * HEAD, KV_HEADS * HEAD, KV_HEADS * HEAD
+TURNING = (HEAD,), (HEAD,), (TABLES, LENGTH, TABLE_WIDTH), (TABLES, LENGTH, TABLE_WIDTH)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -40,7 +41,7 @@ def norm(signature: Signature) -> Layer:
 @functools.lru_cache(maxsize=1024)
 def heads(signature: Signature) -> Layer:
     """From q, k, the weights of their norms, cos and sin: q and k."""
-    inputs = signature.buffers(_Q, _KV, *_TURNING)
+    inputs = signature.buffers(_Q, _KV, *TURNING)
     (q, k), turning = inputs[:2], [*inputs[2:], signature.norms, ROTARY]
     outputs = block_steps.turn_heads(q, k, *turning)
     dys, held = [Buffer(y.shape, y.dtype) for y in outputs], (q, k) if turning[0] else (None, None)
@@ -51,23 +52,15 @@ def heads(signature: Signature) -> Layer:
 @functools.lru_cache(maxsize=1024)
 def attention_input(signature: Signature) -> Layer:
     """From x, its norm's weight, the projections and what `heads` takes: q, k, v, and x if it is `passed`."""
-    widths = HEADS * HEAD, KV_HEADS * HEAD, KV_HEADS * HEAD
-    rows = [sum(widths)] if signature.halved else widths
+    rows = [sum(HEAD_WIDTHS)] if signature.halved else HEAD_WIDTHS
     matrices, count = [(size, HIDDEN) for size in rows], len(rows)
     signature, adapted = adapters.take(signature, matrices)
-    inputs = signature.buffers(STREAM, (HIDDEN,), *matrices, *[(size,) for size in rows], *_TURNING, *matrices)
+    inputs = signature.buffers(STREAM, (HIDDEN,), *matrices, *[(size,) for size in rows], *TURNING, *matrices)
     turning = [*inputs[2 + 2 * count : 6 + 2 * count], signature.norms[1:], ROTARY]
     projection = _Projection(signature, inputs, range(2, 2 + count), count, inputs[-count:], adapted)
     normed = _Norm(signature, inputs[0], None, inputs[1])
-    parts = block_steps.split(projection.forward(normed.y), 1, *widths)
-    q, k, v = [block_steps.reshape(part, *shape) for part, shape in zip(parts, (_Q, _KV, _KV), strict=True)]
-    outputs = [*(block_steps.turn_heads(q, k, *turning) if any(turning[:4]) else (q, k)), v]
-
-    dq, dk, dv = dys = [Buffer(y.shape, y.dtype) for y in outputs]
+    outputs, dys, dy, dweights = turned(projection.forward(normed.y), turning)
     streams, dstreams = ([normed.stream], [normed.dstream]) if signature.passed else ([], [])
-    held = (steps.kept(q), steps.kept(k)) if turning[0] else (None, None)
-    dq, dk, *dweights = block_steps.heads_gradient(dq, dk, *held, *turning)
-    dy = block_steps.join_heads(dq, dk, dv)
     of_norm = normed.backward(projection.input_gradient(projection.by_rows(dy)), *dstreams)
     of_weights, of_biases = projection.gradients(dy, normed.again())
     gradients = *of_norm, *of_weights, *of_biases, *dweights
@@ -131,6 +124,18 @@ PARTS = norm, heads, attention_input, attention_output, feed_forward
 
 def _rows(x: Buffer) -> Buffer:
     return block_steps.reshape(x, TOKENS, x.shape[-1])
+
+
+def turned(joined: Buffer, turning: Any) -> tuple[list[Buffer], list[Buffer], Buffer, list[Buffer]]:
+    """Return q, k and v of a GEMM's result; their gradients; and from those, the result's and the norms' weights'."""
+    parts = block_steps.split(joined, 1, *HEAD_WIDTHS)
+    q, k, v = [block_steps.reshape(part, *shape) for part, shape in zip(parts, (_Q, _KV, _KV), strict=True)]
+    outputs = [*(block_steps.turn_heads(q, k, *turning) if any(turning[:4]) else (q, k)), v]
+
+    dq, dk, dv = dys = [Buffer(y.shape, y.dtype) for y in outputs]
+    held = (steps.kept(q), steps.kept(k)) if turning[0] else (None, None)
+    dq, dk, *dweights = block_steps.heads_gradient(dq, dk, *held, *turning)
+    return outputs, dys, block_steps.join_heads(dq, dk, dv), dweights
 
 
 def _layer(
@@ -209,9 +214,13 @@ class _Projection:
         dx = steps.multiply(dy, self._weight(-2), -2, None, None, self.recipe, dtype or self.dtype)
         return block_steps.add(dx, term) if term else dx
 
-    def gradients(self, dy: Buffer, x: Buffer) -> tuple[Sequence[Buffer], Sequence[Buffer]]:
-        """Return those of the weights and of the biases, and give the adapters theirs. `input_gradient` comes first."""
-        left, right = [steps.quantize(*each, -2, None, None, None) for each in ((dy, self.rows), (x, self.tiles))]
+    def gradients(self, dy: Buffer, x: Buffer, left: Buffer | None = None) -> tuple[Sequence[Buffer], Sequence[Buffer]]:
+        """Return those of the weights and of the biases, and give the adapters theirs. `input_gradient` comes first.
+
+        `left` is dy by columns, if that has been made.
+        """
+        left = left or steps.quantize(dy, self.rows, -2, None, None, None)
+        right = steps.quantize(x, self.tiles, -2, None, None, None)
         if self.adapters:
             self.adapters.gradients(left, right)
         sums = self._split(steps.column_sums(dy, None, None, _common(self.of_biases)))

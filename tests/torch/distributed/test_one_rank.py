@@ -20,7 +20,8 @@ from octavo.torch.distributed.parallel import (
     fp8_all_gather,
 )
 from octavo.torch.ops.plans import gradient
-from tests.support.parallel import as_block, close, expert_step, same_gradients
+from tests.support import launches
+from tests.support.parallel import as_block, close, expert_step, same_as_unfused, same_gradients, shaken
 
 
 @pytest.fixture
@@ -106,6 +107,39 @@ def test_a_split_mlp_is_the_fused_part(mesh):
     for got, expected in zip(*results, strict=True):
         close(got, expected, 2**-5)
     same_gradients(model, plain, 2**-5)
+
+
+@pytest.mark.broad
+@pytest.mark.parametrize("core", ["torch", "hopper"])
+@pytest.mark.parametrize(
+    ("tokens", "dim", "options", "frozen"),
+    [
+        ((2, 137), 1, {"qk_norm": True, "head_dim": 128}, None),
+        ((1, 130), 1, {"qk_norm": True, "bias": False}, "attention.qkv"),
+        ((3, 40), None, {"normalization": "LayerNorm", "head_dim": 32}, "attention.out"),
+        ((70,), 0, {}, None),
+    ],
+)
+def test_split_attention_is_the_fused_parts(mesh, hopper_target, monkeypatch, tokens, dim, options, frozen, core):
+    monkeypatch.setenv("OCTAVO_ATTENTION", core)
+    made = {"device": mesh.device_type, "dtype": torch.bfloat16}
+    options = {"activation": "swiglu", "normalization": "RMSNorm", "num_kv_heads": 2} | options | made
+    layer = shaken(ot.TransformerLayer(256, 128, 4, **options))
+    if frozen:
+        layer.get_submodule(frozen).requires_grad_(False)
+    model, x = parallelize_module(layer, mesh, TensorParallel(sequence_dim=dim)), torch.randn(*tokens, 256, **made)
+    given, names = {"angles": torch.randn(137, 16, device=x.device)}, []
+    if len(tokens) == 1:
+        given["cu_seqlens"] = torch.tensor([0, 6, 70], dtype=torch.int32, device=x.device)
+    with monkeypatch.context() as patch:
+        launches.watch(patch, hopper_target, lambda launch: names.append(launch.kernel.name))
+        # Fused, q and k are rounded once less, which flips some later roundings to FP8.
+        same_as_unfused(model, x, 2**-4, **given)
+    launches.forget()
+    assert [names.count(name) for name in ("turn_heads", "heads_gradient")] == [1, 1]
+    # On a GPU, a fourth step at the same addresses replays its launches.
+    for _ in range(5 if x.is_cuda else 1):
+        same_as_unfused(model, torch.randn_like(x), 2**-4, **given)
 
 
 def test_the_split_loss_is_the_loss(mesh):

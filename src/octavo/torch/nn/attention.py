@@ -1,10 +1,12 @@
 """The attention module."""
 
+import functools
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from octavo.formats import Format
 from octavo.plan.attention import Window, reach
 from octavo.torch import _private, checks
 from octavo.torch.nn import fusing
@@ -112,11 +114,18 @@ class Attention(Composite):
         those of `attention` that vary with the batch: mask, bias, lengths, kv_lengths, kv_cu_seqlens and max_seqlen.
         """
         self._check(x, context, angles, positions, cu_seqlens, cache)
+        rows = options.pop("_rows", None)
+        attend = functools.partial(self._attend, cu_seqlens=cu_seqlens, cache=cache, options=options)
         if context is not None:
-            q, k, v = self._project_apart(x, context)
-        else:
-            q, k, v = self._project(x, angles, **_places(positions, cu_seqlens, cache))
-        return self.out(self._swapped(self._attend(q, k, v, cu_seqlens, cache, options)))
+            return self.out(self._swapped(attend(*self._project_apart(x, context))))
+        return self._self_attend(x, rows, angles, _places(positions, cu_seqlens, cache), attend)
+
+    def _format(self) -> Format | None:
+        """Return the format in which a norm before this module should emit x too, for the option `_rows`, if any."""
+        return None
+
+    def _self_attend(self, x: Tensor, rows: Any, angles: Any, places: dict[str, Any], attend: Any) -> Tensor:
+        return self.out(self._swapped(attend(*self._project(x, angles, **places))))
 
     def _add_fused(
         self,
@@ -132,14 +141,10 @@ class Attention(Composite):
         """Return x + self(norm(x)) by way of `ops.blocks`, or None if that has no plan for it."""
         self._check(x, None, angles, positions, cu_seqlens, cache)
         layers, rows = fusing.projections(self.qkv, self.out), x if x.ndim == 3 else x[None]
-        usual = angles is None or (isinstance(angles, Tensor) and angles.ndim == 2 and angles.shape[1] > 0)
-        if layers is None or not usual or self.interleaved or self.layout != "bshd":
+        if layers is None or (rotary := self._rotary(angles)) is None or self.layout != "bshd":
             return None
-        heads, rotary = (self.num_heads, self.num_kv_heads, self.head_dim), 0 if angles is None else 2 * angles.shape[1]
-        norms = None
-        if self.q_norm_weight is not None and self.k_norm_weight is not None:
-            norms = Norm(self.q_norm_weight, self.eps), Norm(self.k_norm_weight, self.eps)
-        if rotary > self.head_dim or attention_backend(rows, layers[:1], heads, rotary, norms is not None) is None:
+        heads, norms = (self.num_heads, self.num_kv_heads, self.head_dim), self._head_norms()
+        if attention_backend(rows, layers[:1], heads, rotary, norms is not None) is None:
             return None
         turn = (
             None if angles is None else fusing.rotation(x.shape[:-1], angles, **_places(positions, cu_seqlens, cache))
@@ -150,6 +155,15 @@ class Attention(Composite):
         q, k, v, stream = made if x.ndim == 3 else [each.squeeze(0) for each in made]
         y = self._attend(q, k, v, cu_seqlens, cache, options)
         return blocks.attention_output(y, layers[1], stream, recipe=self.out.recipe)
+
+    def _rotary(self, angles: object) -> int | None:
+        """Return how many of a head's channels turn, or None if no plan has this RoPE."""
+        rotary = 2 * angles.shape[1] if isinstance(angles, Tensor) and angles.ndim == 2 else 0
+        return None if self.interleaved or not (angles is None or 0 < rotary <= self.head_dim) else rotary
+
+    def _head_norms(self) -> tuple[Norm, Norm] | None:
+        q, k = self.q_norm_weight, self.k_norm_weight
+        return None if q is None or k is None else (Norm(q, self.eps), Norm(k, self.eps))
 
     def _attend(self, q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Any, cache: Any, options: dict[str, Any]) -> Tensor:
         y = attention(

@@ -10,7 +10,7 @@ from octavo.activations import Activation
 from octavo.torch.nn import calls, fusing
 from octavo.torch.nn.attention import Attention
 from octavo.torch.nn.composite import Composite
-from octavo.torch.nn.norm import add_and_norm, make_norm
+from octavo.torch.nn.norm import LayerNorm, RMSNorm, add_and_norm, make_norm
 from octavo.torch.nn.normed import LayerNormMLP
 from octavo.torch.nn.routed import MoE
 from octavo.torch.ops.attention.api import check_dropout
@@ -109,7 +109,11 @@ class TransformerLayer(Composite):
         if (made := self._fused(x, options)) is not None:
             return made if return_routing else made[0]
         # Each norm adds the step before it to the stream, and in backward adds the stream's gradient to its own.
-        y, x = add_and_norm(self.attention_norm, x, None)
+        format = self.attention._format() if isinstance(self.attention, Attention) else None
+        if format is not None and calls.takes_options(self.attention_norm, LayerNorm, RMSNorm):
+            y, x, options["_rows"] = self.attention_norm(x, return_input=True, quantize=format)
+        else:
+            y, x = add_and_norm(self.attention_norm, x, None)
         y = self._dropped(self.attention(y, **options))
         if self.cross_attention is not None and self.cross_attention_norm is not None:
             y, x = add_and_norm(self.cross_attention_norm, y, x)

@@ -1,7 +1,7 @@
 """Linear layers whose weights are split over ranks."""
 
 import contextlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar, NamedTuple
 
 import torch
@@ -64,18 +64,34 @@ class ShardedLinear(Linear):
         options = checked(name, weight, recipe, self._state("scaling"), None, self.main_grad, self.defer)
         return product(x, weight, bias, self._copy_of(name), recipe, options, group, column, dim, context, algo)
 
-    def agree(self, x: Tensor, weight: Tensor) -> torch.dtype:
-        """Check a call with this rank's `weight`, also against the other ranks', and return the result's dtype."""
-        group, compares = self.split.mesh.get_group(), self.split.compares
-        agreement: Any = host.agreement(group) if compares else contextlib.nullcontext([])
-        with agreement as words:
+    def agree(self, x: Tensor, weight: Tensor, fused: bool = False) -> bool:
+        """Check a call with this rank's `weight`, also against the other ranks'. Return whether all can run `fused`."""
+        group = self.split.mesh.get_group()
+
+        def tell(words: str, vote: bool) -> list[Any]:
+            return host.exchange(group, [words, vote]) if self.split.compares else [[words, vote]]
+
+        try:
             self._check(x, weight)
-            dtype, trained = arguments.output_dtype(x), weight.requires_grad and torch.is_grad_enabled()
-            words += [f"tokens {list(x.shape[:-1])} in {x.dtype}", f"a result in {dtype}"]
-            # Which collectives backward runs depends on these.
-            wanted = {"input": x.requires_grad and torch.is_grad_enabled(), "weight": trained}
-            words += [f"a gradient for the {each}" for each in wanted if wanted[each]]
-        return dtype
+            words = [f"tokens {list(x.shape[:-1])} in {x.dtype}", f"a result in {arguments.output_dtype(x)}"]
+        except (TypeError, ValueError, RuntimeError) as error:
+            tell(f"an error: {str(error)[:80]}", False)
+            raise
+        # Which collectives backward runs depends on these.
+        wanted = {"input": x, "weight": weight} if torch.is_grad_enabled() else {}
+        words += [f"a gradient for the {name}" for name, each in wanted.items() if each.requires_grad]
+        told = tell(", ".join(words), fused)
+        host.same([each for each, _ in told])
+        return all(vote for _, vote in told)
+
+    @contextlib.contextmanager
+    def agreed(self) -> Iterator[None]:
+        """Make the call on which the ranks have just agreed, without comparing it again."""
+        split, self.split = self.split, self.split._replace(compares=False)
+        try:
+            yield
+        finally:
+            self.split = split
 
     def _check(self, x: Tensor, weight: Tensor) -> None:
         mesh, column, dim, *_, whole, _ = self.split

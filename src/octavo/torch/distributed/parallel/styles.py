@@ -17,8 +17,8 @@ from octavo.torch.distributed.algorithms import ALGORITHMS
 from octavo.torch.distributed.context import CommContext
 from octavo.torch.distributed.parallel import shards, ties
 from octavo.torch.distributed.parallel.experts import ShardedExperts, check_converted, ranks_of, spread
+from octavo.torch.distributed.parallel.fused import fuse
 from octavo.torch.distributed.parallel.linear import InterleavedLinear, ShardedLinear, Split
-from octavo.torch.distributed.parallel.mlp import fuse
 from octavo.torch.distributed.parallel.routes import MAX_CHUNKS
 from octavo.torch.distributed.parallel.streams import Streams
 from octavo.torch.nn.attention import Attention
@@ -334,6 +334,7 @@ class TensorParallel(_TensorStyle):
             attention.alibi = slopes.to(device).chunk(ranks)[mesh.get_local_rank()]
         attention.num_heads //= ranks
         attention.num_kv_heads //= ranks
+        fuse(attention)
 
 
 def _mark_sum(module: Any, mesh: DeviceMesh) -> None:
