@@ -1,12 +1,15 @@
 """Attention under `TensorParallel` runs as fused parts, with the results and the collectives of its split layers."""
 
 import contextlib
+import copy
 import itertools
 from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor.parallel import parallelize_module
 from torch.utils.checkpoint import checkpoint
 
 import octavo.torch as ot
@@ -14,7 +17,19 @@ from octavo.torch import host
 from octavo.torch.distributed.parallel import TensorParallel, parts, travel
 from tests.conftest import select
 from tests.support import Target, launches
-from tests.support.parallel import close, compare, gradients, mine, only_fused, same_as_unfused, shaken, styled, unfused
+from tests.support.parallel import (
+    close,
+    compare,
+    gradients,
+    mesh,
+    mine,
+    only_fused,
+    same_as_unfused,
+    same_gradients,
+    shaken,
+    styled,
+    unfused,
+)
 
 pytestmark = pytest.mark.slow
 # One rounding to FP8 may go the other way when a sum before it is taken in another order.
@@ -177,3 +192,17 @@ def test_the_kernels_match_one_process_and_the_split_layers(worlds, dim):
         assert [names.count(name) for name in ("turn_heads", "heads_gradient", "decode")] == [1, 1, 0]
         # Of x, attention's result and dy, and twice of the weights; `heads_gradient` quantises its own result.
         assert names.count("quantize_rows") == 5
+
+
+def sharded():
+    plain, x, angles, ranks = layer(), torch.randn(2, 12, 128), torch.randn(12, 32), mesh(2, 2)
+    model = parallelize_module(copy.deepcopy(plain), ranks["model"], TensorParallel(sequence_dim=1))
+    fully_shard(model, mesh=ranks["data"], reshard_after_forward=True)
+    with only_fused():
+        model(x.chunk(2, 1)[ranks["model"].get_local_rank()], angles=angles).square().sum().backward()
+    plain(x, angles=angles).square().sum().backward()
+    same_gradients(model, plain, FLIPS)
+
+
+def test_a_layer_under_fsdp_runs_fused(worlds):
+    worlds(4).run(sharded)
