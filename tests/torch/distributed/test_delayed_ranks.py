@@ -1,6 +1,7 @@
 """Each rank's delayed scales fit its own tensors, and no rank waits for a layer that another skips."""
 
 import copy
+import datetime
 from unittest import mock
 
 import pytest
@@ -121,6 +122,20 @@ def uneven():
 
 def test_ranks_may_skip_layers_and_batches(worlds):
     worlds(2).run(uneven)
+
+
+def absent():
+    layer = ot.Linear(32, 32, recipe="fp8_delayed")
+    layer.scaling.process_group = group = dist.new_group()
+    if dist.get_rank() == 0:
+        group.set_timeout(datetime.timedelta(seconds=0.2))
+        with pytest.raises(RuntimeError, match="reached no layer with that group"):
+            layer(batch()).sum().backward()
+    dist.barrier()
+
+
+def test_the_wait_for_a_rank_that_skips_every_layer_ends_with_its_cause(worlds):
+    worlds(2).run(absent)
 
 
 def borrowed():

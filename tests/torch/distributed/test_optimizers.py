@@ -1,5 +1,8 @@
 """The 8-bit state and the global norm, on shards."""
 
+import time
+from unittest import mock
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -12,8 +15,10 @@ from torch.distributed.tensor.parallel import parallelize_module
 
 import octavo.torch as ot
 from octavo.torch.distributed.parallel import ExpertParallel
+from octavo.torch.optim import clipping
 from tests.support import BF16, assert_same
 from tests.support.parallel import mesh
+from tests.support.ranks import World
 
 pytestmark = pytest.mark.slow
 
@@ -161,6 +166,34 @@ def norm_over_stages():
 
 def test_the_norm_spans_a_group_whose_ranks_have_different_parameters(worlds):
     worlds(2).run(norm_over_stages)
+
+
+def frozen_stage():
+    from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
+
+    rank, first = dist.get_rank(), dist.new_group([0])
+    layer = nn.Linear(8, 8).requires_grad_(rank == 0)
+    schedule = ScheduleGPipe(PipelineStage(layer, rank, 2, torch.device("cpu")), 2, nn.functional.mse_loss)
+    schedule.step(*[] if rank else [torch.randn(4, 8)], target=torch.randn(4, 8))
+    if rank == 0:
+        with mock.patch.object(clipping, "_PATIENCE", 0.2), pytest.raises(RuntimeError, match="rank 1 has none"):
+            ot.SGD(layer.parameters(), 1, max_grad_norm=1).step()
+        (alone := ot.SGD(layer.parameters(), 1, max_grad_norm=1, norm_group=first)).step()
+        assert alone.grad_norm > 0
+    dist.barrier()
+    optimizer = ot.SGD(layer.parameters(), 1, max_grad_norm=1)
+    dist.barrier()
+    # A rank that is only slow is waited for.
+    time.sleep(0.5 * rank)
+    with mock.patch.object(clipping, "_PATIENCE", 0.2):
+        optimizer.step()
+    return float(optimizer.grad_norm)
+
+
+def test_a_stage_with_no_optimiser_is_named_and_both_ways_out_work():
+    with World(2) as world:
+        norms = world.run(frozen_stage)
+    assert norms[0] == norms[1] > 0
 
 
 def experts_and_replicas():

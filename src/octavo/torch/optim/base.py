@@ -41,7 +41,8 @@ class Optimizer(torch.optim.Optimizer):
     _checked: Any
 
     def __init__(self, params: ParamsT, defaults: Group, max_grad_norm: float | None, norm_group: Any) -> None:
-        self.max_grad_norm, self._clipper, self._checked = max_grad_norm, clipping.Clipper(norm_group), None
+        self.max_grad_norm, self._checked = max_grad_norm, None
+        self._clipper = clipping.Clipper(norm_group, max_grad_norm is not None)
         super().__init__(params, defaults)
 
     def __getstate__(self) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """The norm of all gradients on all ranks, and the count of steps that it has stopped."""
 
 import collections
+import datetime
 import sys
 import warnings
 from typing import Any
@@ -16,13 +17,16 @@ from octavo.torch.optim import state
 
 # Lists of parameters of one device, each with this rank's shards of their gradients.
 Gradients = list[tuple[list[Tensor], list[Tensor]]]
+# In seconds. A schedule's step needs all its ranks, so it bounds only the making of an optimiser after that step.
+_PATIENCE = 30
 
 
 class Clipper:
     """Holds what clipping leaves behind, since a compiled step cannot set an optimiser's own attributes."""
 
-    def __init__(self, group: Any) -> None:
+    def __init__(self, group: Any, clips: bool) -> None:
         self.group = group
+        self._announced = clips and _announce()
         self.norm: Tensor | None = None
         self.skipped: Tensor | None = None
         self._seen: Tensor | None = None
@@ -36,7 +40,7 @@ class Clipper:
         if self.skipped is None or self.skipped.device != device:
             state.refuse_capture(device)
             if self.group is None and _may_pipeline():
-                self.group = _pipeline_group(params)
+                self.group = _pipeline_group(params, self._announced)
             self.skipped = torch.zeros((), dtype=torch.int64, device=device)
         norm, scale = _global_norm(params, given, self.group), None if grad_scale is None else grad_scale.to(device)
         self.norm = norm = norm if scale is None else norm / scale
@@ -70,8 +74,34 @@ def _may_pipeline() -> bool:
     return "torch.distributed.pipelining" in sys.modules
 
 
+def _announce() -> bool:
+    """Note in the ranks' store that this one clips, if it may be part of a pipeline, and return whether it is noted."""
+    if not (_may_pipeline() and dist.is_initialized()) or dist.get_backend() == "fake":
+        return False
+    _store().set(str(dist.get_rank()), "")
+    return True
+
+
+def _store() -> "dist.Store":
+    world: Any = dist.group.WORLD
+    return dist.PrefixStore("octavo/clips", world.get_group_store())
+
+
+def _call_roll(group: Any) -> None:
+    """A rank with no optimiser runs none of this file, so the norm's all-reduce would wait for it until its timeout."""
+    store, ranks = _store(), [*map(str, dist.get_process_group_ranks(group))]
+    try:
+        store.wait(ranks, datetime.timedelta(seconds=_PATIENCE))
+    except RuntimeError as error:
+        absent = ", ".join(rank for rank in ranks if not store.check([rank]))
+        raise RuntimeError(
+            f"under a pipeline, max_grad_norm needs an optimiser that clips on every rank, and rank {absent} has none; "
+            "step one there too, even for a frozen stage, or give the ranks that have one as norm_group"
+        ) from error
+
+
 @torch.compiler.disable
-def _pipeline_group(params: list[Tensor]) -> Any:
+def _pipeline_group(params: list[Tensor], announced: bool) -> Any:
     """Return the group of the pipeline, if any, whose stages on this rank these parameters are from."""
     own, stages = set(map(id, params)), [each for each in _private.pipeline_stages() if each.group_size > 1]
     mine = next((each for each in stages if not own.isdisjoint(map(id, each.submod.parameters()))), None)
@@ -81,7 +111,11 @@ def _pipeline_group(params: list[Tensor]) -> Any:
     # The ranks might have different numbers of optimisers, and would then wait for each other.
     if not all(id(param) in own for param in held if param.requires_grad):
         raise ValueError("under a pipeline, max_grad_norm needs norm_group, or one optimiser for all a rank's stages")
-    return dist.group.WORLD if mine.group is None else mine.group
+    group = dist.group.WORLD if mine.group is None else mine.group
+    # If this optimiser was made too early to be noted, so were the others, whose first steps may be minutes apart.
+    if _announce() and announced:
+        _call_roll(group)
+    return group
 
 
 def _global_norm(params: list[Tensor], given: Gradients, group: Any) -> Tensor:

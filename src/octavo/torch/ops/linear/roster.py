@@ -27,9 +27,15 @@ def line_up(group: str, numbers: Sequence[int], notes: Sequence[Any]) -> list[tu
     Each is its place in `numbers` if it has one, its state if this rank has that, and the note of a rank that made it.
     """
     ranks = _private.group_named(group)
-    counts, lengths, digests = zip(
-        *host.exchange(ranks, [_COUNTS[group], len(numbers), hash((*numbers,))]), strict=True
-    )
+    try:
+        told = host.exchange(ranks, [_COUNTS[group], len(numbers), hash((*numbers,))])
+    except RuntimeError as error:
+        # Such a rank runs none of our code, and cannot be told from one that is slow.
+        raise RuntimeError(
+            "a rank of a DelayedState's process_group did not share its amaxes. Unless it has failed, its backward "
+            "reached no layer with that group: run one on every rank, or under DDP leave process_group unset"
+        ) from error
+    counts, lengths, digests = zip(*told, strict=True)
     # If some rank has further states, such as those of a copy of the model, only the calls' order tells them apart.
     if len(set(digests)) == 1 or (len(set(counts)) > 1 and len(set(lengths)) == 1):
         return None
