@@ -1,12 +1,13 @@
 """Run each family of the layers' kernels on small ragged shapes, for compute-sanitizer to watch."""
 
 import os
+import sys
 from unittest import mock
 
 import torch
 
 import octavo.torch as ot
-from octavo.hopper import attention, gemm, program, tiles, workspace
+from octavo.hopper import attention, compiler, gemm, program, tiles, workspace
 from octavo.recipes import Recipe
 from octavo.torch import bridge
 from octavo.torch.distributed import atomic
@@ -63,6 +64,8 @@ def hopper_tiles(sizes):
             backward(ot.linear(x[:33], w[0], w[1, :, 0]), ot.grouped_linear(x, w, sizes))
     program.variants.cache_clear()
     ot.gemm(ot.quantize(x), ot.quantize(w[0, :77]).mT)
+    # One cluster claims several tiles, and uses each of its stages again.
+    ot.gemm(ot.quantize(randn(900, 392)), ot.quantize(randn(72, 392), "fp8_tile").mT, max_sms=2)
 
 
 def hopper_experts(sizes):
@@ -176,5 +179,7 @@ if __name__ == "__main__":
     # The sanitizer knows the bounds of allocations alone, so each scratch buffer is one.
     workspace.place = lambda scratch, results, allocate: [(allocate(buffer.size), 0) for buffer in scratch]
     program._SCRATCH_ALIGNMENT = 1
+    if "racecheck" in sys.argv:
+        compiler.OPTIONS += (b"-DVOICES=32",)
     main()
     torch.cuda.synchronize()

@@ -30,7 +30,7 @@ def test_compute_sanitizer_finds_nothing(tool, backend, script):
         pytest.skip(refusal)
     # cuda-bindings probes for functions that an older driver lacks. Octavo checks the result of each call it makes.
     options = [f"--tool={tool}", "--error-exitcode=1", "--report-api-errors=no"]
-    command = ["compute-sanitizer", *options, sys.executable, script.__file__]
+    command = ["compute-sanitizer", *options, sys.executable, script.__file__, tool]
     # Without the caching allocator, each buffer is an allocation whose bounds the tool knows.
     environment = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1", "OCTAVO_BACKEND": backend}
     result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=240, check=False)

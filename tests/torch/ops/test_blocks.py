@@ -104,7 +104,9 @@ def test_the_heads_match_fp64(target, dirty, counts, size, options):
 def test_a_part_matches_fp64_and_its_interpreted_plan(target, dirty, name):
     case = (PARTS | OTHERS)[name](target)
     actual = case.step()
-    assert all(value.is_contiguous() for key, value in actual.items() if name != "packed across tiles")
+    # Where no plan serves, v is a view of a packed projection's result.
+    viewed = name == "packed across tiles" or (name, target.backend) == ("packed", "triton")
+    assert {key for key, value in actual.items() if not value.is_contiguous()} == ({"output 2"} if viewed else set())
     assert_fp8(actual, case.exact())
     if target.backend == "hopper" and "odd" not in name and "fp32" not in name:
         assert_same(case.step(), actual)
@@ -277,7 +279,9 @@ def test_inductor_changes_no_bit(target, fresh_compiler):
 
     inputs = second.inputs | first.inputs | {"added": second.inputs["x"]}
     case = blocks.Case(both, None, {key: x for key, x in inputs.items() if key != "residual"})
-    assert_same(case.step(torch.compile(both, fullgraph=True, dynamic=True)), case.step())
+    # On Triton the projections are separate layers, so PyTorch adds their gradients. Inductor would skip a rounding.
+    options = {"emulate_precision_casts": target.backend == "triton"}
+    assert_same(case.step(torch.compile(both, fullgraph=True, dynamic=True, options=options)), case.step())
 
 
 @pytest.mark.slow

@@ -41,7 +41,7 @@ struct AttentionBackward {
         float kept[2][2];                    // Where the job owns queries: their log-sum-exps, and their means.
     };
 
-    INLINE void init() const { written.init(8, 8); }
+    INLINE void init() const { written.init(8 * VOICES, 8 * VOICES); }
 
     INLINE void finish() const {
         if (FUSED && elected()) wait_boxes_written();
@@ -149,9 +149,7 @@ struct AttentionBackward {
 
     // After a fence, which is slow, and so comes when the next MMAs have started.
     INLINE void publish() {
-        __syncwarp();
-        if (elected()) barrier_arrive(written.full());
-        __syncwarp();
+        warp_arrive(written.full());
         written.advance();
     }
 

@@ -107,10 +107,10 @@ struct AttentionFeed {
     template <class Math> INLINE void run() {
         const int warp = __shfl_sync(ALL_LANES, int(threadIdx.x / 32), 0);
         if (threadIdx.x == 0) {
-            queue.init(1, MATH_WARPS + 1);
-            own.init(1, MATH_WARPS);
-            first.init(KEPT_BYTES ? 33 : 1, MATH_WARPS);
-            second.init(1, MATH_WARPS);
+            queue.init(VOICES, (MATH_WARPS + 1) * VOICES);
+            own.init(1, MATH_WARPS * VOICES);
+            first.init(KEPT_BYTES ? 33 : 1, MATH_WARPS * VOICES);
+            second.init(1, MATH_WARPS * VOICES);
             Math{*this, 0}.init();
             publish_barriers();
         } else if (threadIdx.x == 32) {
@@ -132,9 +132,7 @@ struct AttentionFeed {
 
     // By a whole warp, which has finished with the slot.
     template <int SLOTS> static INLINE void release(Ring<SLOTS>& ring) {
-        __syncwarp();
-        if (elected()) barrier_arrive(ring.empty());
-        __syncwarp();
+        warp_arrive(ring.empty());
         ring.advance();
     }
 
@@ -163,7 +161,7 @@ struct AttentionFeed {
             queue.wait_empty();
             if (lane < 3) store_shared(shared + JOBS_AT + queue.slot * sizeof(Job) + 16 * lane, words);
             __syncwarp();
-            if (elected()) barrier_arrive(queue.full());
+            if (VOICES > 1 || elected()) barrier_arrive(queue.full());
             Job job;
             if (!next(job)) break;
             queue.advance();

@@ -70,7 +70,7 @@ template <int PASSES_, int PASS_COLUMNS_, int STAGES, bool GATED_, Scales SCALES
     Ring<STAGES> ring = {small + STAGES * SCALE_BYTES};
 
     // A stage is full after one thread's boxes and a warp's words. Boxes may land in both CTAs, so both release it.
-    INLINE void init(u32 math_warps) const { ring.init(SCALES == WHOLE_AXIS ? 1 : 1 + 32, 2 * math_warps); }
+    INLINE void init(u32 math_warps) const { ring.init(SCALES == WHOLE_AXIS ? 1 : 1 + 32, 2 * math_warps * VOICES); }
 
     INLINE u32 stage() const { return operands + ring.slot * STAGE_BYTES; }
 
@@ -181,7 +181,8 @@ template <int PASSES_, int PASS_COLUMNS_, int STAGES, bool GATED_, Scales SCALES
 
     // Called by each math warp when it has read the stage. Lanes 0 and 1 tell one CTA each.
     INLINE void release() const {
-        if (threadIdx.x % 32 < 2) remote_arrive(in_cta(ring.empty(), threadIdx.x % 2));
+        if (VOICES > 1) barrier_arrive(ring.empty()), remote_arrive(in_cta(ring.empty(), ~blockIdx.x % 2));
+        else if (threadIdx.x % 32 < 2) remote_arrive(in_cta(ring.empty(), threadIdx.x % 2));
         hold_order();
     }
 };

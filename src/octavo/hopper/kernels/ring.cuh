@@ -2,6 +2,13 @@
 #pragma once
 #include "ptx.cuh"
 
+// By a whole warp. It counts as VOICES arrivals.
+INLINE void warp_arrive(u32 barrier) {
+    __syncwarp();
+    if (VOICES > 1 || elected()) barrier_arrive(barrier);
+    __syncwarp();
+}
+
 template <int SLOTS> struct Ring {
     static constexpr int BYTES = 16 * SLOTS;
     u32 barriers, slot = 0, parity = 0;

@@ -28,12 +28,15 @@ struct Claims {
     static constexpr u64 START = 0xFFF97FC57F000000;
     u64* word;
 
-    // There will be `total` claims, so a cluster's `first` takes any other value for a leftover. The last of all leaves
-    // nothing that a later GEMM could take for a count.
-    INLINE int next(int total, bool first) const {
-        if (first)
-            if (const u64 seen = atomicAdd(word, u64(0)); seen - START >= total) atomicCAS(word, seen, START);
-        const int count = atomicAdd(word, u64(1)) - START;
+    // Before a cluster's first claim. There will be `total` claims, so any other value is a leftover.
+    INLINE void start(int total) const {
+        if (const u64 seen = atomicAdd(word, u64(0)); seen - START >= total) atomicCAS(word, seen, START);
+    }
+
+    INLINE int ask() const { return atomicAdd(word, u64(1)) - START; }
+
+    // Waits for what was asked. The last claim leaves nothing that a later GEMM could take for a count.
+    INLINE int take(int count, int total) const {
         if (count == total - 1) *word = 0;
         return count;
     }
@@ -215,6 +218,11 @@ template <int SLOTS> struct TileQueue {
         const int lane = threadIdx.x % 32, clusters = gridDim.x / 2, pairs = scheduler.tiles() / 2;
         const int owned = work.groups.table ? clusters : work.ahead * clusters, claims = pairs - owned + clusters;
         for (int pair = blockIdx.x / 2; pair < pairs;) {
+            const bool claiming = lane == 0 && work.claims.word && pair + clusters >= owned;
+            // A short tile takes little longer than a claim, so the next is asked for while this one is queued.
+            const bool early = claiming && work.ahead > 1 && pair >= owned;
+            const int asked = early ? work.claims.ask() : 0;
+            __syncwarp();
             Tile tile = scheduler.locate(2 * pair + lane % 2);
             const auto agree = [](int value) { return value == __shfl_xor_sync(ALL_LANES, value, 1); };
             const bool group = agree(tile.group), row = agree(tile.a_row), column = agree(tile.column);
@@ -222,12 +230,13 @@ template <int SLOTS> struct TileQueue {
             gate.pass(tile);
             if constexpr (Scheduler::Work::CHORES) scheduler.prepare(*this, tile, 2 * pair + lane % 2);
             push(tile);
+            if (claiming && pair < owned) work.claims.start(claims);
+            __syncwarp();
             wait_for_room(work.ahead);
             if (lane == 0) {
                 // One claim follows each pair, so the last claim wraps the groups' counter round to zero.
                 if (work.groups.table) pair = owned + atomicInc(work.groups.counter(), claims - 1);
-                else if (work.claims.word && pair + clusters >= owned)
-                    pair = owned + work.claims.next(claims, pair < owned);
+                else if (claiming) pair = owned + work.claims.take(early ? asked : work.claims.ask(), claims);
                 else pair += clusters;
             }
             pair = __shfl_sync(ALL_LANES, pair, 0);

@@ -12,7 +12,7 @@ template <class Loader, class Epilogue, bool BIAS> struct Storer {
     static constexpr int WARPGROUP_BYTES = Epilogue::SLABS * SLAB_BYTES, BIAS_BYTES = BIAS ? 4 * Loader::COLUMNS : 0;
     static constexpr int SMALL_BYTES = BIAS_BYTES + 2 * Ring<1>::BYTES;
     // Of each math warp. One is quicker, but each lane that has read the bias answers for itself.
-    static constexpr int ARRIVING_LANES = BIAS ? 32 : 1;
+    static constexpr int ARRIVING_LANES = BIAS ? 32 : VOICES;
     static_assert(BIAS || Loader::SCALES != WHOLE_AXIS);
 
     const typename Epilogue::Arguments& x;

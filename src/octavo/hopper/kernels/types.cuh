@@ -35,4 +35,9 @@ template <bool FIRST, class A, class B> using Either = typename Choice<FIRST, A,
 constexpr int BLOCK = 128;
 constexpr u32 ALL_LANES = ~0u;
 
+// How many lanes arrive on a barrier for their warp. One is enough, but racecheck then sees the others as unordered.
+#ifndef VOICES
+#define VOICES 1
+#endif
+
 INLINE int ceil_div(int a, int b) { return (a + b - 1) / b; }

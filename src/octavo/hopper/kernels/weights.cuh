@@ -76,12 +76,12 @@ struct Meeting {
     u32 shared, parity = 0;
 
     INLINE u32 barrier() const { return shared + 2 * MAXIMA_BYTES; }
-    INLINE void init(u32 math_warps) const { barrier_init(barrier(), math_warps); }
+    INLINE void init(u32 math_warps) const { barrier_init(barrier(), math_warps * VOICES); }
     INLINE void wait() { barrier_wait(barrier(), parity), parity ^= 1; }
 
     INLINE void arrive() const {
         __syncwarp();
-        if (threadIdx.x % 32 == 0) barrier_arrive(barrier());
+        if (threadIdx.x % 32 < VOICES) barrier_arrive(barrier());
         __syncwarp();
     }
 
