@@ -91,3 +91,14 @@ def test_a_collective_runs_over_the_sequence_axis():
     specs, mesh = {"x": "- - m", "kernel": "m", "y": "- m"}, meshes.mesh("explicit", 1, 2)
     run = meshes.compare(function, {"x": X, "kernel": KERNEL}, None, mesh, specs, plain=lambda x, kernel: x @ kernel)
     assert set(run.moved) == {"collective-permute"}
+
+
+def test_8_bit_attention_is_refused():
+    recipe = recipes.DelayedScaling(fp8_dpa=True)
+    with pytest.raises(ValueError, match="fp8_dpa in JAX"), te.autocast(True, recipe):
+        pass
+    with pytest.raises(ValueError, match="fp8_dpa in JAX"):
+        QuantizerFactory.create_set(fp8_recipe=recipe)
+    for call in (functools.partial(oj.convert, linen.Dense(4)), functools.partial(oj.dense, X, KERNEL)):
+        with pytest.raises(NotImplementedError, match=r"no 8-bit attention: pass recipe.replace\(attention=False\)"):
+            call(recipe=recipe.to_octavo())

@@ -9,6 +9,7 @@ import jax
 from jax import Array
 
 import octavo
+from octavo.compat.transformer_engine._unsupported import refuse
 from octavo.compat.transformer_engine.common.recipe import DelayedScaling, Recipe
 from octavo.compat.transformer_engine.jax.sharding import MeshResource, global_mesh_resource, global_shard_guard
 from octavo.jax.ops.dense import records
@@ -48,6 +49,8 @@ def counterpart(recipe: Recipe | None) -> octavo.Recipe:
         return _RECIPE.value or UNQUANTIZED
     if not isinstance(recipe, Recipe) or (ours := recipe.to_octavo()) is None:
         raise TypeError(f"the recipe must be a built-in one of common.recipe, got {type(recipe).__name__}")
+    if ours.attention:
+        refuse("fp8_dpa in JAX", "leave it False, since only PyTorch has 8-bit attention")
     return ours
 
 

@@ -109,7 +109,10 @@ def grouped_dense(
 
 
 def resolve(recipe: str | Recipe | None) -> Recipe:
-    return UNQUANTIZED if recipe is None else Recipe.named(recipe)
+    resolved = UNQUANTIZED if recipe is None else Recipe.named(recipe)
+    if resolved.attention:
+        raise NotImplementedError("JAX has no 8-bit attention: pass recipe.replace(attention=False)")
+    return resolved
 
 
 def seed_of(key: Array | None, recipe: Recipe) -> Array | None:
