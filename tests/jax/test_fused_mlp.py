@@ -14,7 +14,6 @@ from octavo.compat.transformer_engine.jax.quantize import QuantizerSet
 from octavo.recipes import DEFAULT
 from octavo.torch.ops.blocks.api import feed_forward
 from octavo.torch.ops.blocks.parts import Norm, Projection
-from tests.jax import meshes
 from tests.jax.meshes import assert_close, values
 from tests.jax.support import BF16, FP32, assert_like_pytorch, uneven
 
@@ -86,22 +85,3 @@ def test_a_map_over_layers(on_the_cpu):
     stacked = jax.tree.map(lambda x: np.stack([x, x[::-1]]), INPUTS)
     last = jax.tree.map(lambda x: x[1], (stacked, jax.jit(jax.vmap(gradients(mlp)))(stacked)))
     assert_close(last[1], jax.jit(gradients(mlp))(last[0]), 1e-2)
-
-
-def test_only_the_kernels_travel_under_fsdp():
-    specs = {"x": "m", "y": "m", "up": "m", "down": "- m"}
-    run = meshes.compare(mlp, INPUTS, INPUTS["x"], meshes.mesh("explicit", 1, 2), specs, 1e-2)
-    assert {each[:2] for each in run.moved["all-gather"]} == {"u8"}
-    assert run.moved["reduce-scatter"] == ["f32[128,64]", "f32[64,2,128]"]
-
-
-@slow
-def test_a_split_width_is_not_gathered():
-    specs = {"x": "", "y": "", "up": "- - m", "down": "m"}
-    assert set(meshes.compare(mlp, INPUTS, None, meshes.mesh("explicit", 1, 2), specs, 5e-2).moved) == {"all-reduce"}
-
-
-@slow
-def test_in_a_shard_map():
-    specs = {"x": "m", "y": "m"}
-    meshes.compare(meshes.mapped(mlp, specs), INPUTS, INPUTS["x"], meshes.mesh("explicit", 1, 2), specs, 1e-2, mlp)

@@ -107,3 +107,18 @@ def test_attention_gives_what_explicit_axes_do(slow_hopper_target, bounds):
         pytest.skip("the mesh is of CPU devices")
     layer = functools.partial(_attention, bounds)
     assert_close(*[_run(layer, kind, (2, 1), {"x": "d"}, HEADS).results for kind in ("auto", "explicit")], 0)
+
+
+@slow
+def test_a_gradient_outside_jit_keeps_no_more_for_its_tokens_than_on_explicit_axes():
+    def run(kind):
+        with jax.set_mesh(mesh := meshes.mesh(kind, 2, 2)):
+            x, kernels = meshes.put(mesh, X, "d"), [meshes.put(mesh, each[0], "m") for each in KERNELS.values()]
+            y, pull = jax.vjp(_moe, x, *kernels)
+            # The kernels, in either form, are the arrays that start with the 8 experts.
+            kept = [each for each in jax.tree.leaves(pull) if isinstance(each, jax.Array) and each.shape[:1] != (8,)]
+            return pull(y), sum(each.addressable_shards[0].data.nbytes for each in kept)
+
+    (auto, kept), (explicit, most) = run("auto"), run("explicit")
+    assert_close(auto, explicit, 0)
+    assert kept <= most

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.ad_checkpoint import checkpoint_name
 
 from octavo.jax import backends, gradients, partitioning, remat, spelling
 from octavo.jax.gradients import Grads
@@ -64,11 +65,13 @@ class Carry(NamedTuple):
     Attributes:
         forward: (shard, *arguments) -> its part of the layer's result, and then of each of these `results`.
         resume: (shard, grads, those parts, *arguments) -> what backward needs.
+        name: that by which a `checkpoint` policy knows those parts, if any.
     """
 
     results: Sequence[Result]
     forward: Callable[..., Sequence[Array]]
     resume: Callable[..., Any]
+    name: str = ""
 
 
 @dataclass(frozen=True, eq=False)
@@ -164,7 +167,7 @@ def apply(layer: Layer, *arguments: Argument) -> Array:
             (y,), kept = run.mapped(op, shard, flat, mesh, place)
         else:
             y, *kept = run.compiled(op, flat, mesh, [*place, *(shard.spec(each.dims) for each in op.results[1:])])
-            kept = remat.product(kept, depth)
+            kept = remat.product(checkpoint_name(kept, carry.name) if carry and carry.name else kept, depth)
         return y, kept
 
     def with_residuals(*primals: Any) -> tuple[Array, Any]:

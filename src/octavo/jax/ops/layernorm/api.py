@@ -12,7 +12,7 @@ from jax import Array
 
 from octavo.jax import activations, checks
 from octavo.jax.activations import AnyActivation
-from octavo.jax.mesh import collective, layer
+from octavo.jax.mesh import collective, layer, stash
 from octavo.jax.mesh.collective import CollectiveOp, CollectiveOpSet
 from octavo.jax.norms import normalize
 from octavo.jax.ops.dense import delayed
@@ -135,9 +135,8 @@ def fused_mlp(
     rings = any(op != CollectiveOp.NONE for each in ops for op in (each.input_op, each.output_op))
     if norm_type != "rmsnorm" or beta is not None or rings or not fused.takes(given, recipe, form):
         return None
-    return fused.feed_forward(
-        (recipe, form, (float(epsilon), bool(zero_centered)), checks.sum_dtype(sums), name), given
-    )
+    settings = float(epsilon), bool(zero_centered)
+    return fused.feed_forward((recipe, form, settings, checks.sum_dtype(sums), name, stash.serves(given)), given)
 
 
 # Backward works the fp32 values out again, so that only h is kept.

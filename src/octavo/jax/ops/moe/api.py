@@ -9,6 +9,7 @@ from jax import Array
 
 from octavo.jax import activations, checks, partitioning
 from octavo.jax.activations import AnyActivation
+from octavo.jax.mesh import stash
 from octavo.jax.ops.dense import api as dense
 from octavo.jax.ops.dense import delayed
 from octavo.jax.ops.dense.delayed import DelayedState
@@ -86,6 +87,6 @@ def moe(
     (floats, ids), factors, seed = partitioning.vary_layer((floats, ids), factors, dense.seed_of(key, recipe))
     arguments = Experts._make([*floats, factors, seed, ids])
     if partitioning.needed(floats):
-        return sharded.moe((recipe, activation, sums), arguments)
+        return sharded.moe((recipe, activation, sums, stash.serves(floats)), arguments)
     flat = arguments.flat()
     return gradient.run(flat.call(recipe, activation), flat).reshape(x.shape)

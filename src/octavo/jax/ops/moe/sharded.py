@@ -30,12 +30,10 @@ _WHOLE = Dim()
 
 
 @backends.local
-def moe(options: tuple[Recipe, AnyActivation, Any], whole: Experts) -> Array:
+def moe(options: tuple[Recipe, AnyActivation, Any, bool], whole: Experts) -> Array:
     """The tokens may have several dimensions. gate_up may be [E, H, 2, I], and its bias alike."""
-    (recipe, activation, sums), (x, weights, gate_up, down, gate_up_bias, down_bias, factors, seed, ids) = (
-        options,
-        whole,
-    )
+    recipe, activation, sums, stashes = options
+    x, weights, gate_up, down, gate_up_bias, down_bias, factors, seed, ids = whole
     if not callable(activation) and activation.gated and gate_up.ndim == 3:
         # A shard needs the same part of both halves.
         gate_up, gate_up_bias = layer.halves(gate_up), None if gate_up_bias is None else layer.halves(gate_up_bias)
@@ -54,7 +52,7 @@ def moe(options: tuple[Recipe, AnyActivation, Any], whole: Experts) -> Array:
 
     def stow(shard: Shard, *given: Any) -> list[Array]:
         y, h = part(shard, Experts(*given)).forward_with_product()
-        return [y, *rooms.stow(shard, h)]
+        return [y, *rooms.stow(shard, [h])]
 
     def resume(shard: Shard, grads: Grads, stowed: Sequence[Array], *given: Any) -> Any:
         return part(shard, Experts(*given)).resume(grads, functools.partial(rooms.fetch, shard, stowed))
@@ -64,7 +62,8 @@ def moe(options: tuple[Recipe, AnyActivation, Any], whole: Experts) -> Array:
     labels = Labels(sizes | hidden, hidden, first=("e", *names), shared="e", sums=sums)
     result = Result(x.shape, x.dtype, (*tokens, _H), ("e", "i"))
     split = {label: size for label, size in sizes.items() if label != "i" or width == _I}
-    rooms = _rooms(ids.size * math.prod(gate_up.shape[2:]), ids.shape[-1], x.dtype, split, partitioning.mesh_of(whole))
+    size = ids.size * math.prod(gate_up.shape[2:]) if stashes else 0
+    rooms = _rooms(size, ids.shape[-1], x.dtype, split, partitioning.mesh_of(whole))
     y = layer.apply(
         Layer(labels, result, forward, backward, carry=Carry(rooms.results, stow, resume)),
         layer.array(x, (*tokens, _H), ("e", "i")),
@@ -88,14 +87,13 @@ def _rooms(size: Any, top_k: int, dtype: Any, lengths: Mapping[str, int], mesh: 
     """
     if run.planned_early(mesh) or jax.export.is_symbolic_dim(size) or not size:
         return stash.Stash([])
-    products = functools.reduce(lambda found, axis: found | {n * axis for n in found}, mesh.axis_sizes, {1})
-    counts = sorted(n for n in products if n > 1 and lengths["e"] % n == 0)
+    counts = stash.counts(mesh, lengths["e"])
     exchanged = [1, exchange.ROOM, *(n for n in counts if n <= exchange.ROOM * top_k)]
     # Where an axis splits both the tokens and a kernel, a room with both labels may lose the tokens' other axes.
     kinds = (("e", "i"), exchanged), (("e",), exchanged), ((), counts)
     return stash.Stash(
         [
-            stash.room(math.ceil(size * n), dtype, {k: v for k, v in lengths.items() if k not in without}, mesh.size)
+            stash.room([(math.ceil(size * n), dtype)], {k: lengths[k] for k in lengths if k not in without}, mesh.size)
             for without, factors in kinds
             for n in factors
         ]
@@ -133,11 +131,11 @@ class _Part:
         y, (saved, _) = self.forward(self._of_x)
         return y, self.own.product(saved)
 
-    def resume(self, grads: Grads, fetch: Callable[[Callable[[], Array]], Array]) -> Any:
+    def resume(self, grads: Grads, fetch: Callable[[Callable[[], list[Array]]], list[Array]]) -> Any:
         """Return what `forward` keeps. `fetch` returns h, given a function that works it out again."""
         x = self._packed(self.own.x, X)
         call, arguments = self._call(x, 0, None)
-        h = fetch(lambda: arguments.product(executor.recompute(call.wanting(self._of_x), arguments, None)))
+        (h,) = fetch(lambda: [arguments.product(executor.recompute(call.wanting(self._of_x), arguments, None))])
         return self._kept(arguments.resume(call.wanting(grads), h), x)
 
     @property
