@@ -138,6 +138,12 @@ def test_split_rows_and_heads_send_nothing(kind):
     meshes.compare(function, inputs | {"cu_seqlens": BOUNDS}, dy, mesh, specs, 1e-2, oj.attention).assert_moved()
 
 
+def test_the_result_is_split_as_the_queries_are():
+    with jax.set_mesh(mesh := meshes.mesh("explicit", 2, 2)):
+        q = meshes.put(mesh, meshes.values(2, 6, 2, 8), "d m")
+        assert jax.eval_shape(oj.attention, q, q, q).sharding.spec == jax.P("d", "m", None, None)
+
+
 @pytest.mark.parametrize("sizes", [{"queries": 0}, {"keys": 0}, {"heads": (0, 0)}])
 def test_empty_operands_give_zeros(on_the_cpu, sizes):
     inputs, dy = draw(**sizes)

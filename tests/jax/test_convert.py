@@ -273,7 +273,7 @@ def test_what_is_left_alone_and_what_a_filter_can_take():
         exact=linear(4, 4, precision="highest"),
         own=linear(4, 4, dot_general=lambda *_, **__: None),
         complex=linear(4, 4, param_dtype=jnp.complex64),
-        subclass=functools.partial(nnx.LoRALinear, 4, 4, lora_rank=1),
+        subclass=functools.partial(type("Own", (nnx.Linear,), {"__call__": lambda _, x: x}), 4, 4),
         ours=functools.partial(nn.MoE, 2, 4, 4, 1),
     )
     obstacles = {
@@ -314,6 +314,16 @@ def test_it_warns_of_what_it_misses():
         oj.convert(abstract(head=linear(8, 8)))
     with pytest.warns(UserWarning, match="changed nothing in the model: it has no linear layers"):
         variables_of(oj.convert(linen.LayerNorm()), X)
+
+
+def test_it_warns_of_an_nnx_model_behind_a_bridge():
+    with pytest.warns(UserWarning, match=r"changed nothing in the model: .*kernel \[.*\] is used by ToLinen's"):
+        variables_of(oj.convert(nnx.bridge.to_linen(Block)), X)
+
+
+def test_the_base_of_a_lora_layer_is_converted():
+    layer = oj.convert(made(functools.partial(nnx.LoRALinear, 16, 8, lora_rank=1)), report=print)
+    assert_close(layer(X), oj.dense(X, layer.kernel[...], layer.bias[...]) + layer.lora(X))
 
 
 @pytest.mark.parametrize(

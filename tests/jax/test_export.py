@@ -141,6 +141,15 @@ def test_a_users_activation_on_auto_axes_is_refused_where_it_could_not_work():
         layer(lambda h: jax.pure_callback(np.tanh, spelling.types(h), h))(**inputs)
 
 
+@pytest.mark.parametrize("kind", ["auto", "explicit"])
+@pytest.mark.parametrize("step", [elsewhere.step, _block], ids=["dense and moe", "block"])
+def test_symbolic_sizes_on_a_mesh_are_refused(kind, step):
+    (batch,), rows = jax.export.symbolic_shape("b"), ("x", "expert_ids", "expert_weights")
+    shapes = INPUTS | {name: jax.ShapeDtypeStruct((batch, INPUTS[name].shape[1]), INPUTS[name].dtype) for name in rows}
+    with jax.set_mesh(meshes.mesh(kind, 2, 1)), pytest.raises(NotImplementedError, match="cannot have symbolic sizes"):
+        jax.export.export(jax.jit(step))(shapes)
+
+
 def _signed(body, version=1):
     return f"{version} {zlib.crc32(body.encode())} {body}"
 

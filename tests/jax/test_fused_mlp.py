@@ -32,8 +32,8 @@ def mlp(x, gamma, up, down, up_bias=None, down_bias=None, centered=False, activa
     )
 
 
-def compatible(x, gamma, up, down):
-    options = {"activation_type": ("silu", "linear"), "quantizer_sets": (QuantizerSet(DEFAULT),) * 2}
+def compatible(x, gamma, up, down, **options):
+    options |= {"activation_type": ("silu", "linear"), "quantizer_sets": (QuantizerSet(DEFAULT),) * 2}
     return te.layernorm_mlp.layernorm_mlp(x, gamma, None, (up, down), (None, None), "rmsnorm", **options)
 
 

@@ -1,6 +1,7 @@
 """The Flax NNX modules, and the example that trains them."""
 
 import functools
+import re
 import subprocess
 import sys
 
@@ -46,6 +47,22 @@ def test_a_nan_in_the_router_shows_whatever_its_sign():
     for nan in (np.nan, -np.nan):
         layer.router.kernel.set_value(jnp.asarray(layer.router.kernel.get_value()).at[3, 1].set(nan))
         assert np.isnan(run(layer)).all()
+
+
+@pytest.mark.parametrize(
+    ("kind", "sizes", "others"),
+    [
+        ("Linear", (16, 4), ()),
+        ("GroupedLinear", (2, 16, 4), (SIZES,)),
+        ("LayerNormMLP", (16, 8), ()),
+        ("MoE", (4, 16, 8, 2), ()),
+    ],
+)
+def test_sums_can_travel_in_bf16(kind, sizes, others):
+    layer = made(functools.partial(getattr(nn, kind), *sizes, sum_dtype=jnp.bfloat16))
+    with jax.set_mesh(mesh := meshes.mesh("explicit", 2, 1)):
+        step = jax.make_jaxpr(lambda layer, x: gradients(layer, x, *others))(layer, meshes.put(mesh, X, "d"))
+    assert re.search(r"bf16\[[\d,]*\] = psum", str(step))
 
 
 def test_grouped_linear():

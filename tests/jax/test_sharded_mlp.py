@@ -64,6 +64,15 @@ def test_a_split_width_is_not_gathered():
     run.assert_moved(all_reduce="f32[4,8,128] f32[4,8,128] f32[128]")
 
 
+@slow
+def test_the_compatible_layer_gathers_the_sequences_if_its_axes_say_so():
+    function = functools.partial(compatible, dot_1_input_axes=("batch", None, None))
+    with pytest.importorskip("flax.linen").logical_axis_rules([("batch", "d")]):
+        run = meshes.step(function, inputs(), X, meshes.mesh("auto", 2, 2), TENSOR | {"x": "d m"})
+    assert_close(run.results, meshes.step(mlp, inputs(), X).results, 0.05)
+    assert not any(each.startswith("u8") for each in run.moved["all-gather"])
+
+
 FSDP = {"hidden": {"up": "m", "down": "- m"}, "width": {"up": "- - m", "down": "m"}}
 
 

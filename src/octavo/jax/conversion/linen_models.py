@@ -116,9 +116,12 @@ class _Interceptor:
 
     def _note(self, module: Any) -> None:
         """Note a module's parameters, and again those of the modules below, which a `scan` has stacked by now."""
+        # The layers of an NNX model behind a bridge are no modules of Linen's, so nothing else notes them.
+        bridged = hasattr(module, "nnx_class")
         for (*path, name), value in traverse_util.flatten_dict(module.variables.get("params", {})).items():
             owner, shape = ".".join([*module.path, *path]), getattr(linen.unbox(value), "shape", ())
-            if known := self.parameters.get((owner, name), None if path else Parameter(owner, type(module), name, ())):
+            own = Parameter(owner, type(module), name, ()) if bridged or not path else None
+            if known := self.parameters.get((owner, name), own):
                 self.parameters[owner, name] = known._replace(shape=shape)
 
 

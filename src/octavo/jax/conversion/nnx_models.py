@@ -94,7 +94,7 @@ def _features(layer: Any) -> Features | None:
 def _obstacle(layer: Any) -> str | None:
     if isinstance(layer, Layer) or isinstance(getattr(layer, _hook(layer)), Product):
         return None
-    if not any(type(layer).__call__ is kind.__call__ for kind in _FLAX):
+    if not any(type(layer).__call__ is kind.__call__ for kind in (*_FLAX, nnx.LoRALinear)):
         return "it has a __call__ of its own"
     kernel = layer.kernel.get_value() if isinstance(layer.kernel, nnx.Variable) else layer.kernel
     return (

@@ -217,6 +217,13 @@ def shaped(found: Sequence[Any], arguments: Sequence[Any]) -> list[Array | None]
     return [None if each is None else each.reshape(like.shape) for each, like in zip(found, arguments, strict=False)]
 
 
+def split_as(y: Array, spec: plan.Spec) -> Array:
+    """Return y with these Explicit axes."""
+    if plan.spec_of(y) == spec:
+        return y
+    return jax.sharding.reshard(y, jax.NamedSharding(jax.typeof(y).sharding.mesh, plan.partition_spec(spec)))
+
+
 def halves(x: Array) -> Array:
     """[..., 2I] -> [..., 2, I], with the Explicit axes of the last dimension on I."""
     shape, (*others, last) = (*x.shape[:-1], 2, x.shape[-1] // 2), plan.spec_of(x)

@@ -22,6 +22,10 @@ def planned_early(mesh: AbstractMesh) -> bool:
 
 
 def from_types(op: Op, operands: Sequence[Array], mesh: AbstractMesh) -> Shard:
+    symbolic = any(jax.export.is_symbolic_dim(size) for x in operands for size in x.shape)
+    # On Explicit axes JAX would export the program, and then end the process that runs it.
+    if symbolic and (mesh.explicit_axes or not planned_early(mesh)):
+        raise NotImplementedError("on a mesh, Octavo's ops cannot have symbolic sizes: export each size on its own")
     return plan.choose(op, mesh, [plan.spec_of(x) for x in operands])
 
 

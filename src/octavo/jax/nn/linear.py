@@ -25,6 +25,7 @@ class Linear(Layer, nnx.Linear):
         out_features: int,
         *,
         recipe: str | Recipe | None = "fp8_block",
+        sum_dtype: Any = jnp.float32,
         collective_op_set: CollectiveOpSet | None = None,
         rngs: nnx.Rngs,
         **options: Any,
@@ -34,7 +35,7 @@ class Linear(Layer, nnx.Linear):
             raise TypeError(f"the recipe decides how Linear multiplies, so it does not take {unused}")
         super().__init__(in_features, out_features, rngs=rngs, **options)
         self.collective_op_set = collective_op_set
-        self._follow(recipe, rngs)
+        self._follow(recipe, sum_dtype, rngs)
 
     def _states(self) -> dict[str, tuple[int, ...]]:
         return {"scaling": (*stack(self.kernel.shape, (self.in_features, self.out_features)), 1)}
@@ -56,6 +57,7 @@ class GroupedLinear(Layer):
         *,
         use_bias: bool = False,
         recipe: str | Recipe | None = "fp8_block",
+        sum_dtype: Any = jnp.float32,
         dtype: Any = None,
         param_dtype: Any = jnp.float32,
         kernel_init: Any = None,
@@ -68,7 +70,7 @@ class GroupedLinear(Layer):
         self.dtype, self.shape = dtype, (num_groups, in_features, out_features)
         self.kernel = parameters.kernel(rngs, kernel_init, (num_groups,), self.shape[1:], param_dtype, kernel_metadata)
         self.bias = parameters.bias(use_bias, (num_groups, out_features), param_dtype, bias_metadata)
-        self._follow(recipe, rngs)
+        self._follow(recipe, sum_dtype, rngs)
 
     def _states(self) -> dict[str, tuple[int, ...]]:
         return {"scaling": (*stack(self.kernel.shape, self.shape), self.shape[0])}

@@ -32,6 +32,7 @@ class LayerNormMLP(Layer):
         epsilon: float = 1e-6,
         use_bias: bool = False,
         recipe: str | Recipe | None = "fp8_block",
+        sum_dtype: Any = jnp.float32,
         collective_op_set: CollectiveOpSet | None = None,
         dtype: Any = None,
         param_dtype: Any = jnp.float32,
@@ -55,7 +56,7 @@ class LayerNormMLP(Layer):
         self.up_bias = parameters.bias(use_bias, columns, param_dtype)
         self.down_bias = parameters.bias(use_bias, (hidden_size,), param_dtype)
         self.in_features, self.out_features = hidden_size, columns
-        self._follow(recipe, rngs)
+        self._follow(recipe, sum_dtype, rngs)
 
     def _states(self) -> dict[str, tuple[int, ...]]:
         layers = stack(self.down.shape, (self.out_features[-1], self.in_features))

@@ -42,6 +42,7 @@ class Experts(Layer):
         activation: str | Activation = "swiglu",
         use_bias: bool = False,
         recipe: str | Recipe | None = "fp8_block",
+        sum_dtype: Any = jnp.float32,
         dtype: Any = None,
         param_dtype: Any = jnp.float32,
         kernel_init: Any = None,
@@ -59,7 +60,7 @@ class Experts(Layer):
         self.down = parameters.kernel(rngs, kernel_init, count, second, param_dtype, down_metadata)
         self.gate_up_bias = parameters.bias(use_bias, (num_experts, *columns), param_dtype)
         self.down_bias = parameters.bias(use_bias, (num_experts, hidden_size), param_dtype)
-        self._follow(recipe, rngs)
+        self._follow(recipe, sum_dtype, rngs)
 
     def _states(self) -> dict[str, tuple[int, ...]]:
         return dict.fromkeys(("gate_up_scaling", "down_scaling"), (*stack(self.down.shape, self.shape), self.shape[0]))

@@ -11,6 +11,7 @@ from flax import linen, nnx
 from flax.traverse_util import flatten_dict, unflatten_dict
 from jax import Array, lax
 
+from octavo.jax import checks
 from octavo.jax.ops.dense.api import resolve
 from octavo.jax.ops.dense.delayed import DelayedState, factors_from
 from octavo.jax.ops.quantize import stochastic
@@ -69,8 +70,8 @@ class Layer(nnx.Module):
                     setattr(self, attribute, nnx.data(value.delayed and Scaling(value, shape)))
         super().__setattr__(name, value)
 
-    def _follow(self, recipe: str | Recipe | None, rngs: nnx.Rngs) -> None:
-        self.recipe = recipe
+    def _follow(self, recipe: str | Recipe | None, sum_dtype: Any, rngs: nnx.Rngs) -> None:
+        self.recipe, self.sum_dtype = recipe, checks.sum_dtype(sum_dtype)
         self.rngs = nnx.data(rngs["rounding"].fork() if self.recipe.stochastic_rounding else None)
 
     def _options(self, x: Array, *kernels: Array) -> dict[str, Any]:

@@ -65,7 +65,7 @@ def layernorm_mlp(
     x, settings = constrained(x, norm_input_axes), (norm_type, zero_centered_gamma, epsilon)
     placed, recipe = (constrained(first, kernel_1_axes), constrained(second, kernel_2_axes)), quantizer_sets[0].recipe
     if recipe == quantizer_sets[1].recipe:
-        given = mlp_arguments(x, gamma, placed, biases, activation, settings)
+        given = mlp_arguments(constrained(x, dot_1_input_axes), gamma, placed, biases, activation, settings)
         y = fused_mlp(given, beta, settings, activation, recipe, collective_op_sets, "float32", ffn1_ckpt_name)
         if y is not None:
             return checkpoint_name(y, ffn2_ckpt_name)

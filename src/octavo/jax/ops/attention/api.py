@@ -145,7 +145,8 @@ def _attention(problem: Problem, q: Array, k: Array, v: Array, bounds: Array | N
     labels = Labels({"b": q.shape[0], "h": q.shape[2]}, {"h": group})
     result = Result((*q.shape[:3], v.shape[3]), q.dtype, of_q)
     sums = Result((q.shape[2], *q.shape[:2]), jnp.float32, (Dim("h"), Dim("b"), Dim()))
-    return layer.apply(
+    y = layer.apply(
         layer.Layer(labels, result, forward, backward, carry=layer.Carry([result, sums], by_query, resume)),
         *map(layer.array, (q, k, v, bounds), (of_q, of_k, of_k, of_q[:2])),
     )
+    return layer.split_as(y, (*plan.spec_of(q)[:3], ()))

@@ -76,7 +76,7 @@ def moe(options: tuple[Recipe, AnyActivation, Any, bool], whole: Experts) -> Arr
         layer.array(seed),
         layer.array(ids, (*tokens, _WHOLE)),
     )
-    return y if plan.spec_of(y) == plan.spec_of(x) else jax.sharding.reshard(y, jax.typeof(x).sharding)
+    return layer.split_as(y, plan.spec_of(x))
 
 
 def _rooms(size: Any, top_k: int, dtype: Any, lengths: Mapping[str, int], mesh: AbstractMesh) -> stash.Stash:
