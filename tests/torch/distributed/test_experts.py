@@ -1,5 +1,6 @@
 import functools
 import itertools
+import math
 import os
 from types import SimpleNamespace
 from unittest import mock
@@ -80,7 +81,7 @@ def in_chunks():
 
     def started(out, rows, *others, **options):
         work = start(out, rows, *others, **options)
-        if rows.shape[1:] != (128,):
+        if rows.ndim != 2 or rows.shape[1] < 32:
             return work
         events.append("send")
         return SimpleNamespace(wait=lambda: events.append("wait") or work.wait())
@@ -172,12 +173,13 @@ def traffic(capacity):
     ):
         y = model(x)
         y.sum().backward()
-    return len(reads), [call.args[1].dtype for call in exchange.call_args_list if call.args[1].shape[1:] == (256,)]
+    return len(reads), [math.prod(call.args[1].shape[1:]) * call.args[1].itemsize for call in exchange.call_args_list]
 
 
 @pytest.mark.parametrize(("capacity", "reads"), [(None, 1), (18, 0)])
 def test_tokens_and_gradients_go_in_fp8_and_return_in_bf16_with_at_most_one_read(worlds, capacity, reads):
-    assert worlds(2).run(traffic, capacity) == [(reads, [torch.uint8, torch.bfloat16] * 2)] * 2
+    # A row's bytes: the sizes; tokens with scales, ids and weights; results; their gradients; those of x and weights.
+    assert worlds(2).run(traffic, capacity) == [(reads, [16] * reads + [288, 512, 272, 512, 8])] * 2
 
 
 def bytes_sent(chunks):

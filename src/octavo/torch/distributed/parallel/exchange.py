@@ -9,6 +9,7 @@ The nodes pass empty tickets, and find what travels in their `_Traffic`.
 """
 
 import functools
+import itertools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -34,45 +35,52 @@ Experts = Callable[[Tensor, Tensor, Tensor, Quantized | None], Tensor]
 
 
 class Cargo(NamedTuple):
-    """Rows as they travel: their `data`, and as int32 words in `notes`, any scales and then anything else."""
+    """Rows as they travel, in one collective: each has its values, any scales, and any notes.
 
-    data: Tensor
-    notes: Tensor | None
+    Attributes:
+        words: int32 [rows, n]. Each part fills whole words, and each row whole vectors. Values alone go as they are.
+        parts: the first word, dtype and width of each, if there are several.
+    """
+
+    words: Tensor
+    parts: list[tuple[int, torch.dtype, int]]
+    format: Format | None
     dtype: torch.dtype
-    # The rows' format, the dtypes of their data and scales, and how many scales each has.
-    layout: tuple[Format, torch.dtype, torch.dtype, int] | None
 
     @classmethod
     def of(cls, x: Tensor, format: Format | None, *notes: Tensor) -> "Cargo":
-        data, layout = x, None
-        if format is not None:
-            q = quantize(x, format)
-            data, layout = chunks.raw(q.data), (format, q.data.dtype, q.scales.dtype, q.scales.shape[1])
-            notes = _words(q.scales), *notes
-        return cls(data, torch.cat(notes, 1) if notes else None, x.dtype, layout)
-
-    def parts(self) -> list[Tensor]:
-        return [self.data] if self.notes is None else [self.data, self.notes]
-
-    def holding(self, parts: list[Tensor]) -> "Cargo":
-        return self._replace(data=parts[0], notes=parts[1] if parts[1:] else None)
+        q = None if format is None else quantize(x, format)
+        parts = [x, *notes] if q is None else [q.data, q.scales, *notes]
+        if len(parts) == 1:
+            return cls(x, [], None, x.dtype)
+        words = [*map(_words, parts)]
+        *starts, end = itertools.accumulate([each.shape[1] for each in words], initial=0)
+        words += [words[0].new_zeros((len(x), -end % 4))] if end % 4 else []
+        places = [(start, part.dtype, part.shape[1]) for start, part in zip(starts, parts, strict=True)]
+        return cls(torch.cat(words, 1), places, format, x.dtype)
 
     def take(self, lines: Tensor) -> "Cargo":
-        return self.holding([part.index_select(0, lines) for part in self.parts()])
+        return self._replace(words=self.words.index_select(0, lines))
+
+    def part(self, index: int) -> Tensor:
+        start, dtype, width = self.parts[index]
+        return self.words.view(dtype).narrow(1, 4 * start // dtype.itemsize, width)
 
     def rows(self, width: int) -> Any:
-        if self.layout is None or self.notes is None:
-            return self.data
-        format, of_data, of_scales, count = self.layout
-        scales, odd = self.notes.view(of_scales)[:, :count], is_odd(format, width)
-        return assemble(self.data.view(of_data), scales, None, None, format, -1, self.dtype, odd=odd)
+        if self.format is None:
+            return self.part(0) if self.parts else self.words
+        odd = is_odd(self.format, width)
+        return assemble(self.part(0), self.part(1), None, None, self.format, -1, self.dtype, odd=odd)
 
 
-def _words(scales: Tensor) -> Tensor:
-    if scales.itemsize == 4:
-        return scales.view(torch.int32)
-    words = scales.new_zeros((len(scales), cdiv(scales.shape[1], 4)), dtype=torch.int32)
-    words.view(scales.dtype)[:, : scales.shape[1]] = scales
+def _words(x: Tensor) -> Tensor:
+    size, width = x.itemsize, x.shape[1]
+    if size == 4 or (
+        x.is_contiguous() and x.numel() and not any(n * size % 4 for n in (*x.stride()[:1], width, x.storage_offset()))
+    ):
+        return x.view(torch.int32)
+    words = x.new_zeros((len(x), cdiv(width * size, 4)), dtype=torch.int32)
+    words.view(x.dtype)[:, :width] = x
     return words
 
 
@@ -86,26 +94,24 @@ class _Traffic:
     def __init__(self, terms: Terms) -> None:
         self.group, self.needs = terms.group, terms.needs
         self.chunks: list[Chunk] = []
-        self.coming: dict[int, tuple[Cargo, list[Any]]] = {}
+        self._coming: dict[int, tuple[Cargo, Any]] = {}
         self._back: dict[str, Tensor] = {}
         self._works: list[Any] = []
 
     def span(self, chunk: int) -> slice:
         return chunks.spans([sum(each.sent) for each in self.chunks])[chunk]
 
-    def send(self, cargo: Cargo, chunk: int) -> None:
+    def send(self, cargo: Cargo, chunk: int) -> Tensor:
+        """Start to exchange a chunk's rows, and return where the others' will lie."""
         sent, received, _ = self.chunks[chunk]
-        outs = [part.new_empty(sum(received), part.shape[1]) for part in cargo.parts()]
-        works = [
-            dist.all_to_all_single(out, part, received, sent, self.group, async_op=True)
-            for out, part in zip(outs, cargo.parts(), strict=True)
-        ]
-        self.coming[chunk] = cargo.holding(outs), works
+        out = cargo.words.new_empty(sum(received), cargo.words.shape[1])
+        work = dist.all_to_all_single(out, cargo.words, received, sent, self.group, async_op=True)
+        self._coming[chunk] = cargo._replace(words=out), work
+        return out
 
     def receive(self, chunk: int) -> Cargo:
-        cargo, works = self.coming.pop(chunk)
-        for work in works:
-            work.wait()
+        cargo, work = self._coming.pop(chunk)
+        work.wait()
         return cargo
 
     def send_back(self, name: str, rows: Tensor, chunk: int) -> None:
@@ -166,8 +172,9 @@ class Journey(NamedTuple):
         # A collective waits for all that its stream has been given, so these leave from another.
         for chunk in range(len(done), len(traffic.chunks)):
             with lane.current():
-                traffic.send(cargo.take(lines[traffic.span(chunk)]), chunk)
-            lane.share(*cargo.parts(), lines, *traffic.coming[chunk][0].parts())
+                coming = traffic.send(cargo.take(lines[traffic.span(chunk)]), chunk)
+            lane.share(cargo.words, lines, coming)
+            del coming
         del cargo
         tickets = [
             _Leave.apply(*done.pop() if done else work(chunk), traffic, chunk) for chunk in range(len(traffic.chunks))
@@ -177,26 +184,22 @@ class Journey(NamedTuple):
 
     def _load(self, x: Tensor, weights: Tensor) -> Cargo:
         """Return the tokens, with as many ids and fp32 weights as any rank has."""
-        ids, bits = self.route.ids.int(), weights.detach().view(torch.int32)
+        ids, weights = self.route.ids.int(), weights.detach()
         if more := self.terms.top_k - ids.shape[1]:
-            ids, bits = F.pad(ids, (0, more), value=-1), F.pad(bits, (0, more))
-        return Cargo.of(x.detach(), self.formats[0], ids, bits)
+            ids, weights = F.pad(ids, (0, more), value=-1), F.pad(weights, (0, more))
+        return Cargo.of(x.detach(), self.formats[0], ids, weights)
 
     def _padded(self, tokens: Cargo, rows: int) -> Cargo:
         """Return the first chunk, whose padding is for no expert."""
-        (places, lines), top_k = self.route.order, self.terms.top_k
+        places, lines = self.route.order
         cargo = tokens.take(lines[:rows])
         padding = by_copy(places, len(lines), places.new_zeros((), dtype=torch.bool), True)[:rows]
-        assert cargo.notes is not None
-        cargo.notes[:, cargo.notes.shape[1] - 2 * top_k :][:, :top_k].masked_fill_(padding[:, None], -1)
+        cargo.part(-2).masked_fill_(padding[:, None], -1)
         return cargo
 
     def _unload(self, cargo: Cargo, width: int, count: int) -> tuple[Any, Tensor, Tensor, Order | None]:
         """Return the copies, their ids by this rank's own numbers, their weights, and any order of the copies."""
-        rows, top_k, notes = cargo.rows(width), self.terms.top_k, cargo.notes
-        assert notes is not None
-        ids, bits = notes[:, notes.shape[1] - 2 * top_k :].tensor_split(2, 1)
-        ids, weights = ids - self.first, bits.view(torch.float32)
+        rows, ids, weights = cargo.rows(width), cargo.part(-2) - self.first, cargo.part(-1)
         if self.sparse and isinstance(rows, Quantized):
             return Sparse.of(rows, count), ids, weights, None
         if count == ids.numel():
