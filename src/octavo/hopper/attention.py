@@ -116,7 +116,8 @@ def takes_cap(cap: float) -> bool:
 
 def slots(tokens: int, bounds: Any, lengths: Any) -> int:
     """Return the tiles that a row of the batch may need, with its padding or its tokens past the last bound."""
-    count: int = cdiv(tokens) + (lengths is not None) if bounds is None else tokens // BLOCK + bounds.shape[0]
+    # PyTorch 2.11 cannot add a bool to a symbolic size.
+    count: int = cdiv(tokens) + int(lengths is not None) if bounds is None else tokens // BLOCK + bounds.shape[0]
     return count
 
 
