@@ -1,4 +1,4 @@
-"""The examples in docs/jax.md."""
+"""The examples in the JAX pages."""
 
 import re
 from pathlib import Path
@@ -6,14 +6,15 @@ from pathlib import Path
 import jax
 import pytest
 
-PAGE = Path(__file__).parents[2] / "docs" / "jax.md"
+DOCS = Path(__file__).parents[2] / "docs"
 
 
-def test_the_examples_run():
+@pytest.mark.parametrize("page", ["jax.md", "jax-api.md"])
+def test_the_examples_run(page):
     pytest.importorskip("flax")
     if jax.device_count() < 4:
         pytest.skip("needs four devices")
-    examples, names = re.findall(r"```python\n(.*?)```", PAGE.read_text(), re.DOTALL), {}
+    examples, names = re.findall(r"```python\n(.*?)```", (DOCS / page).read_text(), re.DOTALL), {}
     assert examples
     for example in examples:
         exec(example, names)
