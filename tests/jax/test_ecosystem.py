@@ -131,8 +131,10 @@ def test_a_program_on_the_reference_is_exported():
     mesh = jax.sharding.AbstractMesh((2,), ("d",), (jax.sharding.AxisType.Explicit,))
     shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=jax.NamedSharding(mesh, jax.P("d"))) for x in (X, KERNEL)]
     assert jax.export.export(jax.jit(functools.partial(oj.dense, recipe=None)))(*shapes).nr_devices == 2
-    shapes[0] = shapes[0].update(shape=jax.export.symbolic_shape("2 * b, 16"))
-    assert str(jax.export.export(jax.jit(oj.dense))(*shapes).out_avals[0].shape) == "(2*b, 16)"
+    rows = jax.ShapeDtypeStruct(jax.export.symbolic_shape("2 * b, 16"), X.dtype)
+    exported = jax.export.export(jax.jit(oj.dense))(rows, KERNEL)
+    assert str(exported.out_avals[0].shape) == "(2*b, 16)"
+    assert_close(exported.call(X, KERNEL), jax.jit(oj.dense)(X, KERNEL), 0)
 
 
 def test_an_exported_program_takes_states_and_quantised_values():
