@@ -1,9 +1,11 @@
+import gc
+
 import pytest
 import torch
 
 from octavo.hopper import parts, replays
 from octavo.torch import bridge
-from tests.support import Target, assert_same, blocks
+from tests.support import Target, assert_same, blocks, launches
 
 pytestmark = pytest.mark.timeout(120)
 
@@ -60,8 +62,12 @@ def test_a_steady_step_is_replayed_on_any_stream_and_can_still_be_captured(serve
     source, out, graph = torch.ones(16, 16, device="cuda"), torch.ones(16, 16, device="cuda"), torch.cuda.CUDAGraph()
     for _ in range(4):
         bridge.launch(scale, source, 2.0, out)
+    gc.collect()
     with torch.cuda.graph(graph):
         bridge.launch(scale, source, 2.0, out)
+        # Octavo's own graphs may be collected at any time.
+        launches.forget()
+        gc.collect()
     source.normal_()
     graph.replay()
     assert_same(out, 2 * source)

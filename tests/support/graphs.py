@@ -1,6 +1,7 @@
 """CUDA graph capture, and another proof that a function never waits for the device."""
 
 import contextlib
+import gc
 
 import torch
 
@@ -21,6 +22,8 @@ def capture(function):
     with torch.cuda.stream(stream):
         function()
     torch.cuda.synchronize()
+    # If PyTorch's graph from an earlier test were collected during the capture, it would spoil it.
+    gc.collect()
     with torch.cuda.graph(graph, stream=stream):
         results = function()
     return graph, results

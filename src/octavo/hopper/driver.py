@@ -1,5 +1,6 @@
 """Load and launch kernels through the CUDA driver."""
 
+import contextlib
 import copy
 import ctypes
 import functools
@@ -59,6 +60,8 @@ class Device:
         self._cuda: Any = cuda
         self._context = _checked(cuda.cuDevicePrimaryCtxRetain(handle))
         self._functions: dict[Kernel, Any] = {}
+        # The collector may drop a graph during a user's capture, which destroying it would spoil.
+        self._dropped: list[Any] = []
         # The bindings take ten times as long to convert this function's arguments as the driver does to run it.
         encode = _checked(cuda.cuGetProcAddress(b"cuTensorMapEncodeTiled", 12000, 0)[:2])
         self._encode = ctypes.PYFUNCTYPE(ctypes.c_int)(int(encode))
@@ -136,6 +139,9 @@ class Device:
         It returns False, having done nothing, on a stream that is being captured. There is none if memory is short.
         """
         cuda, starts = self._cuda, [(self.launcher(kernel, arguments), ctas) for kernel, arguments, ctas in launches]
+        with contextlib.suppress(IndexError):  # Another thread may take the last.
+            while True:
+                cuda.cuGraphExecDestroy(self._dropped.pop())
         side = _checked(cuda.cuStreamCreate(cuda.CUstream_flags.CU_STREAM_NON_BLOCKING))
         _checked(cuda.cuStreamBeginCapture(side, cuda.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED))
         try:
@@ -155,7 +161,7 @@ class Device:
             _checked(cuda.cuGraphLaunch(ready, _stream(cuda.CUstream, stream)))
             return True
 
-        weakref.finalize(replay, cuda.cuGraphExecDestroy, ready).atexit = False
+        weakref.finalize(replay, self._dropped.append, ready).atexit = False
         return replay
 
 

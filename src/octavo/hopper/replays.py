@@ -31,8 +31,8 @@ class Replays:
     def note(self, key: Hashable, stream: int, *ctas: int) -> None:
         """Count a call that has just launched, and whose arguments are still in place."""
         count, full = self._sightings.get(key, 0) + 1, len(self._sightings) >= _MOST_KEYS
-        # Making or destroying a graph could spoil the caller's own capture.
-        if (full or count == _SIGHTINGS) and self._device.captures(stream):
+        # Making a graph could spoil the caller's own capture.
+        if count == _SIGHTINGS and self._device.captures(stream):
             return
         if full:
             self._sightings.clear()
