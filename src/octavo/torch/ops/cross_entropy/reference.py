@@ -108,7 +108,8 @@ def sweep(
         upstream: [T], the fp32 gradient of the losses, if any gradient is asked for.
         seed: for a recipe that rounds stochastically.
     """
-    return sweep_with(score, x, weight, bias, labels, upstream, seed, settings, grads)
+    # cuBLAS orders its sums by the operands' strides.
+    return sweep_with(score, x.contiguous(), weight.contiguous(), bias, labels, upstream, seed, settings, grads)
 
 
 def sweep_with(
