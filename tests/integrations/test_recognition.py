@@ -391,7 +391,8 @@ def test_layers_are_judged_by_their_joined_gemm(hopper):
     model, report = on_meta(1024, 3072, 16), []
     assert names(ot.conversion_plan(model, blocks=False)) == {"gate_proj", "up_proj", "down_proj"}
     plan = ot.conversion_plan(model)
-    assert names(plan) == {"q_proj", "k_proj", "v_proj", "gate_proj", "up_proj", "down_proj"}
+    assert names(plan) == {"q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"}
+    assert "o_proj" not in names(ot.conversion_plan(on_meta(1024, 3072, 8)))
     ot.convert(model, report=report.append)
     assert report[:-1] == plan[:-1]
     assert names((name, isinstance(m, ot.Linear), "") for name, m in model.named_modules()) == names(plan)

@@ -9,7 +9,18 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
-from octavo.decisions import ADAPTER, GATES, HEAD, HEADS, LEAST_WIDTH, REFUSED, ROUTER, Decision, Note
+from octavo.decisions import (
+    ADAPTER,
+    GATES,
+    HEAD,
+    HEADS,
+    LEAST_OUTPUT_WIDTH,
+    LEAST_WIDTH,
+    REFUSED,
+    ROUTER,
+    Decision,
+    Note,
+)
 from octavo.torch import _private, checks
 from octavo.torch.conversion import classes, conv1d, experts, foreign, summary
 from octavo.torch.conversion.blocks.module import Block, find_blocks
@@ -61,6 +72,7 @@ def make(model: nn.Module, filter: Filter | None, blocks: bool) -> Plan:
     found = list(find_blocks(model)) if blocks else []
     modules = {name: each for name, each in model.named_modules() if _is_layer(each) or foreign.class_for(each)}
     roles, joined = sensitive(model), _joined_features(found)
+    outputs = {block.get_submodule(part.layers[0]) for _, block, parts in found for part in parts if part.is_output}
     decisions, obstacles = [], []
     for name, module in modules.items():
         if reason := obstacle(module, split=True):
@@ -68,7 +80,7 @@ def make(model: nn.Module, filter: Filter | None, blocks: bool) -> Plan:
         elif "_paused_recipe" in vars(module):
             reason = "quantising it again would undo the adapter that was merged into it; use checkpoints.pack"
         elif filter is None:
-            reason = roles.get(name) or _no_gain(module, joined.get(module))
+            reason = roles.get(name) or _no_gain(module, joined.get(module), module in outputs)
         elif not filter(name, module):
             reason = REFUSED
         if (
@@ -209,7 +221,7 @@ def sensitive(model: nn.Module) -> dict[str, str]:
     return roles
 
 
-def _no_gain(module: nn.Module, joined: tuple[int, int] | None) -> str | None:
+def _no_gain(module: nn.Module, joined: tuple[int, int] | None, is_output: bool) -> str | None:
     """A model that is not on a GPU yet is judged for the current one. With none, there is no speed to lose."""
     if not torch.cuda.is_available():
         return None
@@ -218,7 +230,7 @@ def _no_gain(module: nn.Module, joined: tuple[int, int] | None) -> str | None:
         return "this GPU has no FP8 tensor cores"
     if sizes := joined or _features(module):
         fan_in, fan_out = sizes
-        if fan_in * fan_out < LEAST_WIDTH * (fan_in + fan_out):
+        if fan_in * fan_out < (LEAST_OUTPUT_WIDTH if is_output else LEAST_WIDTH) * (fan_in + fan_out):
             return f"{'its joined GEMM of ' if joined else ''}{fan_in} -> {fan_out} is too small to gain"
     return None
 

@@ -28,6 +28,11 @@ class Found(NamedTuple):
     layers: tuple[Any, ...] = ()
     joined: int = 0
 
+    @property
+    def is_output(self) -> bool:
+        """Whether it is attention's output layer."""
+        return bool(self.layers) and not self.joined
+
 
 def fuse_all(graph: Graph, consult: Consult) -> list[Found]:
     """Fuse every part that can be proved, and return them."""
