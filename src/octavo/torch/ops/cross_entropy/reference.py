@@ -108,8 +108,10 @@ def sweep(
         upstream: [T], the fp32 gradient of the losses, if any gradient is asked for.
         seed: for a recipe that rounds stochastically.
     """
-    # cuBLAS orders its sums by the operands' strides.
-    return sweep_with(score, x.contiguous(), weight.contiguous(), bias, labels, upstream, seed, settings, grads)
+    # The order of cuBLAS's sums depends on the operands' strides and alignment.
+    if not weight.is_contiguous() or weight.data_ptr() % 16:
+        weight = weight.clone(memory_format=torch.contiguous_format)
+    return sweep_with(score, x.contiguous(), weight, bias, labels, upstream, seed, settings, grads)
 
 
 def sweep_with(
