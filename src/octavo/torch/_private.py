@@ -350,7 +350,6 @@ def is_dropout(module: nn.Module) -> bool:
 FSDP_MARK = "_is_fsdp_managed_module"
 ddp_parameters: Callable[[nn.Module], list[Tensor]] = operator.attrgetter("_module_parameters")
 ddp_joins: Callable[[nn.Module], bool] = operator.attrgetter("_join_config.enable")
-dtensor_spec: Callable[[Tensor], Any] = operator.attrgetter("_spec")
 
 
 def running_ddp() -> Any:

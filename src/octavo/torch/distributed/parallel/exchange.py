@@ -156,6 +156,7 @@ class Journey(NamedTuple):
         if route.lost is None:
             lane.fork()
         experts, ticket = prepare(), _Depart.apply(x, weights, anchor, traffic, route.order)
+        nothing = x.new_full((), math.nan)
 
         def work(chunk: int) -> tuple[Tensor, Order | None]:
             rows, ids, its_weights, slots = self._unload(
@@ -163,7 +164,7 @@ class Journey(NamedTuple):
             )
             q = rows if isinstance(rows, Quantized) else None
             if q is not None:
-                rows = x.new_full((), math.nan).expand(q.shape) if self.unread else travel.values(q, q.dtype)
+                rows = nothing.expand(q.shape) if self.unread else travel.values(q, q.dtype)
             rows, its_weights = _Arrive.apply(ticket, [rows, its_weights], traffic, chunk, slots)
             return experts(rows, ids, its_weights, q), slots
 
@@ -214,7 +215,13 @@ def _saved(ctx: Any) -> Any:
     return Order(*parts) if (parts := ctx.saved_tensors) else None
 
 
-class _Depart(autograd.Function):
+class _Move(autograd.Function):
+    """It only moves rows, so its backward needs none of its inputs."""
+
+    saves_inputs = True
+
+
+class _Depart(_Move):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weights: Tensor, anchor: Tensor, traffic: _Traffic, order: Order) -> Tensor:
         ctx.traffic, ctx.top_k = traffic, weights.shape[1]
@@ -229,7 +236,7 @@ class _Depart(autograd.Function):
         return sums.get("dx"), sums["ds"][:, : ctx.top_k] if "ds" in sums else None, None, None, None
 
 
-class _Arrive(autograd.Function):
+class _Arrive(_Move):
     @staticmethod
     def forward(ctx: Any, ticket: Tensor, came: list[Tensor], traffic: _Traffic, chunk: int, slots: Any) -> Any:
         ctx.traffic, ctx.chunk, needs = traffic, chunk, traffic.needs
@@ -249,7 +256,7 @@ class _Arrive(autograd.Function):
         return dcopies.new_empty(0), *[None] * 4
 
 
-class _Leave(autograd.Function):
+class _Leave(_Move):
     @staticmethod
     def forward(ctx: Any, copies: Tensor, slots: Order | None, traffic: _Traffic, chunk: int) -> Tensor:
         ctx.traffic, ctx.chunk, ctx.width = traffic, chunk, copies.shape[1]
@@ -265,7 +272,7 @@ class _Leave(autograd.Function):
         return dy if slots is None else dy.index_select(0, slots.lines), None, None, None
 
 
-class _Return(autograd.Function):
+class _Return(_Move):
     @staticmethod
     def forward(ctx: Any, traffic: _Traffic, order: Order, format: Format | None, *tickets: Tensor) -> Tensor:
         ctx.traffic, ctx.format = traffic, format

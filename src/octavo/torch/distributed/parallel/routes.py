@@ -16,10 +16,10 @@ import torch.distributed as dist
 from torch import Tensor
 
 from octavo.formats import cdiv
-from octavo.torch import checks, host
+from octavo.torch import backends, checks, host
 from octavo.torch.ops import arguments
-from octavo.torch.ops.permute.api import unpermute
-from octavo.torch.ops.permute.plan import Permutation, sort_tokens
+from octavo.torch.ops.permute.api import BACKENDS
+from octavo.torch.ops.permute.plan import sort_tokens
 
 MAX_CHUNKS = 8
 
@@ -75,8 +75,8 @@ class Order(NamedTuple):
         )
 
     def sum(self, copies: Tensor) -> Tensor:
-        lines = self.lines[: len(copies)]
-        return unpermute(copies, Permutation(lines, self.places, lines))
+        backend = backends.fused(copies.device, not (copies.numel() and self.places.numel()))
+        return BACKENDS[backend].combine(copies, self.places, None)  # type: ignore[no-any-return]
 
 
 def by_copy(places: Tensor, copies: int, values: Tensor, padding: int = 0) -> Tensor:

@@ -56,7 +56,7 @@ class _Local(autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, parameter: DTensor, summed: bool, scale: float) -> Tensor:
-        ctx.summed, ctx.scale, ctx.spec = summed, scale, _private.dtensor_spec(parameter)
+        ctx.summed, ctx.scale = summed, scale
         ctx.parameter, ctx.version = parameter, _private.version(parameter) if ctx.needs_input_grad[0] else 0
         # A gradient that went to `main_grad` must not come back as zeros.
         ctx.set_materialize_grads(False)
@@ -73,10 +73,10 @@ class _Local(autograd.Function):
                 return None, None, None
             # The other ranks may have a gradient, and would wait.
             dy = torch.zeros_like(_private.local(ctx.parameter))
-        spec, dy = ctx.spec, (dy * ctx.scale if ctx.summed or ctx.scale != 1 else dy).contiguous()
+        dy = (dy * ctx.scale if ctx.summed or ctx.scale != 1 else dy).contiguous()
         if ctx.summed:
-            dist.all_reduce(dy, group=spec.mesh.get_group())
-        return DTensor.from_local(dy, spec.mesh, spec.placements, shape=spec.shape, stride=spec.stride), None, None
+            dist.all_reduce(dy, group=ctx.parameter.device_mesh.get_group())
+        return _private.with_local(ctx.parameter, dy), None, None
 
 
 class LocalParameters(Unobtrusive):
