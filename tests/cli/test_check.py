@@ -16,7 +16,7 @@ import torch.distributed as dist
 import octavo.torch as ot
 import octavo.torch.distributed as od
 from octavo.cli import main
-from octavo.cli.check import rows, runner
+from octavo.cli.check import caches, rows, runner
 from tests.support import Target
 from tests.support.ranks import World
 
@@ -35,6 +35,23 @@ def test_every_recipe_is_right_in_every_row(capsys):
     status, text = main(["check"]), capsys.readouterr().out
     assert (status, text.splitlines()[-1]) == (0, "79 right"), text
     assert len(cells(text, "converted model")) == 2 * 8
+
+
+@pytest.mark.slow
+@cpu_only
+def test_caches_are_filled_by_processes_that_start_no_others(monkeypatch):
+    run, ended = subprocess.run, []
+    monkeypatch.setattr(subprocess, "run", lambda *given, **options: ended.append(run(*given, **options)))
+    monkeypatch.setattr(caches, "_room", lambda: 2)
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join(sys.path))
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
+    caches.fill(["gemms", "ops", "styles"], ["mxfp8", "mxfp8"])
+    assert sorted(each.stdout.splitlines()[-1] for each in ended) == [b"10 right", b"9 right"]
+    caches.fill(["gemms", "layers"], ["mxfp8"])
+    caches.fill(["ops"], ["mxfp8", "nvfp4"])
+    monkeypatch.setenv("LOCAL_RANK", "1")
+    caches.fill(["gemms", "ops"], ["mxfp8"])
+    assert len(ended) == 2
 
 
 @cpu_only

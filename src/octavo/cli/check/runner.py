@@ -13,7 +13,7 @@ import torch.distributed as dist
 import octavo.torch.distributed as od
 from octavo.cli.bench import case, measure
 from octavo.cli.bench.sweep import WrongResult, describe
-from octavo.cli.check import TOGETHER, parallel, rows
+from octavo.cli.check import TOGETHER, caches, parallel, rows
 from octavo.cli.check.rows import BF16, Row
 from octavo.cli.info import environment, print_facts
 from octavo.torch import backends
@@ -54,6 +54,7 @@ def run(ctx: od.CommContext | None, parts: Sequence[str], recipes: Sequence[str]
         ranks = "1; torchrun adds the algorithms and styles" if ctx is None else str(ctx.size)
         print_facts(environment() | {"backend": _backend(), "ranks": ranks, "sizes": f"{tokens} tokens, {width} wide"})
     say("\nEach cell has the relative error, and then BF16's time or the speed-up over it.")
+    caches.fill(parts, recipes)
     outcomes: dict[str, Outcome] = {}
     in_step = True
     for part in dict.fromkeys(parts):
