@@ -7,10 +7,13 @@ from unittest import mock
 import torch
 
 import octavo.torch as ot
+from octavo.formats import FP8_BLOCK
 from octavo.hopper import attention, compiler, gemm, program, tiles, workspace
 from octavo.recipes import Recipe
 from octavo.torch import bridge
 from octavo.torch.distributed import atomic
+from octavo.torch.distributed.parallel.cargo import Load
+from octavo.torch.distributed.parallel.order import lay_out
 from octavo.torch.distributed.schedules import Product
 from octavo.torch.ops.blocks import api as blocks
 from octavo.torch.ops.cross_entropy.api import linear_cross_entropy
@@ -149,6 +152,12 @@ def hopper_chunks():
     atomic.multiply(ot.quantize(randn(3, 130, 144)), product, flags, sizes, [1, 2, 0], True, 60.0)
 
 
+def hopper_exchange():
+    ids, (places, lines), _ = lay_out(torch.randint(-1, 8, (4101, 3)), 2, 3, 3, 900, 1200)
+    for format in (FP8_BLOCK, None):
+        Load.of(randn(4101, 75).detach(), format, ids, torch.rand(ids.shape)).take(lines[:2700], places)
+
+
 def optimizers():
     params = [randn(8192 + 21), randn(0), randn(40).detach()[1:].requires_grad_()]
     for param in params:
@@ -172,6 +181,7 @@ def main(device="cuda"):
             hopper_attention()
             hopper_transposed_store()
             hopper_chunks()
+            hopper_exchange()
             optimizers()
 
 

@@ -9,79 +9,28 @@ The nodes pass empty tickets, and find what travels in their `_Traffic`.
 """
 
 import functools
-import itertools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
-from octavo.formats import Format, cdiv
+from octavo.formats import Format
 from octavo.torch import autograd
 from octavo.torch.distributed import chunks
 from octavo.torch.distributed.lane import Lane
 from octavo.torch.distributed.parallel import travel
-from octavo.torch.distributed.parallel.routes import Chunk, Order, Route, Terms, by_copy, numbered
+from octavo.torch.distributed.parallel.cargo import Cargo, Load
+from octavo.torch.distributed.parallel.order import Order, by_copy, numbered
+from octavo.torch.distributed.parallel.routes import Chunk, Route, Terms
 from octavo.torch.ops.moe.layer import Sparse
 from octavo.torch.ops.permute.reference import take
-from octavo.torch.ops.quantize.api import quantize
-from octavo.torch.quantized import Quantized, assemble, is_odd, restack
+from octavo.torch.quantized import Quantized, restack
 
 # The experts of a chunk: from its copies, their ids and weights, and the copies' quantised form if they came in one.
 Experts = Callable[[Tensor, Tensor, Tensor, Quantized | None], Tensor]
-
-
-class Cargo(NamedTuple):
-    """Rows as they travel, in one collective: each has its values, any scales, and any notes.
-
-    Attributes:
-        words: int32 [rows, n]. Each part fills whole words, and each row whole vectors. Values alone go as they are.
-        parts: the first word, dtype and width of each, if there are several.
-    """
-
-    words: Tensor
-    parts: list[tuple[int, torch.dtype, int]]
-    format: Format | None
-    dtype: torch.dtype
-
-    @classmethod
-    def of(cls, x: Tensor, format: Format | None, *notes: Tensor) -> "Cargo":
-        q = None if format is None else quantize(x, format)
-        parts = [x, *notes] if q is None else [q.data, q.scales, *notes]
-        if len(parts) == 1:
-            return cls(x, [], None, x.dtype)
-        words = [*map(_words, parts)]
-        *starts, end = itertools.accumulate([each.shape[1] for each in words], initial=0)
-        words += [words[0].new_zeros((len(x), -end % 4))] if end % 4 else []
-        places = [(start, part.dtype, part.shape[1]) for start, part in zip(starts, parts, strict=True)]
-        return cls(torch.cat(words, 1), places, format, x.dtype)
-
-    def take(self, lines: Tensor) -> "Cargo":
-        return self._replace(words=self.words.index_select(0, lines))
-
-    def part(self, index: int) -> Tensor:
-        start, dtype, width = self.parts[index]
-        return self.words.view(dtype).narrow(1, 4 * start // dtype.itemsize, width)
-
-    def rows(self, width: int) -> Any:
-        if self.format is None:
-            return self.part(0) if self.parts else self.words
-        odd = is_odd(self.format, width)
-        return assemble(self.part(0), self.part(1), None, None, self.format, -1, self.dtype, odd=odd)
-
-
-def _words(x: Tensor) -> Tensor:
-    size, width = x.itemsize, x.shape[1]
-    if size == 4 or (
-        x.is_contiguous() and x.numel() and not any(n * size % 4 for n in (*x.stride()[:1], width, x.storage_offset()))
-    ):
-        return x.view(torch.int32)
-    words = x.new_zeros((len(x), cdiv(width * size, 4)), dtype=torch.int32)
-    words.view(x.dtype)[:, :width] = x
-    return words
 
 
 # A stream has a pool of memory to itself, so there is one lane for each device.
@@ -149,10 +98,10 @@ class Journey(NamedTuple):
     def make(self, x: Tensor, weights: Tensor, anchor: Tensor, prepare: Callable[[], Experts]) -> Tensor:
         """Return each token's result. What `prepare` queues needs no sizes, so it keeps the device busy too."""
         traffic, route, lines = _Traffic(self.terms), self.route, self.route.order.lines
-        cargo, lane = self._load(x, weights), _lane(x.device)
+        load, lane = self._load(x, weights), _lane(x.device)
         if route.first is not None:
             traffic.chunks.append(route.first)
-            traffic.send(self._padded(cargo, sum(route.first.sent)), 0)
+            traffic.send(load.take(lines[: sum(route.first.sent)], route.order.places), 0)
         if route.lost is None:
             lane.fork()
         experts, ticket = prepare(), _Depart.apply(x, weights, anchor, traffic, route.order)
@@ -173,30 +122,22 @@ class Journey(NamedTuple):
         # A collective waits for all that its stream has been given, so these leave from another.
         for chunk in range(len(done), len(traffic.chunks)):
             with lane.current():
-                coming = traffic.send(cargo.take(lines[traffic.span(chunk)]), chunk)
-            lane.share(cargo.words, lines, coming)
+                coming = traffic.send(load.take(lines[traffic.span(chunk)]), chunk)
+            lane.share(*load.tensors, lines, coming)
             del coming
-        del cargo
+        del load
         tickets = [
             _Leave.apply(*done.pop() if done else work(chunk), traffic, chunk) for chunk in range(len(traffic.chunks))
         ]
         y: Tensor = _Return.apply(traffic, route.order, self.formats[1], *tickets)
         return y
 
-    def _load(self, x: Tensor, weights: Tensor) -> Cargo:
+    def _load(self, x: Tensor, weights: Tensor) -> Load:
         """Return the tokens, with as many ids and fp32 weights as any rank has."""
-        ids, weights = self.route.ids.int(), weights.detach()
+        ids, weights = self.route.ids, weights.detach()
         if more := self.terms.top_k - ids.shape[1]:
             ids, weights = F.pad(ids, (0, more), value=-1), F.pad(weights, (0, more))
-        return Cargo.of(x.detach(), self.formats[0], ids, weights)
-
-    def _padded(self, tokens: Cargo, rows: int) -> Cargo:
-        """Return the first chunk, whose padding is for no expert."""
-        places, lines = self.route.order
-        cargo = tokens.take(lines[:rows])
-        padding = by_copy(places, len(lines), places.new_zeros((), dtype=torch.bool), True)[:rows]
-        cargo.part(-2).masked_fill_(padding[:, None], -1)
-        return cargo
+        return Load.of(x.detach(), self.formats[0], ids, weights)
 
     def _unload(self, cargo: Cargo, width: int, count: int) -> tuple[Any, Tensor, Tensor, Order | None]:
         """Return the copies, their ids by this rank's own numbers, their weights, and any order of the copies."""
@@ -283,8 +224,8 @@ class _Return(_Move):
     @autograd.first_order
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         traffic, lines = ctx.traffic, _saved(ctx).lines
-        cargo, count = Cargo.of(dy, ctx.format), len(traffic.chunks)
+        load, count = Load.of(dy, ctx.format), len(traffic.chunks)
         # Autograd takes the last chunk first.
         for chunk in reversed(range(count)):
-            traffic.send(cargo.take(lines[traffic.span(chunk)]), chunk)
+            traffic.send(load.take(lines[traffic.span(chunk)]), chunk)
         return None, None, None, *[dy.new_empty(0)] * count

@@ -67,6 +67,7 @@ class Spread(QuantizedModule):
         checks.like("x", x, (x.shape[0], hidden), self.overflow.device)
         checks.ranked("expert_ids", ids, "[T, k]", 2, 2, dtypes=checks.INTEGERS)
         checks.like("expert_ids", ids, (x.shape[0], ids.shape[1]), x.device)
+        checks.at_most("the number of elements of expert_ids", ids.numel(), checks.MAX_DIMENSION)
         checks.shaped("expert_weights", weights, ids.shape, x.device)
 
         group, local, weights = self.mesh.get_group(), self._local(), weights.float()

@@ -16,11 +16,12 @@ import torch.distributed as dist
 from torch import Tensor
 
 from octavo.formats import cdiv
-from octavo.torch import backends, checks, host
+from octavo.torch import checks, host
+from octavo.torch.distributed.parallel.order import Order, lay_out, within_rooms
 from octavo.torch.ops import arguments
-from octavo.torch.ops.permute.api import BACKENDS
 from octavo.torch.ops.permute.plan import sort_tokens
 
+# The kernels of routes.cuh have the same limit.
 MAX_CHUNKS = 8
 
 
@@ -55,38 +56,6 @@ class Needs(NamedTuple):
             host.same([f"gradients {'on' if rank.grad_mode else 'off'}" for rank in ranks])
             host.same([f"{'trained' if rank.experts else 'frozen'} experts" for rank in ranks])
         return first._replace(x=x, weights=weights, decoding=all(rank.decoding for rank in ranks))
-
-
-class Order(NamedTuple):
-    """Copies of some lines, each of which has n places where it may want one.
-
-    Attributes:
-        places: [lines, n], each place's copy, or -1.
-        lines: each copy's line. Padding repeats the first, which spares a pass to clear it. No expert reads it.
-    """
-
-    places: Tensor
-    lines: Tensor
-
-    @classmethod
-    def of(cls, places: Tensor, copies: int) -> "Order":
-        return cls(
-            places.contiguous(), by_copy(places, copies, torch.arange(len(places), device=places.device)[:, None])
-        )
-
-    def sum(self, copies: Tensor) -> Tensor:
-        backend = backends.fused(copies.device, not (copies.numel() and self.places.numel()))
-        return BACKENDS[backend].combine(copies, self.places, None)  # type: ignore[no-any-return]
-
-
-def by_copy(places: Tensor, copies: int, values: Tensor, padding: int = 0) -> Tensor:
-    """Lay out a value for each place as the copies are. Places with no copy write past the end."""
-    return values.new_full((copies + 1,), padding).index_put_((places,), values)[:-1]
-
-
-def numbered(wanted: Tensor, first: int = 0) -> Tensor:
-    """Count the true elements from `first`, and give the others -1."""
-    return wanted.flatten().cumsum(0).view(wanted.shape).add_(first - 1).masked_fill_(~wanted, -1)
 
 
 class Terms(NamedTuple):
@@ -126,7 +95,7 @@ class Route(NamedTuple):
     """A rank's rows.
 
     Attributes:
-        ids: [T, k], with -1 for a slot that is not sent.
+        ids: int32 [T, k], with -1 for a slot that is not sent.
         lost: with a capacity, which tokens have a slot that did not fit.
         first: the chunk of fixed size, if there is one.
         others: returns the other chunks. It waits for the device, but not for work queued since.
@@ -146,24 +115,12 @@ def even_rows(tokens: int, top_k: int, ranks: int) -> float:
 
 def sort(terms: Terms, ids: Tensor, share: int) -> Route:
     """Sort the tokens for ranks that each have a `share` of the experts, and start to tell them the sizes."""
-    group, chunks, ranks, (tokens, top_k) = terms.group, terms.chunks, terms.group.size(), ids.shape
-    ids, first, room = ids.clamp(-1, share * ranks), None, 0
-    slots = _slots(ids // share, ranks)
+    group, chunks, ranks = terms.group, terms.chunks, terms.group.size()
+    first, room = None, (0, 0)
     if chunks > 1:
         rooms = [_room(shape, ranks, chunks) for shape in terms.shapes]
-        first, (room, most) = _fixed(group, rooms), rooms[group.rank()]
-        nth, used = torch.stack([slots.sign(), slots]).cumsum(2)
-        early = (slots > 0) & (nth <= room) & (used <= most)
-        slots = slots.masked_fill(early, 0)
-    slots = slots[None]
-    if chunks > 2:
-        # What the first chunk leaves of its own tokens joins the second.
-        chunk = (torch.arange(tokens, device=ids.device) // (cdiv(tokens, chunks) or 1)).clamp(min=1)
-        slots = slots * (chunk == torch.arange(1, chunks, device=ids.device)[:, None, None])
-    visits = slots > 0
-
-    mine = torch.stack([visits, slots]).sum(3).permute(2, 1, 0)
-    sizes = mine.expand(2, *mine.shape).contiguous()
+        first, room = _fixed(group, rooms), rooms[group.rank()]
+    ids, order, sizes = lay_out(ids, share, ranks, chunks, *room)
     dist.all_to_all_single(sizes[1], sizes[0], group=group)
     copy, copied = sizes.to("cpu", non_blocking=sizes.is_cuda), torch.cuda.Event() if sizes.is_cuda else None
     if copied is not None:
@@ -175,10 +132,7 @@ def sort(terms: Terms, ids: Tensor, share: int) -> Route:
         by_chunk = copy.permute(2, 0, 3, 1).tolist()
         return [Chunk(sent, received, sum(theirs)) for (sent, _), (received, theirs) in by_chunk]
 
-    places = numbered(visits, ranks * room).amax(0)
-    if first is not None:
-        places = torch.where(early, _in_rooms(nth, room), places)
-    return Route(Order.of(places.mT, ranks * room + tokens * min(top_k, ranks)), ids, None, first, others)
+    return Route(order, ids, None, first, others)
 
 
 def sort_within(terms: Terms, ids: Tensor, share: int) -> Route:
@@ -188,9 +142,8 @@ def sort_within(terms: Terms, ids: Tensor, share: int) -> Route:
     lost = ((owners >= 0) & (owners < ranks) & ~fits).any(1)
     limits = zip(terms.capacities, terms.shapes, strict=True)
     first = _fixed(group, [(min(most, tokens), min(most, tokens * top_k)) for most, (tokens, top_k) in limits])
-    visits = _slots(torch.where(fits, owners, -1), ranks) > 0
-    places = torch.where(visits, _in_rooms(visits.cumsum(1), first.sent[0]), -1)
-    return Route(Order.of(places.mT, sum(first.sent)), torch.where(fits, ids, -1), lost, first, list)
+    order = within_rooms(torch.where(fits, owners, -1), ranks, first.sent[0])
+    return Route(order, torch.where(fits, ids, -1).int(), lost, first, list)
 
 
 def _room(shape: list[int], ranks: int, chunks: int) -> tuple[int, int]:
@@ -207,17 +160,3 @@ def _fixed(group: dist.ProcessGroup, rooms: list[tuple[int, int]]) -> Chunk:
     """Return the chunk in which each rank sends its own number of rows and slots to every rank."""
     received, slots = zip(*rooms, strict=True)
     return Chunk([received[group.rank()]] * len(rooms), list(received), sum(slots))
-
-
-def _in_rooms(nth: Tensor, room: int) -> Tensor:
-    """Return the place of each rank's `nth` row [ranks, T], counted from one, where each rank has the same room."""
-    return nth + (torch.arange(len(nth), device=nth.device) * room - 1)[:, None]
-
-
-def _slots(owners: Tensor, ranks: int) -> Tensor:
-    """Return [ranks, T], how many of each token's `owners`, from -1 to `ranks`, are each rank.
-
-    The tokens come last, since a GPU scans quickly only along that axis.
-    """
-    counts = owners.new_zeros((ranks + 2, len(owners)), dtype=torch.int32)
-    return counts.scatter_add_(0, owners.mT.long() + 1, counts.new_ones(owners.mT.shape))[1:-1]

@@ -1,0 +1,48 @@
+"""The passes before an exchange of tokens: where each row lies, and the rows themselves."""
+
+from octavo.formats import cdiv
+from octavo.hopper.arrays import ITEM_BYTES, Array, small
+from octavo.hopper.kernel import Kernel
+from octavo.hopper.program import Context
+
+_THREADS, _WARPS = 256, 8
+
+COUNT = Kernel("count_visits", "routes.cuh", "CountVisits", _THREADS)
+NUMBER = Kernel("number_visits", "routes.cuh", "NumberVisits", 1024)
+PLACE = Kernel("place_visits", "routes.cuh", "PlaceVisits", _THREADS)
+PACK = Kernel("pack_cargo", "cargo.cuh", "PackCargo", 32 * _WARPS, 4)
+
+
+def lay_out(
+    context: Context, ids: Array, results: list[Array], share: int, chunks: int, room: int, most_slots: int
+) -> None:
+    """Fill the contiguous `results`, which routes.cuh describes: the clamped ids, places, lines and sizes."""
+    (clamped, places, lines, sizes), (tokens, top_k) = results, ids.shape
+    ranks, late, _ = sizes.shape
+    arguments = dict(
+        ids=small(ids), clamped=clamped, visits=context.empty((ranks, tokens), "i32"),
+        before=context.empty((ranks, late), "i32"), sizes=sizes, places=places, lines=lines, tokens=tokens,
+        rows=lines.shape[0], top_k=top_k, ranks=ranks, share=share, room=room, most_slots=most_slots, late=late,
+        chunk_tokens=cdiv(tokens, chunks),
+    )  # fmt: skip
+    for kernel, ctas in ((COUNT, cdiv(tokens, _THREADS)), (NUMBER, ranks), (PLACE, cdiv(tokens, _THREADS))):
+        context.launch(kernel, ctas, arguments)
+
+
+def pack(context: Context, out: Array, parts: list[Array], lines: Array, places: Array | None) -> None:
+    """Write these lines of the parts side by side, each in whole words.
+
+    With `places` [lines, ranks], the ranks have equal rooms in `out`. In a row that is no line's place, the last part
+    but one has all its bits set.
+    """
+    (rows, words), fields, first = out.shape, [], 0
+    for index, part in enumerate(parts):
+        size, padding = ITEM_BYTES[part.dtype], 2**32 - 1 if index == len(parts) - 2 else 0
+        strides = {"row_stride": part.strides[0] * size, "column_stride": part.strides[1] * size}
+        where = {"first_word": first, "bytes": part.shape[1] * size, "shift": size.bit_length() - 1}
+        fields.append({"data": part, "padding": padding} | strides | where)
+        first = first + cdiv(part.shape[1] * size, 4)
+    vectors = parts[0].shape[1] * ITEM_BYTES[parts[0].dtype] // 16 if parts[0].in_vectors() else 0
+    rooms = {} if places is None else {"places": places, "ranks": places.shape[1], "room": rows // places.shape[1]}
+    arguments = dict(parts=fields, lines=lines, out=out, rows=rows, words=words, vectors=vectors, **rooms)
+    context.launch(PACK, cdiv(rows, _WARPS), arguments)
