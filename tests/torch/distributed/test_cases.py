@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import time
 import weakref
 
 import pytest
@@ -64,9 +65,17 @@ def memory_by_layer(recipe):
     held, allocations = [], Allocations()
     # Shards are counted from the start, since an op may return a view of one.
     allocations.storages.update(weight.to_local().untyped_storage() for weight in model.parameters())
-    for layer in model:
+
+    def count(*_):
         # Even in FP4, a whole weight has this many bytes.
-        layer.register_forward_hook(lambda *_: held.append(allocations.held(256 * 256 // 2)))
+        least, deadline = 256 * 256 // 2, time.monotonic() + 10
+        # Gloo's thread drops a gather's buffer some time after the gather has ended.
+        while (now := allocations.held(least)) > min(held, default=now) and time.monotonic() < deadline:
+            time.sleep(0.01)
+        held.append(now)
+
+    for layer in model:
+        layer.register_forward_hook(count)
     with allocations:
         y = model(torch.randn(4, 256, requires_grad=True))
     y.sum().backward()
