@@ -29,19 +29,20 @@ def lay_out(
         context.launch(kernel, ctas, arguments)
 
 
-def pack(context: Context, out: Array, parts: list[Array], lines: Array, places: Array | None) -> None:
-    """Write these lines of the parts side by side, each in whole words.
+def pack(
+    context: Context, out: Array, parts: list[Array], starts: list[int], lines: Array, places: Array | None
+) -> None:
+    """Write these lines of the parts side by side, each from the word at which it `starts`.
 
     With `places` [lines, ranks], the ranks have equal rooms in `out`. In a row that is no line's place, the last part
     but one has all its bits set.
     """
-    (rows, words), fields, first = out.shape, [], 0
-    for index, part in enumerate(parts):
+    (rows, words), fields = out.shape, []
+    for index, (part, first) in enumerate(zip(parts, starts, strict=True)):
         size, padding = ITEM_BYTES[part.dtype], 2**32 - 1 if index == len(parts) - 2 else 0
         strides = {"row_stride": part.strides[0] * size, "column_stride": part.strides[1] * size}
         where = {"first_word": first, "bytes": part.shape[1] * size, "shift": size.bit_length() - 1}
         fields.append({"data": part, "padding": padding} | strides | where)
-        first = first + cdiv(part.shape[1] * size, 4)
     vectors = parts[0].shape[1] * ITEM_BYTES[parts[0].dtype] // 16 if parts[0].in_vectors() else 0
     rooms = {} if places is None else {"places": places, "ranks": places.shape[1], "room": rows // places.shape[1]}
     arguments = dict(parts=fields, lines=lines, out=out, rows=rows, words=words, vectors=vectors, **rooms)

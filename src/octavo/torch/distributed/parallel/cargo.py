@@ -71,7 +71,7 @@ class Load(NamedTuple):
         )
         cargo = Cargo(words, self.parts, self.format, self.dtype)
         if rows and not joined:
-            bridge.launch(exchange.pack, words, self.tensors, lines, places)
+            bridge.launch(exchange.pack, words, self.tensors, [start for start, _, _ in self.parts], lines, places)
         elif rows and places is not None:
             real = by_copy(places.clamp(max=rows), rows, places.new_ones((), dtype=torch.bool))
             cargo.part(-2).masked_fill_(~real[:, None], -1)
