@@ -1,3 +1,4 @@
+import contextlib
 import functools
 import itertools
 import math
@@ -77,7 +78,27 @@ def in_chunks():
         # Chunks move the blocks of the weights' gradients, and so what underflows in them.
         same_gradients(model, plain, 1e-5)
 
-    events, start = [], dist.all_to_all_single
+    return events_of(styled(plain, ExpertParallel(chunks=2)), inputs)[0]
+
+
+@contextlib.contextmanager
+def reads_noted(events):
+    """Note each read of a tensor's values, apart from the bytes that the hosts exchange."""
+
+    def noting(usual):
+        return lambda x: (x.dtype != torch.uint8 and events.append("read"), usual(x))[1]
+
+    with (
+        mock.patch("octavo.torch.groups.readable", lambda _: False),
+        mock.patch.object(torch.Tensor, "tolist", noting(torch.Tensor.tolist)),
+        mock.patch.object(torch.Tensor, "numpy", noting(torch.Tensor.numpy)),
+    ):
+        yield
+
+
+def events_of(model, inputs):
+    """Return the order of a step's work, and its results."""
+    events, saved, start = [], [], dist.all_to_all_single
 
     def started(out, rows, *others, **options):
         work = start(out, rows, *others, **options)
@@ -90,26 +111,41 @@ def in_chunks():
         events.append("GEMMs")
         return usual(*arguments)
 
-    def read(sizes, usual=torch.Tensor.tolist):
-        events.append("read")
-        return usual(sizes)
-
-    model, saved = styled(plain, ExpertParallel(chunks=2)), []
     with (
-        mock.patch("octavo.torch.groups.readable", lambda _: False),
-        mock.patch.object(torch.Tensor, "tolist", read),
+        reads_noted(events),
         mock.patch.object(dist, "all_to_all_single", started),
         mock.patch.object(gradient, "execute", execute),
         torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t),
     ):
-        expert_step(model, *inputs)
+        results = expert_step(model, *inputs)
     assert not any(t.itemsize == 1 and t.ndim > 2 for t in saved), "a quantised weight is kept"
-    return " ".join(events)
+    return " ".join(events), results
+
+
+TWO_CHUNKS = (
+    "send wait GEMMs read send send wait GEMMs send wait wait send send wait GEMMs send wait GEMMs send wait wait"
+)
 
 
 def test_the_experts_work_on_one_chunk_while_sizes_are_read_and_others_travel(worlds):
-    forward = "send wait GEMMs read send send wait GEMMs send wait wait"
-    assert worlds(2).run(in_chunks) == [forward + " send send wait GEMMs send wait GEMMs send wait wait"] * 2
+    assert worlds(2).run(in_chunks) == [TWO_CHUNKS] * 2
+
+
+def roomy(reach):
+    """The second rank's tokens choose among the first `reach` experts, and the first rank's among all."""
+    plain, (x, dy) = ot.Experts(64, 128, 8), torch.randn(2, 400, 128)
+    ids = torch.cat([torch.randint(64, (200, 8)), torch.randint(reach, (200, 8))])
+    inputs, model = (x, ids, torch.rand(400, 8), dy), styled(plain, ExpertParallel(average=False))
+    events, results = events_of(model, [mine(t, 0) for t in inputs])
+    for got, expected in zip(results, expert_step(plain, *inputs), strict=True):
+        close(got, mine(expected, 0), 1e-6)
+    same_gradients(model, plain, 1e-5)
+    return events
+
+
+def test_a_second_chunk_follows_a_roomy_one_on_all_ranks_if_one_rank_has_rows_left(worlds):
+    assert worlds(2).run(roomy, 64) == ["send wait GEMMs read send wait send wait GEMMs send wait"] * 2
+    assert worlds(2).run(roomy, 32) == [TWO_CHUNKS] * 2
 
 
 def any_routing_in_chunks():
@@ -165,12 +201,8 @@ def test_overflow_sets_the_flag_everywhere_and_spoils_its_tokens(worlds):
 
 def traffic(capacity):
     model = styled(ot.MoE(4, 256, 32, 2, dtype=torch.bfloat16), ExpertParallel(capacity=capacity))
-    x, reads, tolist = torch.randn(9, 256).bfloat16().requires_grad_(), [], torch.Tensor.tolist
-    with (
-        mock.patch("octavo.torch.groups.readable", lambda _: False),
-        mock.patch.object(torch.Tensor, "tolist", lambda t: reads.append(t) or tolist(t)),
-        mock.patch.object(dist, "all_to_all_single", wraps=dist.all_to_all_single) as exchange,
-    ):
+    x, reads = torch.randn(9, 256).bfloat16().requires_grad_(), []
+    with reads_noted(reads), mock.patch.object(dist, "all_to_all_single", wraps=dist.all_to_all_single) as exchange:
         y = model(x)
         y.sum().backward()
     return len(reads), [math.prod(call.args[1].shape[1:]) * call.args[1].itemsize for call in exchange.call_args_list]
@@ -178,8 +210,8 @@ def traffic(capacity):
 
 @pytest.mark.parametrize(("capacity", "reads"), [(None, 1), (18, 0)])
 def test_tokens_and_gradients_go_in_fp8_and_return_in_bf16_with_at_most_one_read(worlds, capacity, reads):
-    # A row's bytes: the sizes; tokens with scales, ids and weights; results; their gradients; those of x and weights.
-    assert worlds(2).run(traffic, capacity) == [(reads, [16] * reads + [288, 512, 272, 512, 8])] * 2
+    # A row's bytes: tokens with scales, ids and weights; results; their gradients; those of x and weights.
+    assert worlds(2).run(traffic, capacity) == [(reads, [288, 512, 272, 512, 8])] * 2
 
 
 def bytes_sent(chunks):
@@ -190,9 +222,9 @@ def bytes_sent(chunks):
     ids, (x, dy) = torch.rand(tokens, experts).argsort()[:, :top_k], torch.randn(2, tokens, hidden).bfloat16()
     with mock.patch.object(dist, "all_to_all_single", wraps=dist.all_to_all_single) as exchange:
         expert_step(model, x, ids, torch.rand(ids.shape), dy)
-    sent = 0
+    sent = 7 * 8 * 16  # The sizes, which each rank gathers.
     for _, rows, *splits in (call.args for call in exchange.call_args_list):
-        sent += rows.nbytes - (splits[1][rank] if splits else 1) * rows[0].nbytes
+        sent += rows.nbytes - splits[1][rank] * rows[0].nbytes
     # Qwen3-30B-A3B's tokens of a step go in two chunks, and these few in one.
     with torch.device("meta"):
         real = styled(ot.Experts(experts, hidden, 768), ExpertParallel())

@@ -41,6 +41,7 @@ def test_styles_match_the_plain_modules(mesh):
         (ot.Linear(256, 256, **made), ColumnParallel(sequence_dim=0)),
         (ot.Linear(256, 256, **made), RowParallel(sequence_dim=0)),
         (ot.MoE(3, 256, 128, 2, **made), ExpertParallel()),
+        (ot.MoE(3, 256, 128, 2, **made), ExpertParallel(chunks=1)),
         (ot.MoE(3, 256, 128, 2, **made), ExpertParallel(chunks=2)),
         (ot.MoE(3, 256, 128, 2, **made), ExpertParallel(capacity=80)),
     ]:
@@ -55,14 +56,15 @@ def test_styles_match_the_plain_modules(mesh):
         same_gradients(model, plain, 2**-7)
 
 
-def test_the_first_chunk_is_queued_before_the_device_has_the_sizes(mesh, monkeypatch):
+@pytest.mark.parametrize(("chunks", "had_sizes"), [(None, [False, True]), (2, [False, True, True, True])])
+def test_the_first_chunk_is_queued_before_the_device_has_the_sizes(mesh, monkeypatch, chunks, had_sizes):
     if mesh.device_type != "cuda":
         pytest.skip("only a GPU lags behind its host")
     made = {"device": "cuda", "dtype": torch.bfloat16}
     plain, (x, dy) = ot.Experts(4, 512, 256, **made), torch.randn(2, 9000, 512, **made)
     inputs = x, torch.randint(-1, 4, (9000, 3), device="cuda"), torch.rand(9000, 3, device="cuda"), dy
     model, expected = (
-        parallelize_module(copy.deepcopy(plain), mesh, ExpertParallel(chunks=2)),
+        parallelize_module(copy.deepcopy(plain), mesh, ExpertParallel(chunks=chunks)),
         expert_step(plain, *inputs),
     )
     expert_step(model, *inputs)
@@ -72,7 +74,7 @@ def test_the_first_chunk_is_queued_before_the_device_has_the_sizes(mesh, monkeyp
     reached.record()
     for ours, theirs in zip(expert_step(model, *inputs), expected, strict=True):
         close(ours, theirs, 2**-7)
-    assert seen[:2] == [False, True]
+    assert seen == had_sizes
 
 
 def test_unused_slots_take_no_memory(mesh, dirty):
@@ -80,8 +82,8 @@ def test_unused_slots_take_no_memory(mesh, dirty):
     plain, (x, dy) = ot.Experts(3, 256, 128, **made), torch.randn(2, 37, 256, **made)
     ids, weights = torch.randint(-2, 3, (37, 4), device=x.device), torch.rand(37, 4, device=x.device)
     saved = []
-    for capacity in (None, int((ids >= 0).sum()) + 5):
-        model, results = parallelize_module(copy.deepcopy(plain), mesh, ExpertParallel(capacity=capacity)), []
+    for style in (ExpertParallel(chunks=1), ExpertParallel(capacity=int((ids >= 0).sum()) + 5)):
+        model, results = parallelize_module(copy.deepcopy(plain), mesh, style), []
         for module in (model, plain):
             leaves = x.clone().requires_grad_(), weights.clone().requires_grad_()
             with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(len(t)) or t, lambda t: t):

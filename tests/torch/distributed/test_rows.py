@@ -48,7 +48,7 @@ def test_rows_lie_by_room_then_chunk_rank_and_token(target, tokens):
 
         clamped, (places, lines), sizes = lay_out(given, share, ranks, chunks, room, most)
         assert_same(clamped, ids.clamp(-1, ranks * share).int())
-        assert (places.tolist(), sizes[0].tolist()) == spelt_out(ids.tolist(), share, ranks, chunks, room, most)
+        assert (places.tolist(), sizes.tolist()) == spelt_out(ids.tolist(), share, ranks, chunks, room, most)
         owner = {row: token for token, rows in enumerate(places.tolist()) for row in rows}
         assert lines.tolist() == [owner.get(row, 0) for row in range(ranks * room + tokens * min(top_k, ranks))]
 

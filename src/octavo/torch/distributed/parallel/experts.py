@@ -32,6 +32,8 @@ _LINK, _MEMORY, _FLOPS = 360e9, 2.5e12, 7e14
 _READ_SECONDS = 5e-4
 # What a further chunk costs: its launches, and for each weight, the passes over it and over its gradient.
 _CHUNK_SECONDS, _CHUNK_BYTES = 2e-4, 13
+# The most that a roomy chunk may waste: of its rows, which travel, and of memory for its slots.
+_SPARE_ROWS, _MARGIN = 1 / 8, 1 / 4
 
 
 class Spread(QuantizedModule):
@@ -97,7 +99,7 @@ class Spread(QuantizedModule):
             return y.to(arguments.output_dtype(x))
 
         def prepare() -> exchange.Experts:
-            if fused and not needs.decoding:
+            if fused and not needs.decoding and terms.chunks != routes.ROOMY:
                 local._copy_of = self._ready(local).get
             return run
 
@@ -110,18 +112,21 @@ class Spread(QuantizedModule):
         return y if route.lost is None else y + torch.where(route.lost, math.nan, 0.0).to(y.dtype)[:, None]
 
     def _chunks(self, tokens: int, top_k: int) -> int:
-        """Return the number of chunks that should lose the least time."""
+        """Return the number of chunks that should lose the least time, or `ROOMY`."""
         ranks, weights = self.mesh.size(), sum(each.numel() for each in self.parameters())
         experts, hidden = self._sizes()
-        travelling = 6 * (ranks - 1) * routes.even_rows(tokens, top_k, ranks) * hidden / _LINK
+        rows = routes.even_rows(tokens, top_k, ranks)
+        travelling = 6 * (ranks - 1) * rows * hidden / _LINK
         forward = 2 * tokens * top_k * weights / max(experts, 1) / _FLOPS
         cost = _CHUNK_SECONDS + _CHUNK_BYTES * weights / ranks / _MEMORY
+        roomy = tokens - rows <= _SPARE_ROWS * tokens and routes.margin(ranks, experts) <= _MARGIN
 
         def lost(chunks: int) -> float:
-            idle = max(_READ_SECONDS - (forward / chunks if chunks > 1 else 0), 0)
+            idle = max(_READ_SECONDS - (forward / chunks if chunks > 1 or roomy else 0), 0)
             return travelling / chunks + idle + chunks * cost
 
-        return min(range(1, routes.MAX_CHUNKS + 1), key=lost)
+        best = min(range(1, routes.MAX_CHUNKS + 1), key=lost)
+        return routes.ROOMY if best == 1 and roomy else best
 
     def _ready(self, local: Any) -> dict[str, Quantized]:
         """Return the weights quantised for all chunks' forward, unless they have copies already."""

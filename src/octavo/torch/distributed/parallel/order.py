@@ -54,15 +54,15 @@ def lay_out(ids: Tensor, share: int, ranks: int, chunks: int, room: int, most: i
     """Lay out the rows, of which each rank's first go early, while they fit a `room` and have at `most` so many slots.
 
     Returns:
-        The ids as int32, from -1 to `share * ranks`; the rows' order; and sizes [2, ranks, later chunks, 2]. The first
-        half of those has the rows and slots that go to each rank, and the second is to be filled by the ranks.
+        The ids as int32, from -1 to `share * ranks`; the rows' order; and sizes [ranks, later chunks, 2], which are the
+        rows and slots that go to each rank.
     """
     (tokens, top_k), late = ids.shape, max(chunks - 1, 1)
-    rows, sizes = ranks * room + tokens * min(top_k, ranks), ids.new_empty((2, ranks, late, 2), dtype=torch.int64)
+    rows = ranks * room + tokens * min(top_k, ranks)
     if on_hopper(ids):
-        clamped = ids.new_empty(ids.shape, dtype=torch.int32)
+        clamped, sizes = ids.new_empty(ids.shape, dtype=torch.int32), ids.new_empty((ranks, late, 2), dtype=torch.int64)
         order = Order(sizes.new_empty((tokens, ranks)), sizes.new_empty(rows))
-        bridge.launch(exchange.lay_out, ids, [clamped, *order, sizes[0]], share, chunks, room, most)
+        bridge.launch(exchange.lay_out, ids, [clamped, *order, sizes], share, chunks, room, most)
         return clamped, order, sizes
 
     ids = ids.clamp(-1, share * ranks).int()
@@ -77,7 +77,7 @@ def lay_out(ids: Tensor, share: int, ranks: int, chunks: int, room: int, most: i
         chunk = (torch.arange(tokens, device=ids.device) // (cdiv(tokens, chunks) or 1)).clamp(min=1)
         slots = slots * (chunk == torch.arange(1, chunks, device=ids.device)[:, None, None])
     visits = slots > 0
-    sizes[0] = torch.stack([visits, slots]).sum(3).permute(2, 1, 0)
+    sizes = torch.stack([visits, slots]).sum(3).permute(2, 1, 0).contiguous()
     places = numbered(visits, ranks * room).amax(0)
     if chunks > 1:
         places = torch.where(early, _in_rooms(nth, room), places)

@@ -4,10 +4,12 @@ A token travels to a rank once, as one *row*. A rank's tokens are cut into chunk
 their chunk, their rank and their token.
 
 A collective needs its sizes on the host. So the first of several chunks has a fixed size, and padding where rows are
-lacking. The device works on it while the host waits for the sizes of the others.
+lacking. The device works on it while the host waits for the sizes of the others. Those that are empty on every rank
+are dropped.
 """
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -17,12 +19,17 @@ from torch import Tensor
 
 from octavo.formats import cdiv
 from octavo.torch import checks, host
+from octavo.torch.distributed import collectives
 from octavo.torch.distributed.parallel.order import Order, lay_out, within_rooms
 from octavo.torch.ops import arguments
 from octavo.torch.ops.permute.plan import sort_tokens
 
 # The kernels of routes.cuh have the same limit.
 MAX_CHUNKS = 8
+# In place of a number of chunks: a first that should hold all rows, and a second for any that it does not.
+ROOMY = 0
+# So many slots cost next to nothing, and cover the chance variation of few tokens.
+_SPARE_SLOTS = 256
 
 
 class Needs(NamedTuple):
@@ -113,15 +120,21 @@ def even_rows(tokens: int, top_k: int, ranks: int) -> float:
     return tokens * (1 - (1 - 1 / ranks) ** top_k)
 
 
+def margin(ranks: int, experts: int) -> float:
+    """Return by what share a rank's slots seldom exceed the mean, if the experts' loads vary by as much as theirs."""
+    return 2 * math.sqrt((ranks - 1) / max(experts, 1))
+
+
 def sort(terms: Terms, ids: Tensor, share: int) -> Route:
     """Sort the tokens for ranks that each have a `share` of the experts, and start to tell them the sizes."""
     group, chunks, ranks = terms.group, terms.chunks, terms.group.size()
     first, room = None, (0, 0)
-    if chunks > 1:
-        rooms = [_room(shape, ranks, chunks) for shape in terms.shapes]
+    if chunks != 1:
+        rooms = [_room(shape, ranks, share, chunks) for shape in terms.shapes]
         first, room = _fixed(group, rooms), rooms[group.rank()]
-    ids, order, sizes = lay_out(ids, share, ranks, chunks, *room)
-    dist.all_to_all_single(sizes[1], sizes[0], group=group)
+    ids, order, own = lay_out(ids, share, ranks, 2 if chunks == ROOMY else chunks, *room)
+    sizes = own.new_empty(ranks * ranks, *own.shape[1:])
+    collectives.all_gather(sizes, own, group)
     copy, copied = sizes.to("cpu", non_blocking=sizes.is_cuda), torch.cuda.Event() if sizes.is_cuda else None
     if copied is not None:
         copied.record(torch.cuda.current_stream(sizes.device))
@@ -129,8 +142,13 @@ def sort(terms: Terms, ids: Tensor, share: int) -> Route:
     def others() -> list[Chunk]:
         if copied is not None:
             copied.synchronize()
-        by_chunk = copy.permute(2, 0, 3, 1).tolist()
-        return [Chunk(sent, received, sum(theirs)) for (sent, _), (received, theirs) in by_chunk]
+        # By chunk, rows or slots, sender and receiver.
+        tables, rank = copy.numpy().reshape(ranks, ranks, -1, 2).transpose(2, 3, 0, 1), group.rank()
+        return [
+            Chunk(rows[rank].tolist(), rows[:, rank].tolist(), int(slots[:, rank].sum()))
+            for rows, slots in tables
+            if first is None or rows.any()
+        ]
 
     return Route(order, ids, None, first, others)
 
@@ -146,12 +164,15 @@ def sort_within(terms: Terms, ids: Tensor, share: int) -> Route:
     return Route(order, torch.where(fits, ids, -1).int(), lost, first, list)
 
 
-def _room(shape: list[int], ranks: int, chunks: int) -> tuple[int, int]:
+def _room(shape: list[int], ranks: int, share: int, chunks: int) -> tuple[int, int]:
     """Return how many rows and slots the first chunk has for each rank.
 
     Spare slots cost memory, but with none, the rows would often run out of slots and leave padding to travel.
     """
     tokens, top_k = shape
+    if chunks == ROOMY:
+        slots = int(tokens * top_k / ranks * (1 + margin(ranks, ranks * share))) + _SPARE_SLOTS
+        return tokens, min(slots, tokens * top_k)
     rows = int(even_rows(tokens, top_k, ranks) / chunks)
     return rows, min(cdiv(17 * tokens * top_k, 16 * ranks * chunks), rows * top_k)
 
