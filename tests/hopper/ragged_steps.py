@@ -153,9 +153,11 @@ def hopper_chunks():
 
 
 def hopper_exchange():
-    ids, (places, lines), _ = lay_out(torch.randint(-1, 8, (4101, 3)), 2, 3, 3, 900, 1200)
-    for format in (FP8_BLOCK, None):
-        Load.of(randn(4101, 75).detach(), format, ids, torch.rand(ids.shape)).take(lines[:2700], places)
+    ids, order, _ = lay_out(torch.randint(-1, 8, (4101, 3)), 2, 3, 3, 900, 1200)
+    for format, once in ((FP8_BLOCK, False), (FP8_BLOCK, True), (None, False)):
+        load = Load.of(randn(4101, 75).detach(), format, ids, torch.rand(ids.shape), once=once)
+        load.take(order.lines[:2700], order.places)
+    order.sum(randn(len(order.lines), 8).detach())
 
 
 def optimizers():

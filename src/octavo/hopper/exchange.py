@@ -1,9 +1,14 @@
-"""The passes before an exchange of tokens: where each row lies, and the rows themselves."""
+"""The passes around an exchange of tokens: where each row lies, the rows themselves, and their sums."""
+
+from typing import Any
 
 from octavo.formats import cdiv
-from octavo.hopper.arrays import ITEM_BYTES, Array, small
+from octavo.hopper import sums
+from octavo.hopper.arrays import ITEM_BYTES, Array, round_up, small
 from octavo.hopper.kernel import Kernel
+from octavo.hopper.operands import Operand
 from octavo.hopper.program import Context
+from octavo.hopper.quantize import quantize
 
 _THREADS, _WARPS = 256, 8
 
@@ -47,3 +52,17 @@ def pack(
     rooms = {} if places is None else {"places": places, "ranks": places.shape[1], "room": rows // places.shape[1]}
     arguments = dict(parts=fields, lines=lines, out=out, rows=rows, words=words, vectors=vectors, **rooms)
     context.launch(PACK, cdiv(rows, _WARPS), arguments)
+
+
+def quantize_and_pack(context: Context, out: Array, parts: list[Array], *others: Any) -> None:
+    """`pack`, where the first part goes as two: its values in FP8 blocks, and their scales."""
+    x, *notes = parts
+    lines, width = x.shape
+    data, scales = context.empty((lines, round_up(width, 16)), "e4m3"), context.empty((cdiv(width), lines), "f32").mT
+    quantize(context, x, Operand(data.stacked(), scales.stacked(), False))
+    pack(context, out, [data._replace(shape=x.shape), scales, *notes], *others)
+
+
+def add_up(context: Context, out: Array, rows: Array, places: Array) -> None:
+    """Sum the rows at each line's `places` into `out`. All are contiguous, and the rows are whole vectors."""
+    sums.combine(context, rows, places, places.shape[1], out)

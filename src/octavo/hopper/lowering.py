@@ -171,7 +171,7 @@ class Lowering:
         return None
 
     def combine(self, step: Step, rows: Array, order: Order, *_: Any) -> None:
-        sums.combine(self.context, rows, order, self._room(step.results[0]))
+        sums.combine(self.context, rows, order.row_of_slot, order.top_k, self._room(step.results[0]))
 
     def unsort(self, step: Step, dots: Any, more: Any, table: Groups, order: Order | None, *_: Any) -> None:
         out = self._room(step.results[0])

@@ -2,7 +2,7 @@
 
 from octavo.formats import cdiv
 from octavo.hopper.arrays import ITEM_BYTES, Array, round_up, small
-from octavo.hopper.groups import Groups, Order, Routing, fields
+from octavo.hopper.groups import Groups, Routing, fields
 from octavo.hopper.kernel import Kernel, template
 from octavo.hopper.program import Context
 
@@ -19,13 +19,13 @@ def empty_addends(context: Context, rows: int, out: Array) -> Array:
     return context.empty((rows, round_up(out.shape[1], 16 // ITEM_BYTES[out.dtype])), out.dtype)
 
 
-def combine(context: Context, rows: Array, order: Order, out: Array) -> None:
-    """Sum each token's rows into `out` [T, C], which is contiguous."""
+def combine(context: Context, rows: Array, row_of_slot: Array, top_k: int, out: Array) -> None:
+    """Sum each token's rows into `out` [T, C], which is contiguous. Of int64 rows, the low words are read."""
     tokens, columns = out.shape
     warps = cdiv(columns * ITEM_BYTES[out.dtype], _BYTES_PER_WARP)
     arguments = dict(
-        rows=rows, row_of_slot=order.row_of_slot, out=out,
-        tokens=tokens, top_k=order.top_k, columns=columns, warps_per_token=warps,
+        rows=rows, row_of_slot=row_of_slot, slot_stride=ITEM_BYTES[row_of_slot.dtype] // 4, out=out,
+        tokens=tokens, top_k=top_k, columns=columns, warps_per_token=warps,
     )  # fmt: skip
     context.launch(COMBINE[out.dtype], cdiv(tokens * warps, _THREADS // 32), arguments)
 

@@ -16,6 +16,8 @@ from torch.utils.checkpoint import checkpoint
 
 import octavo.torch as ot
 from octavo.torch.distributed.parallel import ExpertParallel, Replicated
+from octavo.torch.distributed.parallel.costs import best_chunks
+from octavo.torch.distributed.parallel.routes import ROOMY
 from octavo.torch.ops.moe.layer import Sparse
 from octavo.torch.ops.plans import gradient
 from tests.support.parallel import close, compare, expert_step, mesh, mine, same_gradients, shaken, styled
@@ -105,7 +107,7 @@ def events_of(model, inputs):
         if rows.ndim != 2 or rows.shape[1] < 32:
             return work
         events.append("send")
-        return SimpleNamespace(wait=lambda: events.append("wait") or work.wait())
+        return work and SimpleNamespace(wait=lambda: events.append("wait") or work.wait())
 
     def execute(*arguments, usual=gradient.execute):
         events.append("GEMMs")
@@ -144,8 +146,8 @@ def roomy(reach):
 
 
 def test_a_second_chunk_follows_a_roomy_one_on_all_ranks_if_one_rank_has_rows_left(worlds):
-    assert worlds(2).run(roomy, 64) == ["send wait GEMMs read send wait send wait GEMMs send wait"] * 2
-    assert worlds(2).run(roomy, 32) == [TWO_CHUNKS] * 2
+    assert worlds(2).run(roomy, 64) == ["send GEMMs read send send GEMMs send"] * 2
+    assert worlds(2).run(roomy, 32) == [TWO_CHUNKS.replace(" wait", "")] * 2
 
 
 def any_routing_in_chunks():
@@ -225,10 +227,6 @@ def bytes_sent(chunks):
     sent = 7 * 8 * 16  # The sizes, which each rank gathers.
     for _, rows, *splits in (call.args for call in exchange.call_args_list):
         sent += rows.nbytes - splits[1][rank] * rows[0].nbytes
-    # Qwen3-30B-A3B's tokens of a step go in two chunks, and these few in one.
-    with torch.device("meta"):
-        real = styled(ot.Experts(experts, hidden, 768), ExpertParallel())
-    assert (real._chunks(16384, top_k), real._chunks(tokens, top_k)) == (2, 1)
     return sent, 4 * int((ids // 16 != rank).sum()) * hidden * 2
 
 
@@ -237,6 +235,11 @@ def test_qwen3_30b_a3b_on_eight_ranks_sends_about_half_the_bytes():
         for chunks in (None, 2):
             ours, plain = map(sum, zip(*world.run(bytes_sent, chunks), strict=True))
             assert ours <= 0.55 * plain
+
+
+@pytest.mark.parametrize(("tokens", "ranks", "chunks"), [(16384, 8, 2), (128, 8, 1), (16384, 4, 2), (16384, 2, ROOMY)])
+def test_qwen3_30b_a3b_takes_a_roomy_chunk_only_where_little_is_padding(tokens, ranks, chunks):
+    assert best_chunks(tokens, 8, 2048, 128, 128 * 3 * 2048 * 768, ranks) == chunks
 
 
 def wide_routing():

@@ -1,5 +1,6 @@
 """The order of a rank's rows and their cargo, beside loops that spell them out. No other rank takes part."""
 
+import itertools
 import random
 
 import pytest
@@ -8,7 +9,7 @@ import torch
 import octavo.torch as ot
 from octavo.formats import FORMATS
 from octavo.torch.distributed.parallel.cargo import Load
-from octavo.torch.distributed.parallel.order import lay_out
+from octavo.torch.distributed.parallel.order import Order, lay_out, numbered
 from octavo.torch.distributed.parallel.routes import MAX_CHUNKS
 from tests.support import FLOATS, assert_same, launches, views
 
@@ -63,8 +64,8 @@ def test_a_cargo_has_its_lines_and_padding_is_for_no_expert(target, name, width,
     assert 0 < real.sum() < 39
     x = target.uneven(21, width, dtype=dtype)
     values = x if name is None else ot.quantize(x, name).dequantize(torch.float32)
-    for view in (x, *views(x)) if name is None else (x,):
-        tokens, alone = Load.of(view, FORMATS.get(name), ids, weights), Load.of(view, FORMATS.get(name))
+    for view, once in itertools.product((x, *views(x)) if name in (None, "fp8_block") else (x,), (False, True)):
+        tokens, alone = (Load.of(view, FORMATS.get(name), *notes, once=once) for notes in ((ids, weights), ()))
         for load, own, rooms in ((tokens, lines[:39], places), (tokens, lines[39:], None), (alone, lines[5:], None)):
             cargo = load.take(own, rooms)
             assert_same(cargo.rows(width) if name is None else cargo.rows(width).dequantize(torch.float32), values[own])
@@ -72,6 +73,17 @@ def test_a_cargo_has_its_lines_and_padding_is_for_no_expert(target, name, width,
                 assert_same(cargo.part(-2), ids[own] if rooms is None else ids[own].where(real[:, None], -1))
                 assert_same(cargo.part(-1), weights[own])
         assert len(tokens.take(lines[:0], places).words) == 0
+
+
+@pytest.mark.usefixtures("dirty")
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("width", [2, 8, 75, 1032])
+def test_each_line_gets_the_sum_of_its_rows(target, width, dtype):
+    order = Order.of(numbered(torch.rand(19, 5, device=target.device) < 0.4), 95)
+    rows = torch.randint(-20, 20, (96, width), device=target.device).to(dtype)
+    expected = (rows[order.places] * (order.places >= 0)[..., None]).sum(1)
+    for view in (rows, *views(rows)):
+        assert_same(order.sum(view), expected + 0)
 
 
 def test_new_sizes_and_routing_trace_nothing_new(monkeypatch):

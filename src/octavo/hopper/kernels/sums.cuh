@@ -8,9 +8,9 @@ template <class T> struct Combine {
 
     struct Arguments {
         const uint4* rows;  // Padded to whole vectors.
-        const int* row_of_slot;
+        const int* row_of_slot;  // Every `slot_stride` ints.
         T* out;
-        int tokens, top_k, columns, warps_per_token;
+        int tokens, top_k, columns, warps_per_token, slot_stride;
     };
 
     static INLINE void run(const Arguments& x) {
@@ -19,13 +19,14 @@ template <class T> struct Combine {
         if (token >= x.tokens) return;
         const int first = warp % x.warps_per_token * 32 * VECTORS + threadIdx.x % 32;
         const int pitch = ceil_div(x.columns, WIDTH);
+        const int* const slots = x.row_of_slot + i64(token) * x.top_k * x.slot_stride;
 
         float sums[VECTORS][WIDTH] = {};
         for (int start = 0; start < x.top_k; start += DEPTH) {
             int rows[DEPTH];
             uint4 loaded[DEPTH][VECTORS] = {};
             UNROLL for (int j = 0; j < DEPTH; j++)
-                rows[j] = start + j < x.top_k ? x.row_of_slot[token * x.top_k + start + j] : -1;
+                rows[j] = start + j < x.top_k ? slots[(start + j) * x.slot_stride] : -1;
             UNROLL for (int j = 0; j < DEPTH; j++)
                 UNROLL for (int v = 0; v < VECTORS; v++)
                     if (rows[j] >= 0 && first + 32 * v < pitch)

@@ -3,13 +3,14 @@
 Each part fills whole int32 words, and each row whole vectors. Values alone go as they are.
 """
 
+import functools
 import itertools
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from octavo.formats import Format, cdiv
+from octavo.formats import FP8_BLOCK, Format, cdiv
 from octavo.hopper import exchange
 from octavo.torch import bridge
 from octavo.torch.distributed.parallel.order import by_copy, on_hopper
@@ -42,6 +43,7 @@ class Load(NamedTuple):
     Attributes:
         tensors: the parts, if a kernel will join them as it takes rows. Otherwise they are joined already.
         width: that of a row, in words.
+        raw: whether the first tensor is yet to be quantised, which each `take` then does.
     """
 
     tensors: list[Tensor]
@@ -49,33 +51,50 @@ class Load(NamedTuple):
     parts: list[tuple[int, torch.dtype, int]]
     format: Format | None
     dtype: torch.dtype
+    raw: bool = False
 
     @classmethod
-    def of(cls, x: Tensor, format: Format | None, *notes: Tensor) -> "Load":
+    def of(cls, x: Tensor, format: Format | None, *notes: Tensor, once: bool = False) -> "Load":
+        """If rows will likely be taken only `once`, quantising waits until then, which spares the host a call."""
+        if once and format is not None and format.key == FP8_BLOCK.key and on_hopper(x, *notes):
+            own = (torch.float8_e4m3fn, x.shape[1]), (torch.float32, cdiv(x.shape[1]))
+            return cls([x, *notes], *_layout(*own, *map(_kind, notes)), format, x.dtype, True)
         q = None if format is None else quantize(x, format)
         tensors = [x, *notes] if q is None else [q.data, q.scales, *notes]
         if len(tensors) == 1:
             return cls(tensors, 0, [], None, x.dtype)
-        *starts, end = itertools.accumulate([cdiv(each.shape[1] * each.itemsize, 4) for each in tensors], initial=0)
-        parts = [(start, each.dtype, each.shape[1]) for start, each in zip(starts, tensors, strict=True)]
+        width, parts = _layout(*map(_kind, tensors))
         if not on_hopper(*tensors):
-            rest = [x.new_zeros((len(x), -end % 4), dtype=torch.int32)] if end % 4 else []
-            tensors = [torch.cat([*map(_words, tensors), *rest], 1)]
-        return cls(tensors, end + -end % 4, parts, format, x.dtype)
+            words = [*map(_words, tensors)]
+            rest = x.new_zeros((len(x), width - sum(each.shape[1] for each in words)), dtype=torch.int32)
+            tensors = [torch.cat([*words, rest], 1)]
+        return cls(tensors, width, parts, format, x.dtype)
 
     def take(self, lines: Tensor, places: Tensor | None = None) -> Cargo:
         """With the `places` of an `Order`, the rows are the ranks' rooms, and their padding gets ids of -1."""
-        rows, joined = lines.shape[0], len(self.tensors) == 1
+        rows, joined = lines.shape[0], len(self.tensors) == 1 and not self.raw
         words = (
             self.tensors[0].index_select(0, lines) if joined else lines.new_empty(rows, self.width, dtype=torch.int32)
         )
         cargo = Cargo(words, self.parts, self.format, self.dtype)
         if rows and not joined:
-            bridge.launch(exchange.pack, words, self.tensors, [start for start, _, _ in self.parts], lines, places)
+            pack = exchange.quantize_and_pack if self.raw else exchange.pack
+            bridge.launch(pack, words, self.tensors, [start for start, _, _ in self.parts], lines, places)
         elif rows and places is not None:
             real = by_copy(places.clamp(max=rows), rows, places.new_ones((), dtype=torch.bool))
             cargo.part(-2).masked_fill_(~real[:, None], -1)
         return cargo
+
+
+def _kind(x: Tensor) -> tuple[torch.dtype, int]:
+    return x.dtype, x.shape[1]
+
+
+@functools.lru_cache(maxsize=64)
+def _layout(*kinds: tuple[torch.dtype, int]) -> tuple[int, list[tuple[int, torch.dtype, int]]]:
+    """Return the words of a row whose parts have these dtypes and widths, and the `parts` of a `Cargo`."""
+    *starts, end = itertools.accumulate([cdiv(width * dtype.itemsize, 4) for dtype, width in kinds], initial=0)
+    return end + -end % 4, [(start, *kind) for start, kind in zip(starts, kinds, strict=True)]
 
 
 def _words(x: Tensor) -> Tensor:

@@ -13,6 +13,7 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
@@ -20,11 +21,11 @@ from torch import Tensor
 from octavo.formats import Format
 from octavo.torch import autograd
 from octavo.torch.distributed import chunks
-from octavo.torch.distributed.lane import Lane
+from octavo.torch.distributed.lane import Lane, Wait, no_wait
 from octavo.torch.distributed.parallel import travel
 from octavo.torch.distributed.parallel.cargo import Cargo, Load
 from octavo.torch.distributed.parallel.order import Order, by_copy, numbered
-from octavo.torch.distributed.parallel.routes import Chunk, Route, Terms
+from octavo.torch.distributed.parallel.routes import ROOMY, Chunk, Route, Terms
 from octavo.torch.ops.moe.layer import Sparse
 from octavo.torch.ops.permute.reference import take
 from octavo.torch.quantized import Quantized, restack
@@ -35,6 +36,7 @@ Experts = Callable[[Tensor, Tensor, Tensor, Quantized | None], Tensor]
 
 # A stream has a pool of memory to itself, so there is one lane for each device.
 _lane = functools.cache(Lane)
+_NO_LANE = Lane(torch.device("cpu"))
 
 
 class _Traffic:
@@ -42,37 +44,43 @@ class _Traffic:
 
     def __init__(self, terms: Terms) -> None:
         self.group, self.needs = terms.group, terms.needs
+        # Nothing works beside a roomy chunk's collectives, and on the caller's own stream they cost the host less.
+        self.overlaps = terms.chunks != ROOMY
         self.chunks: list[Chunk] = []
-        self._coming: dict[int, tuple[Cargo, Any]] = {}
+        self._coming: dict[int, tuple[Cargo, Wait]] = {}
         self._back: dict[str, Tensor] = {}
-        self._works: list[Any] = []
+        self._waits: list[Wait] = []
 
     def span(self, chunk: int) -> slice:
-        return chunks.spans([sum(each.sent) for each in self.chunks])[chunk]
+        start = sum([sum(each.sent) for each in self.chunks[:chunk]])
+        return slice(start, start + sum(self.chunks[chunk].sent))
 
     def send(self, cargo: Cargo, chunk: int) -> Tensor:
         """Start to exchange a chunk's rows, and return where the others' will lie."""
         sent, received, _ = self.chunks[chunk]
         out = cargo.words.new_empty(sum(received), cargo.words.shape[1])
-        work = dist.all_to_all_single(out, cargo.words, received, sent, self.group, async_op=True)
-        self._coming[chunk] = cargo._replace(words=out), work
+        self._coming[chunk] = Cargo(out, *cargo[1:]), self._start(out, cargo.words, received, sent)
         return out
 
     def receive(self, chunk: int) -> Cargo:
-        cargo, work = self._coming.pop(chunk)
-        work.wait()
+        cargo, wait = self._coming.pop(chunk)
+        wait()
         return cargo
 
     def send_back(self, name: str, rows: Tensor, chunk: int) -> None:
         if name not in self._back:
             self._back[name] = rows.new_empty(self.span(-1).stop, rows.shape[1])
         out, (sent, received, _) = self._back[name][self.span(chunk)], self.chunks[chunk]
-        self._works.append(dist.all_to_all_single(out, rows.contiguous(), sent, received, self.group, async_op=True))
+        self._waits.append(self._start(out, rows.contiguous(), sent, received))
+
+    def _start(self, out: Tensor, rows: Tensor, coming: list[int], going: list[int]) -> Wait:
+        work = dist.all_to_all_single(out, rows, coming, going, self.group, async_op=self.overlaps)
+        return no_wait if work is None else work.wait
 
     def collect(self, order: Order) -> dict[str, Tensor]:
         """Wait for all that was sent back, and return each token's sum of it."""
-        while self._works:
-            self._works.pop().wait()
+        while self._waits:
+            self._waits.pop()()
         back, self._back = self._back, {}
         return {name: order.sum(rows) for name, rows in back.items()}
 
@@ -98,7 +106,7 @@ class Journey(NamedTuple):
     def make(self, x: Tensor, weights: Tensor, anchor: Tensor, prepare: Callable[[], Experts]) -> Tensor:
         """Return each token's result. What `prepare` queues needs no sizes, so it keeps the device busy too."""
         traffic, route, lines = _Traffic(self.terms), self.route, self.route.order.lines
-        load, lane = self._load(x, weights), _lane(x.device)
+        load, lane = self._load(x, weights), _lane(x.device) if traffic.overlaps else _NO_LANE
         if route.first is not None:
             traffic.chunks.append(route.first)
             traffic.send(load.take(lines[: sum(route.first.sent)], route.order.places), 0)
@@ -137,7 +145,7 @@ class Journey(NamedTuple):
         ids, weights = self.route.ids, weights.detach()
         if more := self.terms.top_k - ids.shape[1]:
             ids, weights = F.pad(ids, (0, more), value=-1), F.pad(weights, (0, more))
-        return Load.of(x.detach(), self.formats[0], ids, weights)
+        return Load.of(x.detach(), self.formats[0], ids, weights, once=self.terms.chunks <= 1)
 
     def _unload(self, cargo: Cargo, width: int, count: int) -> tuple[Any, Tensor, Tensor, Order | None]:
         """Return the copies, their ids by this rank's own numbers, their weights, and any order of the copies."""
@@ -224,7 +232,8 @@ class _Return(_Move):
     @autograd.first_order
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         traffic, lines = ctx.traffic, _saved(ctx).lines
-        load, count = Load.of(dy, ctx.format), len(traffic.chunks)
+        count = len(traffic.chunks)
+        load = Load.of(dy, ctx.format, once=count == 1)
         # Autograd takes the last chunk first.
         for chunk in reversed(range(count)):
             traffic.send(load.take(lines[traffic.span(chunk)]), chunk)

@@ -16,7 +16,7 @@ from octavo.torch import _private, backends, checks
 from octavo.torch.conversion import classes, gates, lora
 from octavo.torch.conversion import experts as converted
 from octavo.torch.conversion.packed import Packed
-from octavo.torch.distributed.parallel import exchange, relatives, routes, shards, travel
+from octavo.torch.distributed.parallel import costs, exchange, relatives, routes, shards, travel
 from octavo.torch.nn import decoding
 from octavo.torch.nn.base import QuantizedModule
 from octavo.torch.nn.moe import Experts, is_fused
@@ -25,15 +25,6 @@ from octavo.torch.ops.linear.options import resolve
 from octavo.torch.ops.moe.api import moe
 from octavo.torch.ops.moe.layer import ForwardCopy
 from octavo.torch.quantized import Quantized
-
-# On an H100: the bytes a second of its links and of its memory, and the FLOP/s of the experts' whole forward.
-_LINK, _MEMORY, _FLOPS = 360e9, 2.5e12, 7e14
-# From when the sizes reach the host until it has launched a chunk's GEMMs.
-_READ_SECONDS = 5e-4
-# What a further chunk costs: its launches, and for each weight, the passes over it and over its gradient.
-_CHUNK_SECONDS, _CHUNK_BYTES = 2e-4, 13
-# The most that a roomy chunk may waste: of its rows, which travel, and of memory for its slots.
-_SPARE_ROWS, _MARGIN = 1 / 8, 1 / 4
 
 
 class Spread(QuantizedModule):
@@ -73,11 +64,13 @@ class Spread(QuantizedModule):
         checks.shaped("expert_weights", weights, ids.shape, x.device)
 
         group, local, weights = self.mesh.get_group(), self._local(), weights.float()
+        ranks, parameters = group.size(), [*self.parameters()]
         factors = [factor for each in (adapters or {}).values() for factor in each[:2]]
-        trained = any(each.requires_grad for each in (*self.parameters(), *factors))
-        own, share = routes.Needs.of(x, weights, trained, decoding.applies(self, x)), cdiv(experts, group.size()) or 1
-        first, (by_moe, fused) = self.mesh.get_local_rank() * share, self._form()
-        chunks = self.chunks or (self._chunks(*ids.shape) if fused else 1)
+        trained = any(each.requires_grad for each in (*parameters, *factors))
+        own, share = routes.Needs.of(x, weights, trained, decoding.applies(self, x)), cdiv(experts, ranks) or 1
+        first, (by_moe, fused) = group.rank() * share, self._form()
+        elements = sum(map(Tensor.numel, parameters))
+        chunks = self.chunks or (costs.best_chunks(*ids.shape, hidden, experts, elements, ranks) if fused else 1)
         terms = routes.Terms.of(group, ids, self.capacity, chunks, own)
         route = (routes.sort if self.capacity is None else routes.sort_within)(terms, ids, share)
         if route.lost is not None:
@@ -110,23 +103,6 @@ class Spread(QuantizedModule):
         sparse = sparse and backends.choose(x.device, not down.numel(), plain=True) == "hopper"
         y = exchange.Journey(terms, route, first, share, fused, sparse, formats).make(x, weights, anchor, prepare)
         return y if route.lost is None else y + torch.where(route.lost, math.nan, 0.0).to(y.dtype)[:, None]
-
-    def _chunks(self, tokens: int, top_k: int) -> int:
-        """Return the number of chunks that should lose the least time, or `ROOMY`."""
-        ranks, weights = self.mesh.size(), sum(each.numel() for each in self.parameters())
-        experts, hidden = self._sizes()
-        rows = routes.even_rows(tokens, top_k, ranks)
-        travelling = 6 * (ranks - 1) * rows * hidden / _LINK
-        forward = 2 * tokens * top_k * weights / max(experts, 1) / _FLOPS
-        cost = _CHUNK_SECONDS + _CHUNK_BYTES * weights / ranks / _MEMORY
-        roomy = tokens - rows <= _SPARE_ROWS * tokens and routes.margin(ranks, experts) <= _MARGIN
-
-        def lost(chunks: int) -> float:
-            idle = max(_READ_SECONDS - (forward / chunks if chunks > 1 or roomy else 0), 0)
-            return travelling / chunks + idle + chunks * cost
-
-        best = min(range(1, routes.MAX_CHUNKS + 1), key=lost)
-        return routes.ROOMY if best == 1 and roomy else best
 
     def _ready(self, local: Any) -> dict[str, Quantized]:
         """Return the weights quantised for all chunks' forward, unless they have copies already."""

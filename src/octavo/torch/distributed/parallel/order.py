@@ -30,6 +30,12 @@ class Order(NamedTuple):
         )
 
     def sum(self, copies: Tensor) -> Tensor:
+        width = copies.shape[1]
+        vectors = copies.is_contiguous() and width * copies.itemsize % 16 == 0 and copies.shape[0] < 2**31
+        if vectors and on_hopper(copies, self.places) and copies.data_ptr() % 16 == 0:
+            out = copies.new_empty(self.places.shape[0], width)
+            bridge.launch(exchange.add_up, out, copies, self.places)
+            return out
         backend = backends.fused(copies.device, not (copies.numel() and self.places.numel()))
         return BACKENDS[backend].combine(copies, self.places, None)  # type: ignore[no-any-return]
 
