@@ -3,10 +3,10 @@
 import contextlib
 import io
 import itertools
+import multiprocessing
 import os
 import subprocess
 import sys
-from functools import partial
 from unittest import mock
 
 import pytest
@@ -39,19 +39,15 @@ def test_every_recipe_is_right_in_every_row(capsys):
 
 @pytest.mark.slow
 @cpu_only
-def test_caches_are_filled_by_processes_that_start_no_others(monkeypatch):
-    run, ended = subprocess.run, []
-    monkeypatch.setattr(subprocess, "run", lambda *given, **options: ended.append(run(*given, **options)))
+def test_one_rank_fills_the_caches_and_gives_up_in_time(monkeypatch):
     monkeypatch.setattr(caches, "_room", lambda: 2)
-    monkeypatch.setenv("PYTHONPATH", os.pathsep.join(sys.path))
-    monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
-    caches.fill(["gemms", "ops", "styles"], ["mxfp8", "mxfp8"])
-    assert sorted(each.stdout.splitlines()[-1] for each in ended) == [b"10 right", b"9 right"]
-    caches.fill(["gemms", "layers"], ["mxfp8"])
-    caches.fill(["ops"], ["mxfp8", "nvfp4"])
+    assert caches.fill(["gemms", "ops", "styles"], [rows.BF16, "mxfp8"]) == 19
+    monkeypatch.setattr(caches, "_SECONDS", 0)
+    assert caches.fill(["gemms"], ["mxfp8"]) == 0
+    assert not [child for child in multiprocessing.active_children() if "Pool" in child.name]
     monkeypatch.setenv("LOCAL_RANK", "1")
-    caches.fill(["gemms", "ops"], ["mxfp8"])
-    assert len(ended) == 2
+    monkeypatch.setattr(multiprocessing, "get_context", None)
+    assert caches.fill(["gemms", "ops"], ["mxfp8"]) == 0
 
 
 @cpu_only
@@ -85,7 +81,7 @@ def test_a_kernels_fault_shows_though_quantisation_errs_more(hopper_target, monk
         return forward(self, x) * (1 if os.environ["OCTAVO_BACKEND"] == "reference" or not self.recipe else 1.03)
 
     monkeypatch.setattr(ot.Linear, "forward", skewed)
-    monkeypatch.setattr(rows, "layers", partial(itertools.islice, rows.layers(), 1))
+    monkeypatch.setitem(rows.TABLES, "layers", lambda: itertools.islice(rows.layers(), 1))
     assert main(["check", "--only", "layers", "--recipe", "fp8_block"]) == 1
     text = capsys.readouterr().out
     assert "Linear in fp8_block: result 0, beside the reference's, is off by 0.0" in text

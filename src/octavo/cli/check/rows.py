@@ -2,7 +2,7 @@
 
 import copy
 import os
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
@@ -31,6 +31,9 @@ class Row(NamedTuple):
     name: str
     make: Callable[[str], Contender]
     recipes: Container[str] | None = None
+
+    def among(self, recipes: Iterable[str]) -> list[str]:
+        return [name for name in recipes if self.recipes is None or name in self.recipes]
 
 
 def sizes() -> tuple[int, int]:
@@ -78,6 +81,16 @@ def fused_ops() -> Iterator[Row]:
     return (Row(name, partial(both_ways, name), (BF16,)) for name in _OPS)
 
 
+TABLES: dict[str, Callable[[], Iterable[Row]]] = {"gemms": gemms, "layers": layers, "ops": fused_ops}
+
+
+def model_classes() -> tuple[Any, Any]:
+    """Return what builds the converted model and its configuration. The import takes seconds."""
+    from transformers import AutoModelForCausalLM, Qwen3ForCausalLM
+
+    return AutoModelForCausalLM, Qwen3ForCausalLM.config_class
+
+
 def _of(build: Callable[..., Case], *arguments: Any) -> Callable[[str], Contender]:
     return lambda name: build(*arguments, recipes=[name]).asked[label(name)]()
 
@@ -107,14 +120,12 @@ def _beside_reference(make: Callable[[str], Contender], share: float, name: str)
 
 def _converted(name: str) -> Contender:
     """A step of a Qwen3 of one block, which `convert` fuses, and its loss. In BF16 the model is left as it is."""
-    from transformers import AutoConfig, AutoModelForCausalLM
-
-    tokens, width = sizes()
+    (builder, configure), (tokens, width) = model_classes(), sizes()
     widths = dict.fromkeys(("hidden_size", "intermediate_size", "vocab_size"), width)
     heads = {"num_attention_heads": width // 128, "num_key_value_heads": 2}
-    config = AutoConfig.for_model("qwen3", num_hidden_layers=1, initializer_range=width**-0.5, **widths, **heads)
+    config = configure(num_hidden_layers=1, initializer_range=width**-0.5, **widths, **heads)
     with case.device():
-        model: Any = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).train()
+        model = builder.from_config(config, dtype=torch.bfloat16).train()
         x, labels = case.normal(4, tokens // 8, width).requires_grad_(), torch.randint(width, (4, tokens // 8))
     plain, matrices = copy.deepcopy(model), [k for k, _ in model.named_parameters() if k.endswith("proj.weight")]
     if name != BF16:

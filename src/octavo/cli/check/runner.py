@@ -3,7 +3,7 @@
 import enum
 import warnings
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -45,7 +45,7 @@ def run(ctx: od.CommContext | None, parts: Sequence[str], recipes: Sequence[str]
     first = ctx is None or ctx.rank == 0
     say = partial(print, flush=True) if first else lambda *_: None
     columns, (tokens, width) = [BF16, *dict.fromkeys(recipes)], rows.sizes()
-    tables: dict[str, Callable[[], Iterable[Row]]] = {"gemms": rows.gemms, "layers": rows.layers, "ops": rows.fused_ops}
+    tables = dict(rows.TABLES)
     if ctx is not None:
         tables |= {"algorithms": partial(parallel.algorithms, ctx), "styles": partial(parallel.styles, ctx)}
     # Outcomes travel in a group of their own, which outlives a failed GPU or collective.
@@ -54,14 +54,14 @@ def run(ctx: od.CommContext | None, parts: Sequence[str], recipes: Sequence[str]
         ranks = "1; torchrun adds the algorithms and styles" if ctx is None else str(ctx.size)
         print_facts(environment() | {"backend": _backend(), "ranks": ranks, "sizes": f"{tokens} tokens, {width} wide"})
     say("\nEach cell has the relative error, and then BF16's time or the speed-up over it.")
-    caches.fill(parts, recipes)
+    caches.fill(parts, columns)
     outcomes: dict[str, Outcome] = {}
     in_step = True
     for part in dict.fromkeys(parts):
         say("\n" + _line(part, ["bf16", *columns[1:]]))
         for row in tables[part]():
             found: dict[str, Outcome] = {}
-            for name in (name for name in columns if in_step and (row.recipes is None or name in row.recipes)):
+            for name in (name for name in row.among(columns) if in_step):
                 found[name] = outcomes[f"{row.name} in {'bf16' if name == BF16 else name}"] = _try(group, row, name)
                 in_step = part not in TOGETHER or found[name].verdict != Verdict.FAILED or found[name].rank is None
             if found:
@@ -100,6 +100,8 @@ def _worst(group: Any, attempt: Callable[[], Outcome]) -> Outcome:
         # An atomic algorithm that falls to the split schedule would pass under a false name.
         with warnings.catch_warnings():
             warnings.filterwarnings("error", _LACKS[1])
+            # PyTorch says this when a product is the first work of its backward thread.
+            warnings.filterwarnings("ignore", "Attempting to run cuBLAS")
             own = attempt()
     except WrongResult as error:
         own = Outcome(Verdict.WRONG, message=str(error))
