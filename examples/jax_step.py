@@ -45,6 +45,14 @@ VARIANTS = ("bf16", "converted", "fused")
 BF16 = {"dtype": jnp.bfloat16, "param_dtype": jnp.bfloat16}
 
 
+def kernel_init(key: Array, shape: tuple[int, ...], dtype: Any) -> Array:
+    """Drawn in BF16, the values would have a mean of -2% of their spread, and a wide model's gradients be erratic."""
+    return jax.nn.initializers.lecun_normal()(key, shape, jnp.float32).astype(dtype)
+
+
+KERNELS = BF16 | {"kernel_init": kernel_init}
+
+
 def tile(columns: int, stages: int) -> dict[str, Any]:
     """Return the fastest settings of a Pallas kernel, of those tried."""
     band = 4 if stages > 4 and columns % 512 == 0 else 2
@@ -100,7 +108,7 @@ def rope(x: Array) -> Array:
 
 class Block(nnx.Module):
     def __init__(self, sizes: Sizes, variant: str, rngs: nnx.Rngs) -> None:
-        linear, hidden = functools.partial(nnx.LinearGeneral, use_bias=False, rngs=rngs, **BF16), sizes.hidden
+        linear, hidden = functools.partial(nnx.LinearGeneral, use_bias=False, rngs=rngs, **KERNELS), sizes.hidden
         widths = hidden, hidden, *[sizes.head] * (2 if sizes.experts else 0)
         self.sizes, self.variant = sizes, variant
         self.norms = nnx.List([nnx.RMSNorm(width, rngs=rngs, **BF16) for width in widths])
@@ -109,7 +117,7 @@ class Block(nnx.Module):
         if not sizes.experts:
             self.gate_up, self.down = linear(hidden, 2 * sizes.width), linear(sizes.width, hidden)
             return
-        self.moe = nn.MoE(sizes.experts, hidden, sizes.width, sizes.top_k, rngs=rngs, **BF16)
+        self.moe = nn.MoE(sizes.experts, hidden, sizes.width, sizes.top_k, rngs=rngs, **KERNELS)
         if variant == "bf16":
             self.moe.experts.__class__ = PlainExperts
 
@@ -135,7 +143,7 @@ class Decoder(nnx.Module):
         self.variant, self.embed = variant, nnx.Embed(sizes.vocabulary, sizes.hidden, rngs=rngs, **BF16)
         self.layers = nnx.List([Block(sizes, variant, rngs) for _ in range(sizes.layers)])
         self.norm = nnx.RMSNorm(sizes.hidden, rngs=rngs, **BF16)
-        self.lm_head = nnx.Linear(sizes.hidden, sizes.vocabulary, use_bias=False, rngs=rngs, **BF16)
+        self.lm_head = nnx.Linear(sizes.hidden, sizes.vocabulary, use_bias=False, rngs=rngs, **KERNELS)
 
     def __call__(self, tokens: Array) -> Array:
         # With a jit of their own, the blocks are traced once.
