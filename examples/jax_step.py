@@ -193,7 +193,6 @@ def main(arguments: list[str] | None = None) -> list[list[float]]:
     for variant in VARIANTS:
         results.append(measure(sizes, variant, 9))
         (seconds, losses), ratio = results[-1], results[0][0] / results[-1][0]
-        # On one batch and with no warm-up, the later losses can part by chance. The first few must agree.
         print(f"{variant}: {seconds * 1e3:.1f} ms, {ratio:.2f}x; losses", *map("{:.3f}".format, losses), flush=True)
     return [losses for _, losses in results]
 
