@@ -15,8 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
 import octavo.torch as ot
-from octavo.torch.distributed.parallel import ExpertParallel, Replicated
-from octavo.torch.distributed.parallel.costs import best_chunks
+from octavo.torch.distributed.parallel import ExpertParallel, Replicated, costs, routes
 from octavo.torch.distributed.parallel.routes import ROOMY
 from octavo.torch.ops.moe.layer import Sparse
 from octavo.torch.ops.plans import gradient
@@ -173,11 +172,17 @@ def test_any_routing_fits_a_first_chunk_of_fixed_size_and_the_others(worlds):
     worlds(3).run(any_routing_in_chunks)
 
 
-def on_the_kernels():
-    with emulated_gpu(), mock.patch.dict(os.environ, OCTAVO_BACKEND="hopper"):
+def on_the_kernels(chunks, reach):
+    """A roomy chunk has no spare slots here, so that uneven routing overflows it."""
+    with (
+        emulated_gpu(),
+        mock.patch.dict(os.environ, OCTAVO_BACKEND="hopper"),
+        mock.patch.object(costs, "best_chunks", return_value=chunks),
+        mock.patch.multiple(routes, _SPARE_SLOTS=0, margin=lambda *_: 0),
+    ):
         plain, (x, dy) = ot.Experts(4, 128, 128, dtype=torch.bfloat16), torch.randn(2, 40, 128).bfloat16()
-        inputs = x, torch.randint(-1, 5, (40, 3)), torch.rand(40, 3), dy
-        model = styled(plain, ExpertParallel(chunks=2, average=False))
+        inputs = x, torch.randint(-1, reach, (40, 3)), torch.rand(40, 3), dy
+        model = styled(plain, ExpertParallel(average=False))
         with mock.patch.object(Sparse, "of", wraps=Sparse.of) as sparse:
             results = expert_step(model, *[mine(t, 0) for t in inputs])
         for got, expected in zip(results, expert_step(plain, *inputs), strict=True):
@@ -186,8 +191,9 @@ def on_the_kernels():
     return sparse.call_count
 
 
-def test_the_hopper_kernels_take_rows_as_they_came(worlds):
-    assert worlds(2).run(on_the_kernels) == [2, 2]
+@pytest.mark.parametrize(("chunks", "reach", "calls"), [(2, 5, 2), (ROOMY, 9, 1), (ROOMY, 2, 2)])
+def test_the_hopper_kernels_take_rows_as_they_came(worlds, chunks, reach, calls):
+    assert worlds(2).run(on_the_kernels, chunks, reach) == [calls] * 2
 
 
 def overflow():
@@ -239,7 +245,7 @@ def test_qwen3_30b_a3b_on_eight_ranks_sends_about_half_the_bytes():
 
 @pytest.mark.parametrize(("tokens", "ranks", "chunks"), [(16384, 8, 2), (128, 8, 1), (16384, 4, 2), (16384, 2, ROOMY)])
 def test_qwen3_30b_a3b_takes_a_roomy_chunk_only_where_little_is_padding(tokens, ranks, chunks):
-    assert best_chunks(tokens, 8, 2048, 128, 128 * 3 * 2048 * 768, ranks) == chunks
+    assert costs.best_chunks(tokens, 8, 2048, 128, 128 * 3 * 2048 * 768, ranks) == chunks
 
 
 def wide_routing():

@@ -121,7 +121,7 @@ def even_rows(tokens: int, top_k: int, ranks: int) -> float:
 
 
 def margin(ranks: int, experts: int) -> float:
-    """Return by what share a rank's slots seldom exceed the mean, if the experts' loads vary by as much as theirs."""
+    """Return two standard deviations of a rank's load, over its mean. An expert's is taken to equal its mean load."""
     return 2 * math.sqrt((ranks - 1) / max(experts, 1))
 
 
