@@ -77,6 +77,21 @@ def test_the_first_chunk_is_queued_before_the_device_has_the_sizes(mesh, monkeyp
     assert seen == had_sizes
 
 
+def test_a_hook_may_hand_back_saved_tensors_with_other_strides(mesh):
+    made = {"device": mesh.device_type, "dtype": torch.bfloat16}
+    plain, (x, dy) = ot.Experts(3, 256, 128, **made), torch.randn(2, 37, 256, **made)
+    inputs = x, torch.randint(-1, 3, (37, 4), device=x.device), torch.rand(37, 4, device=x.device), dy
+    model = parallelize_module(copy.deepcopy(plain), mesh, ExpertParallel())
+    expected = expert_step(model, *inputs)
+
+    def spaced(t):
+        return t if t.is_floating_point() else torch.stack([t, torch.zeros_like(t)], -1)[..., 0]
+
+    with torch.autograd.graph.saved_tensors_hooks(spaced, lambda t: t):
+        for ours, theirs in zip(expert_step(model, *inputs), expected, strict=True):
+            assert torch.equal(ours, theirs)
+
+
 def test_unused_slots_take_no_memory(mesh, dirty):
     made = {"device": mesh.device_type, "dtype": torch.bfloat16}
     plain, (x, dy) = ot.Experts(3, 256, 128, **made), torch.randn(2, 37, 256, **made)

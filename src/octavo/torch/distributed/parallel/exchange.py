@@ -161,7 +161,8 @@ class Journey(NamedTuple):
 
 
 def _saved(ctx: Any) -> Any:
-    return Order(*parts) if (parts := ctx.saved_tensors) else None
+    # A hook may hand them back with other strides, which the kernels do not read.
+    return Order(*map(Tensor.contiguous, parts)) if (parts := ctx.saved_tensors) else None
 
 
 class _Move(autograd.Function):
