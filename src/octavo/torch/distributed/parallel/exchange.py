@@ -52,8 +52,7 @@ class _Traffic:
         self._waits: list[Wait] = []
 
     def span(self, chunk: int) -> slice:
-        start = sum([sum(each.sent) for each in self.chunks[:chunk]])
-        return slice(start, start + sum(self.chunks[chunk].sent))
+        return chunks.spans([sum(each.sent) for each in self.chunks])[chunk]
 
     def send(self, cargo: Cargo, chunk: int) -> Tensor:
         """Start to exchange a chunk's rows, and return where the others' will lie."""
@@ -145,7 +144,7 @@ class Journey(NamedTuple):
         ids, weights = self.route.ids, weights.detach()
         if more := self.terms.top_k - ids.shape[1]:
             ids, weights = F.pad(ids, (0, more), value=-1), F.pad(weights, (0, more))
-        return Load.of(x.detach(), self.formats[0], ids, weights, once=self.terms.chunks <= 1)
+        return Load.of(x.detach(), self.formats[0], ids, weights, once=self.terms.chunks in (ROOMY, 1))
 
     def _unload(self, cargo: Cargo, width: int, count: int) -> tuple[Any, Tensor, Tensor, Order | None]:
         """Return the copies, their ids by this rank's own numbers, their weights, and any order of the copies."""
