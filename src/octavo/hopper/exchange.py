@@ -23,7 +23,7 @@ def lay_out(
 ) -> None:
     """Fill the contiguous `results`, which routes.cuh describes: the clamped ids, places, lines and sizes."""
     (clamped, places, lines, sizes), (tokens, top_k) = results, ids.shape
-    ranks, late, _ = sizes.shape
+    ranks, late = sizes.shape[0], sizes.shape[1] - 1
     arguments = dict(
         ids=small(ids), clamped=clamped, visits=context.empty((ranks, tokens), "i32"),
         before=context.empty((ranks, late), "i32"), sizes=sizes, places=places, lines=lines, tokens=tokens,

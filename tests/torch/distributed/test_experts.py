@@ -15,7 +15,10 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
 import octavo.torch as ot
+from octavo.recipes import RECIPES, Delayed, Recipe
+from octavo.torch.distributed import collectives
 from octavo.torch.distributed.parallel import ExpertParallel, Replicated, costs, routes
+from octavo.torch.distributed.parallel import experts as experts_of_ranks
 from octavo.torch.distributed.parallel.routes import ROOMY
 from octavo.torch.ops.moe.layer import Sparse
 from octavo.torch.ops.plans import gradient
@@ -149,6 +152,88 @@ def test_a_second_chunk_follows_a_roomy_one_on_all_ranks_if_one_rank_has_rows_le
     assert worlds(2).run(roomy, 32) == [TWO_CHUNKS.replace(" wait", "")] * 2
 
 
+def by_default():
+    """Return what comes before the read, whatever the recipe, the activation and the number of tokens."""
+    starts, experts = set(), experts_of_ranks.moe
+    for recipe, activation, tokens in itertools.product((None, *RECIPES), ("swiglu", lambda h: h[:, :32]), (1, 50)):
+        model, events = styled(ot.Experts(8, 32, 32, activation=activation, recipe=recipe), ExpertParallel()), []
+
+        def noted(*arguments, events=events, **options):
+            events.append("experts")
+            return experts(*arguments, **options)
+
+        with reads_noted(events), mock.patch.object(experts_of_ranks, "moe", noted):
+            model(torch.randn(tokens, 32), torch.randint(8, (tokens, 2)), torch.rand(tokens, 2))
+        starts.add(events[0])
+    return starts
+
+
+def test_by_default_the_experts_start_before_any_size_is_read(worlds):
+    assert worlds(4).run(by_default) == [{"experts"}] * 4
+
+
+def without_padding(like_nccl):
+    """Return the rows that each collective sends. With one expert a token, most of the rooms are padding."""
+    rank, counts, single = dist.get_rank(), [], dist.all_to_all_single
+
+    def of_lists(outs, parts, group, _):
+        counts.append(sum(map(len, parts)))
+        outs[rank].copy_(parts[rank])
+        peers = [peer for peer in range(3) if peer != rank]
+        works = [dist.isend(parts[peer], peer) for peer in peers] + [dist.irecv(outs[peer], peer) for peer in peers]
+        return [work.wait() for work in works] and None
+
+    def of_one(out, rows, *others, **options):
+        counts.extend([len(rows)] if rows.ndim == 2 and rows.dtype != torch.uint8 else [])
+        return single(out, rows, *others, **options)
+
+    for recipe in ("fp8_block", "fp8_tensor", None):
+        plain, (x, dy) = ot.Experts(6, 128, 32, bias=True, recipe=recipe), torch.randn(2, 36, 128)
+        # The first rank sends nothing, so the first row of each rank's first room is padding.
+        ids = torch.cat([torch.full((12,), -1), torch.arange(24) % 6])[:, None]
+        inputs, model = (x, ids, torch.rand(36, 1), dy), styled(plain, ExpertParallel(average=False))
+        counts.clear()
+        with (
+            mock.patch.multiple(dist, all_to_all=of_lists, all_to_all_single=of_one),
+            mock.patch.object(collectives, "_is_nccl", return_value=like_nccl),
+        ):
+            results = expert_step(model, *[mine(t, 0) for t in inputs])
+        for got, expected in zip(results, expert_step(plain, *inputs), strict=True):
+            close(got, mine(expected, 0), 1e-6)
+        same_gradients(model, plain, 1e-5)
+    return counts
+
+
+@pytest.mark.parametrize("like_nccl", [False, True])
+def test_padding_travels_only_until_the_sizes_are_known(worlds, like_nccl):
+    # Tokens, results, their gradients, and those of x and the weights.
+    assert worlds(3).run(without_padding, like_nccl) == [[36, 8, 0, 8, 8], [36, 8, 12, 8, 8], [36, 8, 12, 8, 8]]
+
+
+def delayed_in_chunks():
+    """The last rank's experts get no tokens, so its late chunks are empty."""
+    recipe = Recipe.named("fp8_delayed").replace(delayed=Delayed(4, amax="most_recent"))
+    for activation, reentrant in (("swiglu", None), ("swiglu", False), (lambda h: h[:, :32] * h[:, 32:], True)):
+        plain = ot.Experts(6, 128, 32, activation=activation, recipe=recipe)
+        for name in ("gate_up_scaling", "down_scaling"):
+            # Unset factors follow each chunk's own amax.
+            getattr(plain, name).factors.fill_(4)
+        model = styled(plain, ExpertParallel(chunks=3, average=False))
+        call = model if reentrant is None else functools.partial(checkpoint, model, use_reentrant=reentrant)
+        for _ in range(2):
+            x, dy = torch.randn(2, 60, 128)
+            inputs = x, torch.randint(4, (60, 2)), torch.rand(60, 2), dy
+            ours, theirs = expert_step(call, *[mine(t, 0) for t in inputs]), expert_step(plain, *inputs)
+            for got, expected in zip(ours, theirs, strict=True):
+                close(got, mine(expected, 0), 1e-5)
+        for got, expected in zip(model.state_dict().values(), plain.state_dict().values(), strict=True):
+            close(got.full_tensor(), expected, 1e-5)
+
+
+def test_chunks_add_one_entry_to_the_history_of_delayed_scaling(worlds):
+    worlds(3).run(delayed_in_chunks)
+
+
 def any_routing_in_chunks():
     """The first chunk's room may go unused, or run out of rows or of slots. Ranks differ in their tokens and k."""
     rank, ranks = dist.get_rank(), dist.get_world_size()
@@ -178,7 +263,7 @@ def on_the_kernels(chunks, reach):
         emulated_gpu(),
         mock.patch.dict(os.environ, OCTAVO_BACKEND="hopper"),
         mock.patch.object(costs, "best_chunks", return_value=chunks),
-        mock.patch.multiple(routes, _SPARE_SLOTS=0, margin=lambda *_: 0),
+        mock.patch.multiple(routes, _SPARE_SLOTS=0, heavy_share=lambda ranks, _: 1 / ranks),
     ):
         plain, (x, dy) = ot.Experts(4, 128, 128, dtype=torch.bfloat16), torch.randn(2, 40, 128).bfloat16()
         inputs = x, torch.randint(-1, reach, (40, 3)), torch.rand(40, 3), dy
@@ -230,7 +315,7 @@ def bytes_sent(chunks):
     ids, (x, dy) = torch.rand(tokens, experts).argsort()[:, :top_k], torch.randn(2, tokens, hidden).bfloat16()
     with mock.patch.object(dist, "all_to_all_single", wraps=dist.all_to_all_single) as exchange:
         expert_step(model, x, ids, torch.rand(ids.shape), dy)
-    sent = 7 * 8 * 16  # The sizes, which each rank gathers.
+    sent = 7 * 8 * 32  # The sizes, which each rank gathers.
     for _, rows, *splits in (call.args for call in exchange.call_args_list):
         sent += rows.nbytes - splits[1][rank] * rows[0].nbytes
     return sent, 4 * int((ids // 16 != rank).sum()) * hidden * 2
@@ -243,8 +328,10 @@ def test_qwen3_30b_a3b_on_eight_ranks_sends_about_half_the_bytes():
             assert ours <= 0.55 * plain
 
 
-@pytest.mark.parametrize(("tokens", "ranks", "chunks"), [(16384, 8, 2), (128, 8, 1), (16384, 4, 2), (16384, 2, ROOMY)])
-def test_qwen3_30b_a3b_takes_a_roomy_chunk_only_where_little_is_padding(tokens, ranks, chunks):
+@pytest.mark.parametrize(
+    ("tokens", "ranks", "chunks"), [(16384, 8, 2), (128, 8, ROOMY), (16384, 4, 2), (16384, 2, ROOMY)]
+)
+def test_qwen3_30b_a3b_takes_a_roomy_chunk_where_a_second_would_not_pay(tokens, ranks, chunks):
     assert costs.best_chunks(tokens, 8, 2048, 128, 128 * 3 * 2048 * 768, ranks) == chunks
 
 

@@ -1,6 +1,7 @@
 """The parallel layers on the kernels, and on NCCL, with the one rank that a single device allows."""
 
 import copy
+from unittest import mock
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ from torch.distributed.tensor.parallel import parallelize_module
 
 import octavo.torch as ot
 from octavo.torch import _private
-from octavo.torch.distributed import context_attention
+from octavo.torch.distributed import collectives, context_attention
 from octavo.torch.distributed.parallel import (
     ColumnParallel,
     ExpertParallel,
@@ -75,6 +76,22 @@ def test_the_first_chunk_is_queued_before_the_device_has_the_sizes(mesh, monkeyp
     for ours, theirs in zip(expert_step(model, *inputs), expected, strict=True):
         close(ours, theirs, 2**-7)
     assert seen == had_sizes
+
+
+@pytest.mark.usefixtures("dirty")
+@pytest.mark.parametrize("chunks", [None, 2])
+@pytest.mark.parametrize("recipe", ["fp8_block", "mxfp8", None])
+def test_a_chunk_that_is_mostly_padding_comes_back_without_it(mesh, recipe, chunks):
+    made = {"device": mesh.device_type, "dtype": torch.bfloat16}
+    plain, (x, dy) = ot.Experts(3, 256, 128, recipe=recipe, **made), torch.randn(2, 90, 256, **made)
+    inputs = x, torch.randint(-20, 3, (90, 2), device=x.device), torch.rand(90, 2, device=x.device), dy
+    model = parallelize_module(copy.deepcopy(plain), mesh, ExpertParallel(chunks=chunks))
+    home = dist if x.is_cuda else collectives
+    with mock.patch.object(home, "all_to_all", wraps=home.all_to_all) as trimmed:
+        for ours, theirs in zip(expert_step(model, *inputs), expert_step(plain, *inputs), strict=True):
+            close(ours, theirs, 2**-7)
+    same_gradients(model, plain, 2**-7)
+    assert trimmed.call_count == 4
 
 
 def test_a_hook_may_hand_back_saved_tensors_with_other_strides(mesh):

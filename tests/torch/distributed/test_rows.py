@@ -17,17 +17,16 @@ from tests.support import FLOATS, assert_same, launches, views
 def spelt_out(ids, share, ranks, chunks, room, most):
     tokens, late = len(ids), max(chunks - 1, 1)
     places, later = [[-1] * ranks for _ in ids], []
-    sizes = [[[0, 0] for _ in range(late)] for _ in range(ranks)]
+    sizes = [[[0, 0] for _ in range(1 + late)] for _ in range(ranks)]
     for rank in range(ranks):
         rows = used = 0
         for token, experts in enumerate(ids):
             if slots := sum(rank * share <= id < (rank + 1) * share for id in experts):
                 rows, used = rows + 1, used + slots
                 if rows <= room and used <= most:
-                    places[token][rank] = rank * room + rows - 1
-                    continue
-                chunk = max(token // -(-tokens // chunks), 1) - 1
-                later.append((chunk, rank, token))
+                    chunk, places[token][rank] = 0, rank * room + rows - 1
+                else:
+                    later.append((chunk := max(token // -(-tokens // chunks), 1), rank, token))
                 sizes[rank][chunk][0] += 1
                 sizes[rank][chunk][1] += slots
     for row, (_, rank, token) in enumerate(sorted(later), ranks * room):

@@ -12,13 +12,15 @@ struct RouteArguments {
     int* clamped;  // [tokens, top_k], the ids from -1 to ranks * share.
     int* visits;   // [ranks, tokens], the slots at each rank. They become the row's number among the rank's, or -1.
     int* before;   // [ranks, late], how many of a rank's rows come before each late chunk.
-    i64* sizes;    // [ranks, late, 2], the rows and slots of each late chunk.
+    i64* sizes;    // [ranks, 1 + late, 2], the rows and slots that go early, and those of each late chunk.
     i64 *places /* [tokens, ranks] */, *lines;
     i64 tokens, rows;
     int top_k, ranks, share, room, most_slots, late, chunk_tokens;
 
     // The first two chunks' tokens share a late chunk, since most of the first's go early.
     INLINE int chunk_of(int token) const { return max(token / chunk_tokens, 1) - 1; }
+    // The early rows are chunk -1.
+    INLINE i64* sizes_of(int rank, int chunk) const { return sizes + 2 * (rank * (1 + late) + 1 + chunk); }
 };
 
 // A thread for each token.
@@ -71,11 +73,11 @@ struct NumberVisits {
             done[1] += slots[count];
             __syncthreads();
         }
-        if (threadIdx.x >= x.late) return;
-        const int chunk = threadIdx.x, at = blockIdx.x * x.late + chunk;
-        const auto start = [&](int c, int i) { return min(max(marks[c][i], marks[0][i]), done[i]); };
-        x.before[at] = start(chunk, 0);
-        UNROLL for (int i = 0; i < 2; i++) x.sizes[2 * at + i] = start(chunk + 1, i) - start(chunk, i);
+        if (threadIdx.x > x.late) return;
+        const int chunk = int(threadIdx.x) - 1;
+        const auto start = [&](int c, int i) { return c < 0 ? 0 : min(max(marks[c][i], marks[0][i]), done[i]); };
+        if (chunk >= 0) x.before[blockIdx.x * x.late + chunk] = start(chunk, 0);
+        UNROLL for (int i = 0; i < 2; i++) x.sizes_of(blockIdx.x, chunk)[i] = start(chunk + 1, i) - start(chunk, i);
     }
 };
 
@@ -90,13 +92,13 @@ struct PlaceVisits {
         const int chunk = x.chunk_of(token);
         i64 start = i64(x.ranks) * x.room;
         for (int earlier = 0; earlier < chunk; earlier++)
-            for (int rank = 0; rank < x.ranks; rank++) start += x.sizes[2 * (rank * x.late + earlier)];
+            for (int rank = 0; rank < x.ranks; rank++) start += *x.sizes_of(rank, earlier);
         for (int rank = 0; rank < x.ranks; rank++) {
             const int nth = x.visits[rank * x.tokens + token], *const before = x.before + rank * x.late;
             const i64 row = nth < 0 ? -1 : nth < before[0] ? i64(rank) * x.room + nth : start + nth - before[chunk];
             x.places[token * x.ranks + rank] = row;
             if (row >= 0) x.lines[row] = token;
-            start += x.sizes[2 * (rank * x.late + chunk)];
+            start += *x.sizes_of(rank, chunk);
         }
     }
 };

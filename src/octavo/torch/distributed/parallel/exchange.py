@@ -20,7 +20,7 @@ from torch import Tensor
 
 from octavo.formats import Format
 from octavo.torch import autograd
-from octavo.torch.distributed import chunks
+from octavo.torch.distributed import chunks, collectives
 from octavo.torch.distributed.lane import Lane, Wait, no_wait
 from octavo.torch.distributed.parallel import travel
 from octavo.torch.distributed.parallel.cargo import Cargo, Load
@@ -56,9 +56,9 @@ class _Traffic:
 
     def send(self, cargo: Cargo, chunk: int) -> Tensor:
         """Start to exchange a chunk's rows, and return where the others' will lie."""
-        sent, received, _ = self.chunks[chunk]
-        out = cargo.words.new_empty(sum(received), cargo.words.shape[1])
-        self._coming[chunk] = Cargo(out, *cargo[1:]), self._start(out, cargo.words, received, sent)
+        (sent, received, _, real), words = self.chunks[chunk], cargo.words
+        out = (words.new_empty if real is None else words.new_zeros)(sum(received), words.shape[1])
+        self._coming[chunk] = Cargo(out, *cargo[1:]), self._start(out, words, received, sent, real and real[::-1])
         return out
 
     def receive(self, chunk: int) -> Cargo:
@@ -69,11 +69,15 @@ class _Traffic:
     def send_back(self, name: str, rows: Tensor, chunk: int) -> None:
         if name not in self._back:
             self._back[name] = rows.new_empty(self.span(-1).stop, rows.shape[1])
-        out, (sent, received, _) = self._back[name][self.span(chunk)], self.chunks[chunk]
-        self._waits.append(self._start(out, rows.contiguous(), sent, received))
+        out, (sent, received, _, real) = self._back[name][self.span(chunk)], self.chunks[chunk]
+        self._waits.append(self._start(out, rows.contiguous(), sent, received, real))
 
-    def _start(self, out: Tensor, rows: Tensor, coming: list[int], going: list[int]) -> Wait:
-        work = dist.all_to_all_single(out, rows, coming, going, self.group, async_op=self.overlaps)
+    def _start(self, out: Tensor, rows: Tensor, coming: list[int], going: list[int], real: Any) -> Wait:
+        if real is None:
+            work = dist.all_to_all_single(out, rows, coming, going, self.group, async_op=self.overlaps)
+        else:
+            parts = _heads(out, coming, real[0]), _heads(rows, going, real[1])
+            work = collectives.all_to_all(*parts, self.group, self.overlaps)
         return no_wait if work is None else work.wait
 
     def collect(self, order: Order) -> dict[str, Tensor]:
@@ -82,6 +86,12 @@ class _Traffic:
             self._waits.pop()()
         back, self._back = self._back, {}
         return {name: order.sum(rows) for name, rows in back.items()}
+
+
+def _heads(rows: Tensor, rooms: list[int], counts: list[int]) -> list[Tensor]:
+    """Return the first rows of each room."""
+    sizes = [size for room, count in zip(rooms, counts, strict=True) for size in (count, room - count)]
+    return [*rows.detach().split_with_sizes(sizes)[::2]]
 
 
 class Journey(NamedTuple):
@@ -125,7 +135,7 @@ class Journey(NamedTuple):
             return experts(rows, ids, its_weights, q), slots
 
         done = [work(0)] if traffic.chunks else []
-        traffic.chunks += route.others()
+        traffic.chunks = route.chunks()
         # A collective waits for all that its stream has been given, so these leave from another.
         for chunk in range(len(done), len(traffic.chunks)):
             with lane.current():

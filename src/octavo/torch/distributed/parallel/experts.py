@@ -70,7 +70,7 @@ class Spread(QuantizedModule):
         own, share = routes.Needs.of(x, weights, trained, decoding.applies(self, x)), cdiv(experts, ranks) or 1
         first, (by_moe, fused) = group.rank() * share, self._form()
         elements = sum(map(Tensor.numel, parameters))
-        chunks = self.chunks or (costs.best_chunks(*ids.shape, hidden, experts, elements, ranks) if fused else 1)
+        chunks = self.chunks or costs.best_chunks(*ids.shape, hidden, experts, elements, ranks)
         terms = routes.Terms.of(group, ids, self.capacity, chunks, own)
         route = (routes.sort if self.capacity is None else routes.sort_within)(terms, ids, share)
         if route.lost is not None:
@@ -88,6 +88,8 @@ class Spread(QuantizedModule):
             options["adapters"] = {name: (a[mine], b[mine], scale) for name, (a, b, scale) in adapters.items()}
 
         def run(copies: Tensor, ids: Tensor, weights: Tensor, q: Quantized | None) -> Any:
+            for state in filter(None, map(local._state, self._STATES)):
+                state._parts += 1
             y = local._run(copies, ids, weights, **options, **({} if q is None else {"quantized_x": q}))
             return y.to(arguments.output_dtype(x))
 

@@ -60,33 +60,28 @@ def lay_out(ids: Tensor, share: int, ranks: int, chunks: int, room: int, most: i
     """Lay out the rows, of which each rank's first go early, while they fit a `room` and have at `most` so many slots.
 
     Returns:
-        The ids as int32, from -1 to `share * ranks`; the rows' order; and sizes [ranks, later chunks, 2], which are the
-        rows and slots that go to each rank.
+        The ids as int32, from -1 to `share * ranks`; the rows' order; and sizes [ranks, 1 + later chunks, 2], which are
+        the rows and slots that go to each rank, early and then in each chunk.
     """
     (tokens, top_k), late = ids.shape, max(chunks - 1, 1)
     rows = ranks * room + tokens * min(top_k, ranks)
     if on_hopper(ids):
-        clamped, sizes = ids.new_empty(ids.shape, dtype=torch.int32), ids.new_empty((ranks, late, 2), dtype=torch.int64)
+        clamped = ids.new_empty(ids.shape, dtype=torch.int32)
+        sizes = ids.new_empty((ranks, 1 + late, 2), dtype=torch.int64)
         order = Order(sizes.new_empty((tokens, ranks)), sizes.new_empty(rows))
         bridge.launch(exchange.lay_out, ids, [clamped, *order, sizes], share, chunks, room, most)
         return clamped, order, sizes
 
     ids = ids.clamp(-1, share * ranks).int()
     slots = _slots(ids // share, ranks)
-    if chunks > 1:
-        nth, used = torch.stack([slots.sign(), slots]).cumsum(2)
-        early = (slots > 0) & (nth <= room) & (used <= most)
-        slots = slots.masked_fill(early, 0)
-    slots = slots[None]
-    if chunks > 2:
-        # What the first chunk leaves of its own tokens joins the second.
-        chunk = (torch.arange(tokens, device=ids.device) // (cdiv(tokens, chunks) or 1)).clamp(min=1)
-        slots = slots * (chunk == torch.arange(1, chunks, device=ids.device)[:, None, None])
+    nth, used = torch.stack([slots.sign(), slots]).cumsum(2)
+    # What the first chunk leaves of its own tokens joins the second.
+    chunk = (torch.arange(tokens, device=ids.device) // (cdiv(tokens, chunks) or 1)).clamp(min=1)
+    chunk = chunk * ((nth > room) | (used > most))
+    slots = slots * (chunk == torch.arange(1 + late, device=ids.device)[:, None, None])
     visits = slots > 0
     sizes = torch.stack([visits, slots]).sum(3).permute(2, 1, 0).contiguous()
-    places = numbered(visits, ranks * room).amax(0)
-    if chunks > 1:
-        places = torch.where(early, _in_rooms(nth, room), places)
+    places = torch.where(visits[0], _in_rooms(nth, room), numbered(visits[1:], ranks * room).amax(0))
     return ids, Order.of(places.mT, rows), sizes
 
 

@@ -5,7 +5,7 @@ their chunk, their rank and their token.
 
 A collective needs its sizes on the host. So the first of several chunks has a fixed size, and padding where rows are
 lacking. The device works on it while the host waits for the sizes of the others. Those that are empty on every rank
-are dropped.
+are dropped. Once the sizes are known, the first chunk's padding need not travel again.
 """
 
 import functools
@@ -30,6 +30,8 @@ MAX_CHUNKS = 8
 ROOMY = 0
 # So many slots cost next to nothing, and cover the chance variation of few tokens.
 _SPARE_SLOTS = 256
+# A smaller share of padding costs less to send than to leave out.
+_LITTLE_PADDING = 1 / 16
 
 
 class Needs(NamedTuple):
@@ -91,11 +93,16 @@ class Terms(NamedTuple):
 
 
 class Chunk(NamedTuple):
-    """How many rows go to each rank and come from each, and at most how many of the latter's slots are this rank's."""
+    """How many rows go to each rank and come from each, and at most how many of the latter's slots are this rank's.
+
+    Attributes:
+        real: how many of the rows sent and received are no padding, if only those are to travel.
+    """
 
     sent: list[int]
     received: list[int]
     slots: int
+    real: tuple[list[int], list[int]] | None = None
 
 
 class Route(NamedTuple):
@@ -105,14 +112,14 @@ class Route(NamedTuple):
         ids: int32 [T, k], with -1 for a slot that is not sent.
         lost: with a capacity, which tokens have a slot that did not fit.
         first: the chunk of fixed size, if there is one.
-        others: returns the other chunks. It waits for the device, but not for work queued since.
+        chunks: returns all the chunks. It waits for the device, but not for work queued since.
     """
 
     order: Order
     ids: Tensor
     lost: Tensor | None
     first: Chunk | None
-    others: Callable[[], list[Chunk]]
+    chunks: Callable[[], list[Chunk]]
 
 
 def even_rows(tokens: int, top_k: int, ranks: int) -> float:
@@ -120,9 +127,15 @@ def even_rows(tokens: int, top_k: int, ranks: int) -> float:
     return tokens * (1 - (1 - 1 / ranks) ** top_k)
 
 
-def margin(ranks: int, experts: int) -> float:
-    """Return two standard deviations of a rank's load, over its mean. An expert's is taken to equal its mean load."""
-    return 2 * math.sqrt((ranks - 1) / max(experts, 1))
+def roomy_rows(tokens: int, top_k: int, ranks: int, experts: int) -> int:
+    """Return how many rows go to a heavily loaded rank, with three standard deviations for chance."""
+    chance = 1 - (1 - heavy_share(ranks, experts)) ** top_k
+    return min(math.ceil(tokens * chance + 3 * math.sqrt(tokens * chance * (1 - chance))), tokens)
+
+
+def heavy_share(ranks: int, experts: int) -> float:
+    """Return a rank's share of the slots, two standard deviations above the mean. An expert's deviation is its mean."""
+    return min((1 + 2 * math.sqrt((ranks - 1) / max(experts, 1))) / ranks, 1)
 
 
 def sort(terms: Terms, ids: Tensor, share: int) -> Route:
@@ -139,18 +152,23 @@ def sort(terms: Terms, ids: Tensor, share: int) -> Route:
     if copied is not None:
         copied.record(torch.cuda.current_stream(sizes.device))
 
-    def others() -> list[Chunk]:
+    def read() -> list[Chunk]:
         if copied is not None:
             copied.synchronize()
         # By chunk, rows or slots, sender and receiver.
         tables, rank = copy.numpy().reshape(ranks, ranks, -1, 2).transpose(2, 3, 0, 1), group.rank()
-        return [
+        late = [
             Chunk(rows[rank].tolist(), rows[:, rank].tolist(), int(slots[:, rank].sum()))
-            for rows, slots in tables
+            for rows, slots in tables[1:]
             if first is None or rows.any()
         ]
+        if first is None:
+            return late
+        early = tables[0, 0]
+        padded = early.sum() < (1 - _LITTLE_PADDING) * ranks * sum(first.received)
+        return [first._replace(real=(early[rank].tolist(), early[:, rank].tolist())) if padded else first, *late]
 
-    return Route(order, ids, None, first, others)
+    return Route(order, ids, None, first, read)
 
 
 def sort_within(terms: Terms, ids: Tensor, share: int) -> Route:
@@ -161,7 +179,7 @@ def sort_within(terms: Terms, ids: Tensor, share: int) -> Route:
     limits = zip(terms.capacities, terms.shapes, strict=True)
     first = _fixed(group, [(min(most, tokens), min(most, tokens * top_k)) for most, (tokens, top_k) in limits])
     order = within_rooms(torch.where(fits, owners, -1), ranks, first.sent[0])
-    return Route(order, torch.where(fits, ids, -1).int(), lost, first, list)
+    return Route(order, torch.where(fits, ids, -1).int(), lost, first, lambda: [first])
 
 
 def _room(shape: list[int], ranks: int, share: int, chunks: int) -> tuple[int, int]:
@@ -171,8 +189,8 @@ def _room(shape: list[int], ranks: int, share: int, chunks: int) -> tuple[int, i
     """
     tokens, top_k = shape
     if chunks == ROOMY:
-        slots = int(tokens * top_k / ranks * (1 + margin(ranks, ranks * share))) + _SPARE_SLOTS
-        return tokens, min(slots, tokens * top_k)
+        rows = roomy_rows(tokens, top_k, ranks, ranks * share)
+        return rows, min(int(tokens * top_k * heavy_share(ranks, ranks * share)) + _SPARE_SLOTS, rows * top_k)
     rows = int(even_rows(tokens, top_k, ranks) / chunks)
     return rows, min(cdiv(17 * tokens * top_k, 16 * ranks * chunks), rows * top_k)
 

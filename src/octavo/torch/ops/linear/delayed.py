@@ -40,6 +40,9 @@ class DelayedState(nn.Module):
     history: Tensor
     # The factors of recent forwards, [3, groups, MAX_IN_FLIGHT], for recomputations that come after other backwards.
     recent: Tensor
+    # On a copy that serves one call in parts: how many there are, and the amaxes of those whose backward has run.
+    _parts = 0
+    _amaxes: tuple[tuple[Tensor, Tensor], ...] = ()
 
     def __init__(
         self,
@@ -206,6 +209,12 @@ def record(state: DelayedState, recipe: Recipe, forward: Tensor, backward: Tenso
     States that have a process group wait for the end of an eager backward, and share one all-reduce.
     A compiler is told that this writes `gradient`, one of the call's results, so that it keeps the step.
     """
+    if state._parts > 1:
+        state._amaxes += ((forward, backward),)
+        if len(state._amaxes) < state._parts:
+            return
+        forward, backward = (torch.stack(each).amax(0) for each in zip(*state._amaxes, strict=True))
+        state._amaxes = ()
     arguments, group = (state.factors, state.history, state.recent, forward, backward, recipe), state._group_name
     if not group or not is_eager(*arguments) or (task := _private.running_backward()) is None:
         _record(gradient, *arguments, group)
