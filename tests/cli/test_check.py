@@ -41,13 +41,14 @@ def test_every_recipe_is_right_in_every_row(capsys):
 @cpu_only
 def test_one_rank_fills_the_caches_and_gives_up_in_time(monkeypatch):
     monkeypatch.setattr(caches, "_room", lambda: 2)
-    assert caches.fill(["gemms", "ops", "styles"], [rows.BF16, "mxfp8"]) == 19
+    tables = {"gemms": [*rows.gemms()], "ops": [*rows.fused_ops()], "styles": [rows.Row("ExpertParallel", None)]}
+    assert caches.fill(tables, [rows.BF16, "mxfp8"]) == 21
     monkeypatch.setattr(caches, "_SECONDS", 0)
-    assert caches.fill(["gemms"], ["mxfp8"]) == 0
+    assert caches.fill(tables, ["mxfp8"]) == 0
     assert not [child for child in multiprocessing.active_children() if "Pool" in child.name]
     monkeypatch.setenv("LOCAL_RANK", "1")
     monkeypatch.setattr(multiprocessing, "get_context", None)
-    assert caches.fill(["gemms", "ops"], ["mxfp8"]) == 0
+    assert caches.fill(tables, ["mxfp8"]) == 0
 
 
 @cpu_only

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from octavo.cli import info, inspect
 from octavo.cli.bench import options
-from octavo.cli.check import options as check
+from octavo.cli.check import options as check_options
 from octavo.cli.version import __version__
 
 __all__ = ["main"]
@@ -17,7 +17,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--version", action="version", version=f"octavo {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     commands.add_parser("info", help="say which backend serves each recipe here, and why").set_defaults(run=info.run)
-    check.declare(commands.add_parser("check", help="check every recipe and layer on this hardware, in one table"))
+    check_options.declare(commands.add_parser("check", help="check every recipe and layer on this hardware"))
     options.declare(commands.add_parser("bench", help="check and time Octavo beside its baselines"))
     inspect.declare(commands.add_parser("inspect", help="measure what each recipe does to a checkpoint's weights"))
     args = parser.parse_args(argv)

@@ -1,37 +1,38 @@
 """Fills the kernels' disk caches from several processes, since compiling is most of a first check's time."""
 
 import contextlib
-import multiprocessing
 import os
 import time
-import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 
-from octavo.cli.check import rows
+import octavo.torch.distributed as od
+from octavo.cli.bench import one_rank
+from octavo.cli.bench.suites import DEFAULT
+from octavo.cli.check import parallel, rows, workers
 
 # What one process may need of the GPU, and of the user's patience.
 _BYTES, _SECONDS = 6 << 30, 180
+# The parts, from the one that compiles longest. Each has its largest rows last.
+_ORDER = "layers", "styles", "gemms", "algorithms", "ops"
 
-Cell = tuple[str, str, str]
 
-
-def fill(parts: Sequence[str], recipes: Sequence[str]) -> int:
+def fill(tables: Mapping[str, Sequence[rows.Row]], recipes: Sequence[str]) -> int:
     """Run each cell once, unseen, and return how many were right. Whatever fails here fails again in the table."""
-    # The layers take longest, so they start first, the largest in front.
-    tables = [part for part in ("layers", "ops", "gemms") if part in parts]
+    # Cells of one row share kernels, which they would each compile if they started together.
     cells = [
         (part, row.name, recipe)
-        for part in tables
-        for row in reversed([*rows.TABLES[part]()])
-        for recipe in row.among(recipes)
+        for recipe in sorted(recipes, key=lambda name: name != DEFAULT)
+        for part in _ORDER
+        for row in reversed(tables.get(part, ()))
+        if row.among([recipe]) and (row.name != rows.CONVERTED or recipe == DEFAULT)
     ]
-    if (workers := min(len(cells), _room())) < 2 or os.environ.get("LOCAL_RANK", "0") != "0":
+    if not workers.wanted() or (size := min(len(cells), _room())) < 2:
         return 0
-    with multiprocessing.get_context("spawn").Pool(workers, warnings.simplefilter, ["ignore"]) as pool:
-        results, end = [pool.apply_async(_run, [cell]) for cell in cells], time.monotonic() + _SECONDS
-        if "layers" in parts:
+    with workers.pool(size) as pool:
+        results, end = [pool.apply_async(_run, cell) for cell in cells], time.monotonic() + _SECONDS
+        if "layers" in tables:
             # This process has nothing else to do meanwhile.
             with contextlib.suppress(Exception):
                 rows.model_classes()
@@ -45,9 +46,13 @@ def _room() -> int:
     return min(torch.cuda.mem_get_info()[0] // _BYTES, os.cpu_count() or 1, 16) if torch.cuda.is_available() else 0
 
 
-def _run(cell: Cell) -> None:
-    part, name, recipe = cell
-    try:
-        next(row for row in rows.TABLES[part]() if row.name == name).make(recipe).check()
-    finally:
-        torch.cuda.empty_cache()
+def _run(part: str, name: str, recipe: str) -> None:
+    """A part that needs ranks runs on this process alone."""
+    torch.set_num_threads(1)
+    with contextlib.ExitStack() as stack:
+        stack.callback(torch.cuda.empty_cache)
+        if part in rows.TABLES:
+            table = rows.TABLES[part]()
+        else:
+            table = parallel.TABLES[part](stack.enter_context(od.CommContext(one_rank.mesh().get_group())))
+        next(row for row in table if row.name == name).make(recipe).check()

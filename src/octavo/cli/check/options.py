@@ -5,7 +5,7 @@ import os
 from functools import partial
 from importlib.util import find_spec
 
-from octavo.cli.check import ALONE, TOGETHER
+from octavo.cli.check import ALONE, TOGETHER, workers
 from octavo.cli.info import NO_TORCH
 from octavo.recipes import RECIPES
 
@@ -23,6 +23,7 @@ def _run(command: argparse.ArgumentParser, args: argparse.Namespace) -> int:
         command.error("algorithms and styles need ranks: torchrun --nproc-per-node 2 -m octavo check")
     if not find_spec("torch"):
         command.error(NO_TORCH)
+    workers.prepare()
     from octavo.cli.bench import comm
     from octavo.cli.check import runner
 

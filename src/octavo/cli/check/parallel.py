@@ -104,6 +104,9 @@ def styles(ctx: od.CommContext) -> Iterator[Row]:
     yield Row("context_attention", partial(make, *attention), (BF16,))
 
 
+TABLES = {"algorithms": algorithms, "styles": styles}
+
+
 class _Head(nn.Module):
     """Gives each token's loss in all its places."""
 

@@ -19,6 +19,8 @@ from octavo.formats import FORMATS
 from octavo.torch import backends
 
 BF16 = "none"
+# The row that imports transformers. Outside the default recipe, it has only kernels that other rows have.
+CONVERTED = "converted model"
 _OPS = ("rms-norm", "swiglu", "rope-qkv", "softmax-causal", "route", "permute", "unpermute", "dropout", "adamw")
 # The share of a layer's limits against fp32 by which a backend may differ from the reference. In experts, a sum in
 # another order flips some roundings of the next operand.
@@ -63,7 +65,7 @@ def layers() -> Iterator[Row]:
     yield Row("Experts", partial(_beside_reference, experts, _EXPERTS_SHARE))
     yield Row("TransformerLayer", _of(layer.case, 4, tokens // 8, width, width // 128, 2, 128, width, 1, 1))
     if find_spec("transformers"):
-        yield Row("converted model", _converted)
+        yield Row(CONVERTED, _converted)
 
 
 def fused_ops() -> Iterator[Row]:

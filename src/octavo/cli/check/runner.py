@@ -45,21 +45,20 @@ def run(ctx: od.CommContext | None, parts: Sequence[str], recipes: Sequence[str]
     first = ctx is None or ctx.rank == 0
     say = partial(print, flush=True) if first else lambda *_: None
     columns, (tokens, width) = [BF16, *dict.fromkeys(recipes)], rows.sizes()
-    tables = dict(rows.TABLES)
-    if ctx is not None:
-        tables |= {"algorithms": partial(parallel.algorithms, ctx), "styles": partial(parallel.styles, ctx)}
+    makers = rows.TABLES | {part: partial(make, ctx) for part, make in parallel.TABLES.items() if ctx is not None}
+    tables = {part: [*makers[part]()] for part in parts}
     # Outcomes travel in a group of their own, which outlives a failed GPU or collective.
     group = None if ctx is None else dist.new_group(backend="gloo")
     if first:
         ranks = "1; torchrun adds the algorithms and styles" if ctx is None else str(ctx.size)
         print_facts(environment() | {"backend": _backend(), "ranks": ranks, "sizes": f"{tokens} tokens, {width} wide"})
     say("\nEach cell has the relative error, and then BF16's time or the speed-up over it.")
-    caches.fill(parts, columns)
+    caches.fill(tables, columns)
     outcomes: dict[str, Outcome] = {}
     in_step = True
-    for part in dict.fromkeys(parts):
+    for part, table in tables.items():
         say("\n" + _line(part, ["bf16", *columns[1:]]))
-        for row in tables[part]():
+        for row in table:
             found: dict[str, Outcome] = {}
             for name in (name for name in row.among(columns) if in_step):
                 found[name] = outcomes[f"{row.name} in {'bf16' if name == BF16 else name}"] = _try(group, row, name)
