@@ -109,7 +109,7 @@ def test_ranks_agree_on_what_is_right_what_cannot_run_and_one_ranks_fault():
     with World(2, environment={"CUDA_VISIBLE_DEVICES": ""}) as world:
         right, wrong, crash = (world.run(check_on_ranks, fault) for fault in (None, "value", "crash"))
     assert [[status for status, _ in each] for each in (right, wrong, crash)] == [[0, 0], [1, 1], [1, 1]], right
-    assert right[0][1].endswith("29 right, 18 cannot run\n")
+    assert right[0][1].endswith("31 right, 18 cannot run\n")
     assert right[1][1] == ""
     assert cells(wrong[0][1], "gemm_all_reduce split_p2p") == ["WRONG"] * 2
     assert "gemm_all_reduce default in bf16 and 1 more: on rank 1, row" in wrong[0][1]

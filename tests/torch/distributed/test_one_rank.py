@@ -11,6 +11,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor.parallel import parallelize_module
 
 import octavo.torch as ot
+from octavo.recipes import RECIPES
 from octavo.torch import _private
 from octavo.torch.distributed import collectives, context_attention
 from octavo.torch.distributed.parallel import (
@@ -58,11 +59,12 @@ def test_styles_match_the_plain_modules(mesh):
 
 
 @pytest.mark.parametrize(("chunks", "had_sizes"), [(None, [False, True]), (2, [False, True, True, True])])
-def test_the_first_chunk_is_queued_before_the_device_has_the_sizes(mesh, monkeypatch, chunks, had_sizes):
+@pytest.mark.parametrize("recipe", [None, *RECIPES])
+def test_the_first_chunk_is_queued_before_the_device_has_the_sizes(mesh, monkeypatch, recipe, chunks, had_sizes):
     if mesh.device_type != "cuda":
         pytest.skip("only a GPU lags behind its host")
     made = {"device": "cuda", "dtype": torch.bfloat16}
-    plain, (x, dy) = ot.Experts(4, 512, 256, **made), torch.randn(2, 9000, 512, **made)
+    plain, (x, dy) = ot.Experts(4, 512, 256, recipe=recipe, **made), torch.randn(2, 9000, 512, **made)
     inputs = x, torch.randint(-1, 4, (9000, 3), device="cuda"), torch.rand(9000, 3, device="cuda"), dy
     model, expected = (
         parallelize_module(copy.deepcopy(plain), mesh, ExpertParallel(chunks=chunks)),
@@ -73,9 +75,12 @@ def test_the_first_chunk_is_queued_before_the_device_has_the_sizes(mesh, monkeyp
     monkeypatch.setattr(gradient, "execute", lambda *given: (usual(*given), seen.append(reached.query()))[0])
     _private.spin(2**31)
     reached.record()
-    for ours, theirs in zip(expert_step(model, *inputs), expected, strict=True):
-        close(ours, theirs, 2**-7)
+    results = expert_step(model, *inputs)
     assert seen == had_sizes
+    # The others' scales depend on which tokens share a call, or on the call before.
+    if recipe in (None, "fp8_block", "mxfp8"):
+        for ours, theirs in zip(results, expected, strict=True):
+            close(ours, theirs, 2**-7)
 
 
 @pytest.mark.usefixtures("dirty")

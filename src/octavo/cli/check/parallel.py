@@ -92,7 +92,8 @@ def styles(ctx: od.CommContext) -> Iterator[Row]:
         "RowParallel": (linear, styled(od.RowParallel(sequence_dim=0, context=ctx)), (1, 0)),
         "TensorParallel": (mlp, styled(od.TensorParallel()), (None, None)),
         "TensorParallel, gated, sequence": (gated, styled(od.TensorParallel(sequence_dim=0)), (0, 0)),
-        "ExpertParallel": (experts, styled(od.ExpertParallel(chunks=2, average=False)), (0, 0)),
+        "ExpertParallel": (experts, styled(od.ExpertParallel(average=False)), (0, 0)),
+        "ExpertParallel, two chunks": (experts, styled(od.ExpertParallel(chunks=2, average=False)), (0, 0)),
         "Replicated": (linear, styled(od.Replicated()), (0, 0)),
         "FSDP2, fp8_all_gather": (linear, shard, (0, 0)),
     }
