@@ -211,7 +211,7 @@ def test_padding_travels_only_until_the_sizes_are_known(worlds, like_nccl):
 
 
 def delayed_in_chunks():
-    """The last rank's experts get no tokens, so its late chunks are empty."""
+    """The last rank's experts get only each rank's first token, so its late chunks are empty."""
     recipe = Recipe.named("fp8_delayed").replace(delayed=Delayed(4, amax="most_recent"))
     for activation, reentrant in (("swiglu", None), ("swiglu", False), (lambda h: h[:, :32] * h[:, 32:], True)):
         plain = ot.Experts(6, 128, 32, activation=activation, recipe=recipe)
@@ -223,6 +223,7 @@ def delayed_in_chunks():
         for _ in range(2):
             x, dy = torch.randn(2, 60, 128)
             inputs = x, torch.randint(4, (60, 2)), torch.rand(60, 2), dy
+            inputs[1][::20] = torch.tensor([4, 5])
             ours, theirs = expert_step(call, *[mine(t, 0) for t in inputs]), expert_step(plain, *inputs)
             for got, expected in zip(ours, theirs, strict=True):
                 close(got, mine(expected, 0), 1e-5)
@@ -232,6 +233,25 @@ def delayed_in_chunks():
 
 def test_chunks_add_one_entry_to_the_history_of_delayed_scaling(worlds):
     worlds(3).run(delayed_in_chunks)
+
+
+def errors_in_chunks():
+    """Return the largest error in two chunks, over that of one process. Some recipes' scales depend on the chunk."""
+    exact, (x, dy), ratios = ot.Experts(4, 128, 64, recipe=None), torch.randn(2, 512, 128), []
+    inputs = x, torch.randint(4, (512, 2)), torch.rand(512, 2), dy
+    truth = [*(mine(t, 0) for t in expert_step(exact, *inputs)), mine(exact.down_proj.grad, 0)]
+    for recipe in RECIPES:
+        plain = ot.Experts(4, 128, 64, recipe=recipe)
+        plain.load_state_dict(exact.state_dict())
+        model = styled(plain, ExpertParallel(chunks=2, average=False))
+        ours = *expert_step(model, *[mine(t, 0) for t in inputs]), model.down_proj.grad.to_local()
+        theirs = *expert_step(plain, *inputs), plain.down_proj.grad
+        ratios += [(a - c).norm() / (mine(b, 0) - c).norm() for a, b, c in zip(ours, theirs, truth, strict=True)]
+    return max(ratios).item()
+
+
+def test_chunks_make_no_recipe_less_exact(worlds):
+    assert max(worlds(2).run(errors_in_chunks)) < 1.1
 
 
 def any_routing_in_chunks():

@@ -16,9 +16,9 @@ _SPARE_PRICE = 1 / 2
 
 @functools.lru_cache(maxsize=64)
 def best_chunks(tokens: int, top_k: int, hidden: int, experts: int, weights: int, ranks: int) -> int:
-    """Return the number that should lose the least time, with `ROOMY` for one. `weights` counts all elements."""
+    """Return the number that should lose the least time, or `ROOMY` for one. The experts have so many `weights`."""
     rows, for_a_byte = even_rows(tokens, top_k, ranks), (ranks - 1) * hidden / _LINK
-    # An element travels in six bytes over both passes, and one of padding in the first of them alone.
+    # Over both passes, an element takes six bytes of the link. One of padding takes a single byte.
     travelling, padding = 6 * rows * for_a_byte, (roomy_rows(tokens, top_k, ranks, experts) - rows) * for_a_byte
     forward = 2 * tokens * top_k * weights / max(experts, 1) / _FLOPS
     cost = _CHUNK_SECONDS + _CHUNK_BYTES * weights / ranks / _MEMORY

@@ -73,6 +73,7 @@ class _Traffic:
         self._waits.append(self._start(out, rows.contiguous(), sent, received, real))
 
     def _start(self, out: Tensor, rows: Tensor, coming: list[int], going: list[int], real: Any) -> Wait:
+        """`real` is None, or how many of the rows that come and that go are no padding."""
         if real is None:
             work = dist.all_to_all_single(out, rows, coming, going, self.group, async_op=self.overlaps)
         else:

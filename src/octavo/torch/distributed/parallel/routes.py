@@ -134,7 +134,10 @@ def roomy_rows(tokens: int, top_k: int, ranks: int, experts: int) -> int:
 
 
 def heavy_share(ranks: int, experts: int) -> float:
-    """Return a rank's share of the slots, two standard deviations above the mean. An expert's deviation is its mean."""
+    """Return the share of the slots that a rank has if its load is two standard deviations above the mean.
+
+    An expert's load is taken to have a deviation as large as its mean.
+    """
     return min((1 + 2 * math.sqrt((ranks - 1) / max(experts, 1))) / ranks, 1)
 
 

@@ -115,7 +115,8 @@ class ExpertParallel(_Style):
     Args:
         capacity: how many slots a rank may send to each rank in a call. With it, nothing is read on the host.
         chunks: in how many parts the tokens travel, so that the experts work on one while others are on their way. By
-            default, as many as pay for themselves on NVLink. With a `capacity` there is one.
+            default, as many as pay for themselves on NVLink. With 1, the device waits while the host reads the sizes,
+            but no memory is kept spare. With a `capacity` there is one.
         average: whether the gradients are those of the mean of the ranks' losses, as under DDP and FSDP, or of their
             sum. By default the mean, unless other styles in the model take the sum over the same ranks.
     """
