@@ -51,6 +51,14 @@ def test_one_rank_fills_the_caches_and_gives_up_in_time(monkeypatch):
     assert caches.fill(tables, ["mxfp8"]) == 0
 
 
+@pytest.mark.slow
+def test_workers_start_under_a_long_temporary_folder(tmp_path):
+    (folder := tmp_path / ("x" * 110)).mkdir()
+    script = "from octavo.cli.check import workers\nwith workers.pool(1) as pool: print(pool.apply(abs, [-7]))"
+    environment = os.environ | {"TMPDIR": str(folder), "PYTHONPATH": os.pathsep.join(sys.path)}
+    assert subprocess.check_output([sys.executable, "-c", script], env=environment, text=True, timeout=120) == "7\n"
+
+
 @cpu_only
 def test_a_wrong_row_and_a_crash_are_named_and_spare_the_rest(monkeypatch, capsys):
     gemm = ot.gemm

@@ -23,7 +23,8 @@ def _run(command: argparse.ArgumentParser, args: argparse.Namespace) -> int:
         command.error("algorithms and styles need ranks: torchrun --nproc-per-node 2 -m octavo check")
     if not find_spec("torch"):
         command.error(NO_TORCH)
-    workers.prepare()
+    if workers.wanted():
+        workers.start_server()
     from octavo.cli.bench import comm
     from octavo.cli.check import runner
 

@@ -12,14 +12,18 @@ def wanted() -> bool:
     return sys.platform == "linux" and os.environ.get("LOCAL_RANK", "0") == "0"
 
 
-def prepare() -> None:
-    """Start the server, so that it imports while this process does."""
-    if wanted():
-        from multiprocessing import forkserver
+def start_server() -> bool:
+    """Return whether it runs. It imports while this process goes on."""
+    from multiprocessing import forkserver
 
-        forkserver.set_forkserver_preload(["octavo.cli.check.caches"])
+    forkserver.set_forkserver_preload(["octavo.cli.check.caches"])
+    try:
         forkserver.ensure_running()
+    except OSError:  # Its socket lies under TMPDIR, and a socket's path has at most 107 bytes.
+        return False
+    return True
 
 
 def pool(size: int) -> Pool:
-    return multiprocessing.get_context("forkserver").Pool(size, warnings.simplefilter, ["ignore"])
+    context = multiprocessing.get_context("forkserver" if start_server() else "spawn")
+    return context.Pool(size, warnings.simplefilter, ["ignore"])
