@@ -18,10 +18,16 @@ import octavo.torch.distributed as od
 from octavo.cli import main
 from octavo.cli.check import caches, rows, runner
 from tests.support import Target
-from tests.support.ranks import World
+from tests.support.ranks import World, start_server
 
 # The commands take a GPU if there is one, so these would not test what they name.
 cpu_only = pytest.mark.skipif(torch.cuda.is_available(), reason="checks the CPU's sizes")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def server():
+    """A process has one fork server. If the command started it, later tests' ranks would inherit a test's patches."""
+    start_server()
 
 
 def cells(text, row):

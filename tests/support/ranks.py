@@ -27,6 +27,12 @@ _PROCESSES.set_forkserver_preload(["torch", "pytest", "octavo.torch.distributed"
 PATIENCE = 300
 
 
+def start_server():
+    # The server is not given this process's path, and would import whichever Octavo is installed.
+    with mock.patch.dict(os.environ, PYTHONPATH=os.pathsep.join(sys.path)):
+        forkserver.ensure_running()
+
+
 class RankError(Exception):
     """A rank raised, died or took too long."""
 
@@ -36,9 +42,7 @@ class World:
 
     def __init__(self, size, timeout=PATIENCE, environment=None):
         self.size, self.folder, self.pipes, self.processes = size, tempfile.TemporaryDirectory(), [], []
-        # The server is not given this process's path, and would import whichever Octavo is installed.
-        with mock.patch.dict(os.environ, PYTHONPATH=os.pathsep.join(sys.path)):
-            forkserver.ensure_running()
+        start_server()
         for rank in range(size):
             ours, theirs = _PROCESSES.Pipe()
             arguments = theirs, rank, size, self.folder.name, timeout, environment or {}
